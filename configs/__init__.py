@@ -1,0 +1,1 @@
+"""The configs that `megattn train NAME` finds by name. Installed as `megattn._configs`."""
