@@ -1,0 +1,46 @@
+"""Dense attention, written to be read. It holds every score, so its memory grows with the square of the length."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from megattn._dropout import keeps
+from megattn.backends._call import Call, Result
+from megattn.masks._base import Pairs
+
+
+def attend(call: Call) -> Result:
+    spec = call.spec
+    q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (call.q, call.k, call.v))
+    grouped = (k.shape[1], -1)
+    pairs = _all_pairs(q, k)
+
+    scores = torch.einsum("bgnqd,bgkd->bgnqk", q.unflatten(1, grouped), k).flatten(1, 2) * spec.scale
+    if spec.softcap is not None:
+        scores = spec.softcap * torch.tanh(scores / spec.softcap)
+    if spec.mask is not None:
+        scores = torch.where(spec.mask._allows(pairs), scores, -math.inf)
+    if call.q_ids is not None and call.k_ids is not None:
+        q_ids, k_ids = call.q_ids[:, None, :, None], call.k_ids[:, None, None, :]
+        scores = torch.where((q_ids == k_ids) & (q_ids >= 0), scores, -math.inf)
+
+    max_logit = scores.detach().amax(-1, keepdim=True)
+    blind = max_logit == -math.inf
+    weights = torch.exp(scores - max_logit.masked_fill(blind, 0))
+    total = weights.sum(-1, keepdim=True).masked_fill(blind, 1)
+    lse = (max_logit + total.log()).masked_fill(blind, -math.inf)
+    weights = weights / total
+    if spec.dropout:
+        weights = weights * keeps(pairs, call.seed, spec.dropout) / (1 - spec.dropout)
+    out = torch.einsum("bgnqk,bgkd->bgnqd", weights.unflatten(1, grouped), v).flatten(1, 2)
+    return Result(out.to(call.q.dtype), lse.squeeze(-1), max_logit.squeeze(-1))
+
+
+def _all_pairs(q: Tensor, k: Tensor) -> Pairs:
+    batch, head, query, key = (torch.arange(n, dtype=torch.int32, device=q.device) for n in (*q.shape[:3], k.shape[2]))
+    offset, asarray = k.shape[2] - q.shape[2], partial(torch.as_tensor, device=q.device)
+    return Pairs(batch[:, None, None, None], head[:, None, None], query[:, None], key, offset, asarray)

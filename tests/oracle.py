@@ -1,0 +1,198 @@
+"""An independent float64 reference, and seeded random cases to hold against it.
+
+Nothing here uses megattn's own mask evaluation: each mask comes with a predicate written from the documentation.
+"""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+import megattn
+from megattn import masks
+
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def dense_attention(q, k, v, visible, scale=None, softcap=None, sinks=None, kept=None):
+    """`visible` broadcasts to [B, H, Sq, Sk]. `kept` multiplies the weights. Returns out, lse and max_logit."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    visible = visible.expand_as(scores)
+    sees = visible.any(-1)
+    max_logit = scores.detach().masked_fill(~visible, -math.inf).amax(-1)
+    logits = scores.masked_fill(~visible & sees[..., None], -math.inf)
+    if sinks is not None:
+        logits = torch.cat([logits, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    weights = logits.softmax(-1)[..., : k.shape[2]] * sees[..., None]
+    if kept is not None:
+        weights = weights * kept
+    return weights @ v, torch.where(sees, logits.logsumexp(-1), -math.inf), max_logit
+
+
+def random_mask(rng, heads, length, depth=2):
+    """A mask and its predicate over (head, query position, key position)."""
+    kinds = ["causal", "window", "chunked", "prefix", "blocks"] + ["and", "or", "or", "not", "heads"] * (depth > 0)
+    kind, n, m = rng.choice(kinds), rng.randint(1, length), rng.choice([0, rng.randint(0, length)])
+    if kind == "causal":
+        return masks.causal(), lambda h, i, j: j <= i
+    if kind == "window":
+        return masks.window(n - 1, m), lambda h, i, j: (i - j < n) & (j - i <= m)
+    if kind == "chunked":
+        return masks.chunked(n), lambda h, i, j: i // n == j // n
+    if kind == "prefix":
+        return masks.prefix(n), lambda h, i, j: j < n
+    if kind == "blocks":
+        size = rng.choice([1, 7, 64, 128, 200])
+        layout = np.random.default_rng(n).random((math.ceil(length / size),) * 2) < 0.5
+        return masks.blocks(layout, size), lambda h, i, j: layout[np.maximum(i, 0) // size, j // size] & (i >= 0)
+    (a, f), (b, g) = (random_mask(rng, heads, length, depth - 1) for _ in range(2))
+    if kind == "and":
+        return a & b, lambda *x: f(*x) & g(*x)
+    if kind == "or":
+        return a | b, lambda *x: f(*x) | g(*x)
+    if kind == "not":
+        return ~a, lambda *x: ~f(*x)
+    first = np.array([rng.random() < 0.5 for _ in range(heads)])
+    return masks.per_head([a if x else b for x in first]), lambda h, i, j: np.where(first[h], f(h, i, j), g(h, i, j))
+
+
+def random_ids(rng, batch, length):
+    """Documents that differ from row to row: in order, or repeated, huge and mixed with padding."""
+    names = rng.choice([None, None, [5, 0, -1, 9, 2, -7], [2**40, 2**41, 2**31, 0, -(2**40), 2**32]])
+    rows = []
+    for _ in range(batch):
+        cuts = sorted(rng.randint(0, length) for _ in range(rng.randint(0, 5)))
+        row = np.searchsorted(cuts, np.arange(length), side="right")
+        rows.append(row if names is None else np.array([rng.choice(names) for _ in range(6)])[row])
+    ids = torch.tensor(np.array(rows))
+    return ids.int() if ids.abs().max() < 2**31 and rng.random() < 0.5 else ids
+
+
+@dataclass
+class Case:
+    batch: int = 2
+    heads: int = 4
+    kv_heads: int = 2
+    q_len: int = 256
+    k_len: int = 256
+    head_size: int = 32
+    value_size: int = 32
+    dtype: torch.dtype = torch.float32
+    mask: object = None
+    predicate: object = None
+    ids: object = None  # a pair of tensors
+    sinks: object = None
+    stats: bool = True
+    gain: float = 1.0  # on q
+    options: dict = field(default_factory=dict)  # scale and softcap
+
+    def visible(self):
+        h, i, j = np.ogrid[: self.heads, : self.q_len, : self.k_len]
+        allowed = True if self.predicate is None else self.predicate(h, i + self.k_len - self.q_len, j)
+        visible = torch.tensor(np.broadcast_to(allowed, (1, self.heads, self.q_len, self.k_len)))
+        if self.ids is None:
+            return visible
+        q_ids, k_ids = self.ids[0][:, None, :, None], self.ids[1][:, None, None, :]
+        return visible & (q_ids == k_ids) & (k_ids >= 0)
+
+    def tensors(self):
+        """q, k, v, and the cotangents of out and lse."""
+        generator = torch.Generator().manual_seed(0)
+        q_rows, k_rows = (self.batch, self.heads, self.q_len), (self.batch, self.kv_heads, self.k_len)
+        sizes = self.head_size, self.head_size, self.value_size, self.value_size
+        shapes = [(*rows, size) for rows, size in zip((q_rows, k_rows, k_rows, q_rows), sizes, strict=True)]
+        q, *rest = (torch.randn(shape, generator=generator) for shape in [*shapes, q_rows])
+        return [x.to(self.dtype) for x in (q * self.gain, *rest)]
+
+
+def causal_case(**fields):
+    return Case(**{"mask": masks.causal(), "predicate": lambda h, i, j: j <= i, **fields})
+
+
+def random_case(seed, **fixed):
+    rng = random.Random(seed)
+    kv_heads, k_len = rng.choice([1, 2, 3]), rng.choice([1, 77, 128, 129, 256, 300, 384, 577, 640])
+    head_size = rng.choice([8, 32, 64, 80, 128])
+    case = Case(
+        batch=rng.choice([1, 2]),
+        heads=kv_heads * rng.choice([1, 2, 3]),
+        kv_heads=kv_heads,
+        q_len=rng.choice([k_len, k_len, k_len, rng.randint(1, 400)]),
+        k_len=k_len,
+        head_size=head_size,
+        value_size=rng.choice([head_size, head_size, 24]),
+        dtype=rng.choice([torch.float32] * 4 + [torch.bfloat16, torch.float16]),
+        stats=rng.random() < 0.5,
+        options={"scale": rng.choice([None, None, 0.2, -0.1]), "softcap": rng.choice([None, None, 1.5, 50.0, 100.0])},
+    )
+    vars(case).update(fixed)
+    if rng.random() < 0.9:
+        case.mask, case.predicate = random_mask(rng, case.heads, case.k_len)
+    if rng.random() < 0.6:
+        ids = random_ids(rng, case.batch, max(case.q_len, case.k_len))
+        case.ids = ids[:, -case.q_len :], ids[:, -case.k_len :]
+    if rng.random() < 0.25:
+        case.sinks = torch.linspace(-2, 5, case.heads)
+    return case
+
+
+def _results(case, attend, place):
+    """Outputs and gradients by name. `place` makes each input from its CPU value."""
+    q, k, v, d_out, d_lse = case.tensors()
+    named = {"q": q, "k": k, "v": v} | ({} if case.sinks is None else {"sinks": case.sinks})
+    leaves = {name: place(x).detach().requires_grad_() for name, x in named.items()}
+    out, lse, max_logit = attend(**leaves)
+    results, loss = {"out": out}, (out * place(d_out)).sum()
+    if case.stats:
+        results |= {"lse": lse, "max_logit": max_logit}
+        loss = loss + (lse.masked_fill(lse == -math.inf, 0) * place(d_lse)).sum()
+    gradients = torch.autograd.grad(loss, list(leaves.values()))
+    return results | {f"d_{name}": x for name, x in zip(leaves, gradients, strict=True)}
+
+
+def expected(case, kept=None):
+    def attend(q, k, v, sinks=None):
+        return dense_attention(q, k, v, case.visible(), sinks=sinks, kept=kept, **case.options)
+
+    return _results(case, attend, torch.Tensor.double)
+
+
+def actual(case, device="cpu", **options):
+    ids = None if case.ids is None else tuple(x.to(device) for x in case.ids)
+
+    def attend(**leaves):
+        arguments = {"mask": case.mask, "segment_ids": ids, **leaves, **case.options, **options}
+        if case.stats:
+            return megattn.attention_with_stats(**arguments)
+        return megattn.attention(**arguments), None, None
+
+    results = _results(case, attend, lambda x: x.to(device))
+    if device == "xla":
+        import torch_xla
+
+        torch_xla.sync()
+    assert results["out"].dtype == case.dtype
+    return results
+
+
+def assert_close(got, want, dtype):
+    """Each error is measured against the largest expected value of its array, or 1."""
+    assert got.keys() == want.keys()
+    for name, wanted in want.items():
+        size = max(1.0, wanted.detach().nan_to_num(neginf=0).abs().max().item())
+        torch.testing.assert_close(
+            got[name].detach().cpu().double(),
+            wanted.detach(),
+            atol=TOLERANCE[dtype] * size,
+            rtol=0,
+            msg=lambda text, name=name: f"{name}: {text}",
+        )
+
+
+def check(case, device="cpu", **options):
+    assert_close(actual(case, device, **options), expected(case), case.dtype)
