@@ -4,7 +4,7 @@ import oracle
 import pytest
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=["reference", "blockwise"])
 def backend(request):
     return request.param
 

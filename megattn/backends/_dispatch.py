@@ -7,7 +7,7 @@ import logging
 
 import torch
 
-from megattn.backends import _reference
+from megattn.backends import _blockwise, _reference
 from megattn.backends._call import Call, Result
 
 _log = logging.getLogger("megattn")
@@ -16,7 +16,7 @@ _log = logging.getLogger("megattn")
 def attend(backend: str, call: Call) -> Result:
     if backend == "auto":
         backend = _automatic(call.q.device.type)
-    return _reference.attend(call)
+    return _reference.attend(call) if backend == "reference" else _blockwise.attend(call)
 
 
 @torch.compiler.assume_constant_result
