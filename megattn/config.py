@@ -1,0 +1,110 @@
+"""The settings of one attention layer. This module imports without torch."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Annotated
+
+from megattn import masks
+from megattn._fields import Checked, Count, Positive, Rate, Rule, Share
+from megattn.backends import check_backend
+from megattn.masks._base import MAX_LENGTH
+
+_Window = Annotated[
+    tuple[int, int], Rule(lambda x: min(x) >= -1, "a pair [left, right] of key counts, -1 for no limit")
+]
+
+
+@dataclass(frozen=True)
+class AttentionConfig(Checked):
+    """The settings of a `SparseSelfAttention`, under Megatron's names where Megatron has one.
+
+    A query sees the keys that `causal`, `window_size`, `chunk_size` and `mask` all allow.
+    """
+
+    hidden_size: Count
+    num_attention_heads: Count
+    num_query_groups: Count | None = None  # KV heads; None gives each query head its own
+    kv_channels: Count | None = None  # head size; None is hidden_size / num_attention_heads
+
+    causal: bool | None = None  # None is True, unless `mask` is given
+    window_size: _Window | None = None  # Hugging Face's sliding_window W is (W - 1, 0)
+    chunk_size: Count | None = None
+    mask: masks.Mask | None = None
+
+    softmax_scale: float | None = None  # None is 1 / sqrt(head size)
+    softcap: Positive | None = None
+    learnable_sinks: bool = False
+    attention_dropout: Rate = 0.0
+    output_dropout: Rate = 0.0
+
+    add_bias_linear: bool = False  # on both projections
+    add_qkv_bias: bool = False  # on linear_qkv, whatever add_bias_linear says
+    qk_layernorm: bool = False  # RMSNorm over each query and key head, before RoPE
+    layernorm_epsilon: Positive = 1e-5
+
+    rotary_base: Positive = 10000.0
+    rotary_percent: Share = 1.0  # of each head's channels; 0 turns RoPE off
+    rotary_interleaved: bool = False
+
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_backend(self.backend)
+        self._check_heads()
+        if self.is_causal and self.window_size and self.window_size[1] > 0:
+            raise ValueError(
+                f"window_size {list(self.window_size)} looks {self.window_size[1]} keys ahead, which a causal layer "
+                f"cannot: set causal to false, or use [{self.window_size[0]}, 0]"
+            )
+        if self.rotary_percent and (self.rotary_channels % 2 or not self.rotary_channels):
+            raise ValueError(
+                f"rotary_percent {self.rotary_percent} of head size {self.head_size} is {self.rotary_channels} "
+                "channels, but RoPE turns pairs: make it even and at least 2, or set rotary_percent to 0"
+            )
+        if self.mask is not None:
+            self.mask._check(self.num_attention_heads, 0, 0)
+
+    def _check_heads(self) -> None:
+        if self.kv_channels is None and self.hidden_size % self.num_attention_heads:
+            raise ValueError(
+                f"num_attention_heads {self.num_attention_heads} must divide hidden_size {self.hidden_size}, "
+                "unless kv_channels sets the head size"
+            )
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError(
+                f"num_query_groups {self.kv_heads} must divide num_attention_heads {self.num_attention_heads}"
+            )
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_query_groups or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary_channels(self) -> int:
+        return int(self.head_size * self.rotary_percent)
+
+    @property
+    def is_causal(self) -> bool:
+        return self.mask is None if self.causal is None else self.causal
+
+    def build_mask(self) -> masks.Mask | None:
+        """The layer's whole mask, or None when every query sees every key."""
+        parts = [] if self.mask is None else [self.mask]
+        left, right = self.window_size or (-1, -1)
+        if self.is_causal:
+            right = 0
+        if (left, right) == (-1, 0):
+            parts.append(masks.causal())
+        elif (left, right) != (-1, -1):
+            parts.append(masks.window(*(MAX_LENGTH if side == -1 else side for side in (left, right))))
+        if self.chunk_size:
+            parts.append(masks.chunked(self.chunk_size))
+        return functools.reduce(operator.and_, parts) if parts else None
