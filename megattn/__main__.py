@@ -1,0 +1,5 @@
+import sys
+
+from megattn.cli import main
+
+sys.exit(main())

@@ -1,0 +1,39 @@
+"""The `megattn` command. Only the chosen subcommand is imported, so each needs only its own dependencies."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from megattn import __version__
+from megattn._errors import InputError
+
+# Each module has `add_arguments(parser)`, and `run(arguments)`, which returns the exit code.
+_COMMANDS = {
+    "train": ("megattn.training.command", "train a GPT from a YAML config"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="megattn", description="Model-parallel sparse attention for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"megattn {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (module_name, summary) in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        if argv[:1] == [name]:
+            module = importlib.import_module(module_name)
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+
+    try:
+        return int(arguments.run(arguments))
+    except (InputError, OSError) as error:
+        print(f"megattn {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"megattn {arguments.command}: interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,22 @@
+"""`megattn train CONFIG [key=value ...]`."""
+
+from __future__ import annotations
+
+import argparse
+
+from megattn.training.loader import load_config, shipped_configs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config", help=f"a YAML file, or a config that ships with megattn: {', '.join(shipped_configs())}"
+    )
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.steps=100")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = load_config(arguments.config, arguments.overrides)
+    from megattn.training.loop import train  # a bad config is reported without waiting for torch to load
+
+    train(config)
+    return 0

@@ -1,0 +1,192 @@
+"""From YAML files and `key=value` overrides to a checked RunConfig, and back."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.resources
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megattn._errors import InputError, suggest
+from megattn._fields import hints
+from megattn.config import AttentionConfig
+from megattn.training.schema import FORMAT_VERSION, RunConfig
+from megattn.training.textfile import read_text
+
+_FILE_KEYS = ("extends", "version")
+_MAX_BYTES = 1 << 20
+_MAX_DEPTH = 32  # of nesting, and of inheritance
+_OCTAL_OR_BASE_60 = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9_]*)?)")
+
+
+def shipped_configs() -> dict[str, Path]:
+    folder = Path(str(importlib.resources.files("megattn._configs")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> RunConfig:
+    path = _find(name, Path())
+    tree = _read(path, ())
+    _override(tree, overrides)
+    with _reporting(str(path)):
+        values = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+        config: RunConfig = _build(RunConfig, values, "")
+    return config
+
+
+def dump_config(config: RunConfig) -> str:
+    """YAML that loads as `config`, with every default written out."""
+    values = dataclasses.asdict(config)
+    del values["model"]["attention"]["mask"]
+    return OmegaConf.to_yaml({"version": FORMAT_VERSION, **_escaped(values)})
+
+
+def _escaped(value: Any) -> Any:
+    """Keeps OmegaConf from reading a literal `${` as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _find(name: str, folder: Path, child: Path | None = None) -> Path:
+    """A file wins over a shipped config of the same name, unless it is the very file that extends that name."""
+    path, shipped = folder / Path(name).expanduser(), shipped_configs()
+    if path.is_file() and not (child and name in shipped and path.samefile(child)):
+        return path
+    if name in shipped:
+        return shipped[name]
+    source = f"{child}: extends: " if child else ""
+    raise InputError(f"{source}{path} is no file and no shipped config; {suggest(Path(name).stem, shipped)}")
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
+    """One file, merged over those that it extends."""
+    if any(map(path.samefile, children)) or len(children) > _MAX_DEPTH:
+        chain = " -> ".join(map(str, (*children, path)))
+        raise InputError(f"extends must have no cycle, and at most {_MAX_DEPTH} levels: {chain}")
+    if path.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{path} has {path.stat().st_size} bytes, but a config may have at most {_MAX_BYTES}")
+    text = read_text(path)
+    with _reporting(str(path)):
+        if not _scan(text):
+            raise ValueError("a config must be a mapping of keys to values, such as `extends: tiny`")
+        tree = OmegaConf.create(text)
+        assert isinstance(tree, DictConfig)
+        _check_version(tree.pop("version", FORMAT_VERSION))
+        parent = tree.pop("extends", None)
+        if parent is not None and not isinstance(parent, str):
+            raise ValueError(f"extends must name one file or shipped config, got {parent}")
+        _check_keys(RunConfig, OmegaConf.to_container(tree), "")
+        if parent is None:
+            return tree
+        merged = _read(_find(parent, path.parent, path), (*children, path))
+        merged.merge_with(tree)
+        return merged
+
+
+def _scan(text: str) -> bool:
+    """Refuses deep nesting and numbers that YAML would misread. Returns whether the text holds a mapping."""
+    depth, is_mapping = 0, False
+    for event in yaml.parse(text, Loader=yaml.SafeLoader):
+        is_mapping |= depth == 0 and isinstance(event, yaml.MappingStartEvent)
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        mark: Any = event.start_mark
+        if depth > _MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"nested over {_MAX_DEPTH} deep", problem_mark=mark)
+        if isinstance(event, yaml.ScalarEvent) and event.style is None and _OCTAL_OR_BASE_60.fullmatch(event.value):
+            problem = f"YAML reads {event.value} as octal or base 60: write a plain decimal number, or quote it"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+    return is_mapping
+
+
+def _check_version(version: Any) -> None:
+    if type(version) is not int or version < 1:
+        raise ValueError(f"version must be a positive integer, got {version!r}")
+    if version > FORMAT_VERSION:
+        raise ValueError(f"version {version} is newer than this megattn reads, {FORMAT_VERSION}: upgrade megattn")
+
+
+def _override(tree: DictConfig, overrides: Sequence[str]) -> None:
+    """Applies them in order, so that a later one wins over a script's own."""
+    for override in overrides:
+        with _reporting(f"override {override!r}", lines=False):
+            key, _, value = override.partition("=")
+            if not key or not value:
+                raise ValueError("write key=value with no spaces, such as train.steps=100, or key=null for no value")
+            _scan(value)
+            tree.merge_with_dotlist([override])
+            _check_keys(RunConfig, OmegaConf.to_container(tree), "")
+
+
+@contextlib.contextmanager
+def _reporting(source: str, lines: bool = True) -> Iterator[None]:
+    """Turns what the parsers and checks raise into one message that starts with `source`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if lines and error.problem_mark else ""
+        raise InputError(f"{source}{line}: {error.problem}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
+        key = getattr(error, "full_key", None)
+        raise InputError(f"{source}: {f'{key}: ' if key else ''}{str(error).splitlines()[0]}") from None
+
+
+def _check_keys(cls: type, values: Any, prefix: str) -> None:
+    if not isinstance(values, dict):
+        return  # perhaps an interpolation; _build judges its result
+    for key, value in values.items():
+        if cls is AttentionConfig and key == "mask":
+            raise ValueError(f"{prefix}mask takes a Python object: in a config, use window_size and chunk_size")
+        if key not in hints(cls):
+            raise ValueError(f"unknown key {prefix}{key}; {_suggest_key(str(key), cls, prefix)}")
+        if key in _sections(cls):
+            _check_keys(_sections(cls)[key], value, f"{prefix}{key}.")
+        elif key == "layer_pattern" and isinstance(value, list):
+            for index, changes in enumerate(value):
+                _check_keys(AttentionConfig, changes, f"{prefix}{key}.{index}.")
+
+
+def _suggest_key(key: str, cls: type, prefix: str) -> str:
+    elsewhere = [known for known in _all_keys(RunConfig, "") if f".{known}".endswith(f".{key}")]
+    if elsewhere:
+        return f"did you mean {' or '.join(elsewhere)}?"
+    if not prefix and key in _FILE_KEYS:
+        return "it belongs in the file, not on the command line"
+    return suggest(key, [*hints(cls), *(() if prefix else _FILE_KEYS)])
+
+
+def _all_keys(cls: type, prefix: str) -> Iterator[str]:
+    yield from (prefix + name for name in hints(cls))
+    for name, section in _sections(cls).items():
+        yield from _all_keys(section, f"{prefix}{name}.")
+
+
+def _sections(cls: type) -> dict[str, Any]:
+    return {name: hint for name, hint in hints(cls).items() if dataclasses.is_dataclass(hint)}
+
+
+def _build(cls: type, values: Any, prefix: str) -> Any:
+    if not isinstance(values, dict):
+        raise ValueError(f"{prefix[:-1]} must be a mapping with keys such as {next(iter(hints(cls)))}, got {values!r}")
+    _check_keys(cls, values, prefix)
+    for field in dataclasses.fields(cls):
+        if field.name not in values:
+            if field.default is field.default_factory is dataclasses.MISSING:
+                raise ValueError(f"{prefix}{field.name} is required: set it, or start from `extends: tiny`")
+        elif field.name in _sections(cls):
+            values[field.name] = _build(_sections(cls)[field.name], values[field.name], f"{prefix}{field.name}.")
+    try:
+        return cls(**values)
+    except ValueError as error:  # each check's message starts with its field's name
+        raise ValueError(f"{prefix}{error}") from None

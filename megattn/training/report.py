@@ -1,0 +1,118 @@
+"""All that a run shows and writes: the progress bar, and the files in `output_dir`."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from torch import Tensor
+from tqdm import tqdm
+
+from megattn._errors import InputError
+from megattn.training.loader import dump_config
+from megattn.training.schema import RunConfig
+
+_CONFIG, _METRICS, _PLOT, _SAMPLE = _FILES = ("resolved.yaml", "metrics.jsonl", "loss.png", "sample.txt")
+_RATE_STEPS = 10  # a device runs behind the host, so one step's own time says little
+
+
+class Report:
+    """Touches the folder only once a step has succeeded, and then moves an earlier run's files aside."""
+
+    def __init__(self, folder: Path, config: RunConfig) -> None:
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise InputError(f"output_dir {folder} cannot be written, since {existing} is no writable folder")
+        self._folder, self._config = folder, config
+        self._pending: dict[str, Tensor | float] = {}
+        self._records: list[dict[str, float]] = []
+        self._marks = collections.deque([(0, 0.0)], _RATE_STEPS + 1)  # the tokens and training seconds so far
+
+    def __enter__(self) -> Self:
+        interval = 0.1 if sys.stderr.isatty() else 10
+        self._bar = tqdm(total=self._config.train.steps, unit="step", mininterval=interval, dynamic_ncols=True)
+        self._start = time.perf_counter()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with self._bar:
+            if error_type in (None, KeyboardInterrupt):
+                self._flush()
+
+    def add_step(self, step: int, tokens: int, **values: Tensor | float) -> None:
+        """A step is read from the device only after the next is launched, so the device never waits for the host."""
+        self._flush()
+        self._marks.append((self._marks[-1][0] + tokens, time.perf_counter() - self._start))
+        (tokens_before, before), (tokens_now, now) = self._marks[0], self._marks[-1]
+        rate = round((tokens_now - tokens_before) / (now - before), 1)
+        self._pending = {"step": step, **values, "tokens": tokens, "tokens_per_second": rate}
+
+    def add_validation(self, measure: Callable[[], float]) -> None:
+        """Adds `measure()` to the last step, and keeps its time out of the throughput."""
+        record, paused = self._read_pending(), time.perf_counter()
+        self._write(record | {"val_loss": measure()})
+        self._start += time.perf_counter() - paused
+
+    def summarize(self) -> None:
+        first, last = self._records[0], self._records[-1]
+        _plot(self._records, self._folder / _PLOT)
+        validation = f", validation loss {last['val_loss']:.3f}" if "val_loss" in last else ""
+        print(f"Loss {first['loss']:.3f} -> {last['loss']:.3f}{validation}. Metrics and plot are in {self._folder}")
+
+    def add_sample(self, text: str) -> None:
+        (self._folder / _SAMPLE).write_text(text, encoding="utf-8")
+        shown = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)  # no terminal control codes
+        encoding = sys.stdout.encoding or "utf-8"
+        print(f"Sample:\n{shown.encode(encoding, 'replace').decode(encoding)}")
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._write(self._read_pending())
+
+    def _read_pending(self) -> dict[str, float]:
+        pending, self._pending = self._pending, {}
+        return {name: value.item() if isinstance(value, Tensor) else value for name, value in pending.items()}
+
+    def _write(self, record: dict[str, float]) -> None:
+        for name, value in record.items():
+            if not math.isfinite(value):
+                raise InputError(f"{name} is {value} at step {record['step']}: lower train.lr, or warm up for longer")
+        if not self._records:
+            self._claim_folder()
+        self._records.append(record)
+        with (self._folder / _METRICS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+        self._bar.set_postfix_str(f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s", False)
+        self._bar.update()
+
+    def _claim_folder(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if earlier := [path for name in _FILES if (path := self._folder / name).exists()]:
+            shelf = next(path for n in itertools.count(1) if not (path := self._folder / "earlier" / str(n)).exists())
+            shelf.mkdir(parents=True)
+            for path in earlier:
+                path.rename(shelf / path.name)
+            tqdm.write(f"Moved the earlier run's files to {shelf}")
+        (self._folder / _CONFIG).write_text(dump_config(self._config), encoding="utf-8")
+
+
+def _plot(records: list[dict[str, float]], path: Path) -> None:
+    from matplotlib.figure import Figure  # needs no display, unlike pyplot
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for key, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
+        if points := [(record["step"], record[key]) for record in records if key in record]:
+            axes.plot(*zip(*points, strict=True), style, label=label)
+    axes.set(xlabel="step", ylabel="loss (nats per token)")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=120)

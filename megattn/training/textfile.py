@@ -1,0 +1,31 @@
+"""Reads text as people save it: UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line ending."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from megattn._errors import InputError
+
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that did not decode
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The file's lines, whose endings all become \\n."""
+    with path.open("rb") as raw:
+        encoding = json.detect_encoding(raw.read(4))
+    number = 0
+    with path.open(encoding=encoding, errors="surrogateescape") as file:
+        try:
+            for number, line in enumerate(file, 1):
+                if _NOT_TEXT.search(line):
+                    raise InputError(f"{path}, line {number}: not {encoding} text; save the file as UTF-8")
+                yield line
+        except UnicodeError:
+            raise InputError(f"{path}, after line {number}: not {encoding} text; save the file as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    return "".join(read_lines(path))

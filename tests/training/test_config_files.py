@@ -1,0 +1,101 @@
+import pytest
+
+from megattn._errors import InputError
+from megattn.training.loader import dump_config, load_config, shipped_configs
+
+TEXT = "extends: tiny\n\noutput_dir: résultats\ntrain:\n  lr: 1e-4\ndata:\n  seq_length: 8_192\n"
+ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
+
+
+@pytest.fixture(autouse=True)
+def away_from_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_shipped_configs_load_by_name_and_survive_a_round_trip(name, tmp_path):
+    config = load_config(name, [r"sample.prompt='cost: \${x}'", "output_dir='1e3'", "data.path=[a.txt,b.txt]"])
+    assert config.sample.prompt == "cost: ${x}"
+    (tmp_path / "saved.yaml").write_text(dump_config(config))
+    assert dump_config(config).startswith("version: 1\n")
+    assert dump_config(load_config("saved.yaml")) == dump_config(config)
+    assert load_config("saved.yaml").model.layers() == config.model.layers()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_config_reads_the_same_however_it_was_saved(encoding, tmp_path):
+    (tmp_path / "mon essai é.YML").write_text(TEXT, encoding=encoding, newline="\r\n")
+    config = load_config("mon essai é.YML")
+    assert (config.output_dir, config.train.lr, config.data.seq_length) == ("résultats", 0.0001, 8192)
+
+
+def test_overrides_beat_a_file_which_beats_its_parents(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/base.yaml").write_text("extends: tiny\nseed: 5\ntrain: {steps: 7, eval_every: '${train.steps}'}")
+    (tmp_path / "sub/run.yaml").write_text("extends: base.yaml\nseed: 6\nmodel: {attention: {softcap: 5}}")
+    overrides = ["train.steps=9", "model.num_layers=3", "model.layer_pattern.0.window_size=[3,0]"]
+    config = load_config("sub/run.yaml", overrides)
+    assert (config.seed, config.train.steps, config.train.eval_every) == (6, 9, 9)
+    assert [(layer.window_size, layer.softcap) for layer in config.model.layers()] == [
+        ((3, 0), 5),
+        (None, 5),
+        ((3, 0), 5),
+    ]
+    assert config.model.layers()[0].build_mask().to_dense(8)[7].tolist() == [False] * 4 + [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: tiny\nseed: 1\nseed: 2", "run.yaml, line 3: found duplicate key seed"),
+        ("extends: tiny\ntrain: {stpes: 1}", "run.yaml: unknown key train.stpes; did you mean steps"),
+        ("extends: tiny\nmodel: {layer_pattern: [{windw_size: 1}]}", "layer_pattern.0.windw_size; did you mean window"),
+        ("extends: tiny\nseed: 010", "line 2: YAML reads 010 as octal"),
+        ("extends: tiny\ntrain:\n\tsteps: 1", "run.yaml, line 3"),
+        ("extends: tiny\ntrain:", "train must be a mapping"),
+        ("extends: tiny\nseed: !!python/object/apply:os.getpid []", "line 2: could not determine a constructor"),
+        ("extends: tinny", "extends: tinny is no file.*did you mean tiny"),
+        ("extends: run.yaml", "no cycle.*run.yaml -> run.yaml"),
+        ("version: 2\nnew_key: 1", "version 2 is newer.*upgrade"),
+        ("model: {num_layers: 2}", "model.attention is required"),
+        ("", "must be a mapping"),
+        ("- seed", "must be a mapping"),
+        pytest.param("seed: " + "[" * 5000, "nested over 32 deep", id="deep"),
+        pytest.param("#" * 2_000_000, "2000000 bytes", id="large"),
+        pytest.param(ALIAS_BOMB, "expansion exceeds", id="aliases"),
+    ],
+)
+def test_a_bad_file_gets_one_line(text, message, tmp_path):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(InputError, match=message) as caught:
+        load_config("run.yaml")
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("steps=5", "did you mean train.steps"),
+        ("model.hidden_size=64", "did you mean model.attention.hidden_size"),
+        ("train.steps", "write key=value"),
+        ("data.path=", "write key=value"),
+        ("train.steps=many", "train.steps must be an integer of at least 1, got 'many'"),
+        ("train.steps=2.5", "train.steps.*got 2.5"),
+        ("train.steps=${nothing}", "train.steps.*nothing"),
+        ("train=3", "train must be a mapping"),
+        ("data.path=[]", "data.path must be"),
+        ("device=tpu", "device must be one of auto, cpu, cuda, mps, xla, got 'tpu'"),
+        ("model.attention.softcap=-1", "model.attention.softcap.*got -1"),
+        ("model.attention.causal=false", "model.attention.causal is false"),
+        ("model.attention.mask=causal", "takes a Python object"),
+        ("model.layer_pattern.1.num_query_groups=3", "model.layer_pattern.1.num_query_groups 3 must divide"),
+        ("model.layer_pattern.1.hidden_size=64", "layer_pattern.1.hidden_size is 64.*128"),
+        ("model.layer_pattern.7.softcap=1", "out of range"),
+        ("mesh.context=2", "mesh.context is 2.*not supported"),
+        ("mesh.tensor=3", "mesh.tensor 3 must divide num_attention_heads 4"),
+        ("mesh.data=4 train.batch_size=3", "train.batch_size 3 must be a multiple of 4"),
+    ],
+)
+def test_a_bad_override_is_named(overrides, message):
+    with pytest.raises(InputError, match=message):
+        load_config("tiny", overrides.split())

@@ -1,0 +1,126 @@
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megattn.cli import main
+from megattn.training.data import PackedRows, tokenize
+from megattn.training.loader import load_config
+from megattn.training.loop import learning_rate, make_optimizer, train_step
+from megattn.training.model import GPT
+from megattn.training.runtime import Runtime
+from megattn.training.schema import TrainConfig
+from megattn.training.tokenizer import load_tokenizer
+
+SENTENCE = "the quick brown fox jumps"
+SMALL = ["device=cpu", "model.num_layers=2", "model.attention.hidden_size=32", "data.seq_length=48", "train.steps=3"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs the command on a small model and corpus, and returns its exit code."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.jsonl").write_text((json.dumps({"text": SENTENCE}) + "\n") * 100)
+    fixed = [*SMALL, "data.path=text.jsonl", "output_dir=out", "sample.tokens=0", "train.warmup_steps=2"]
+    return lambda *overrides: main(["train", "tiny", *fixed, *overrides])
+
+
+def column(folder, key):
+    return [json.loads(line).get(key) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_a_run_learns_its_text_and_writes_its_files(run, tmp_path):
+    sample = ["sample.prompt=the", "sample.tokens=60", "sample.temperature=0"]
+    assert run("train.steps=70", "train.lr=1e-2", "model.tie_embeddings=true", *sample) == 0
+    out = tmp_path / "out"
+    assert column(out, "step") == list(range(1, 71))
+    assert column(out, "loss")[0] == pytest.approx(math.log(257), abs=0.2)
+    assert [step for step, loss in enumerate(column(out, "val_loss"), 1) if loss] == [50, 70]
+    assert column(out, "val_loss")[-1] < 1
+    assert (out / "sample.txt").read_text() == SENTENCE
+    assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_saved_config_repeats_the_run_and_keeps_the_earlier_files(run, tmp_path):
+    assert run("model.attention.attention_dropout=0.1") == main(["train", "out/resolved.yaml"]) == run("seed=1") == 0
+    first, again, other = (column(tmp_path / name, "loss") for name in ("out/earlier/1", "out/earlier/2", "out"))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("override", "tolerance"), [("train.accumulation_steps=4", 1e-5), ("train.precision=bfloat16", 3e-2)]
+)
+def test_accumulation_and_bfloat16_keep_the_losses(run, tmp_path, override, tolerance):
+    assert run("output_dir=plain") == run(override) == 0
+    for key in ("loss", "grad_norm", "val_loss"):
+        assert column(tmp_path / "out", key)[-1] == pytest.approx(column(tmp_path / "plain", key)[-1], rel=tolerance)
+    assert "bfloat16" not in override or column(tmp_path / "out", "loss") != column(tmp_path / "plain", "loss")
+
+
+def test_a_packed_step_equals_its_documents_run_one_by_one():
+    config = load_config("tiny", [*SMALL, "train.accumulation_steps=2", "train.clip_grad=0.01", "model.init_std=0.3"])
+    runtime, texts = Runtime(torch.device("cpu"), config), ["one", "a second document", "3", "and the fourth"]
+    torch.manual_seed(0)
+    model = GPT(config.model, 257)
+
+    losses = []
+    for text in texts:
+        tokens, positions = torch.tensor([256, *text.encode(), 256]), torch.arange(len(text) + 1)[None]
+        logits = model(tokens[None, :-1], torch.zeros_like(positions), positions)
+        losses.append(F.cross_entropy(logits[0], tokens[1:], reduction="none"))
+    want = torch.cat(losses).mean()
+    gradient = torch.cat([part.flatten() for part in torch.autograd.grad(want, list(model.parameters()))])
+
+    before = torch.nn.utils.parameters_to_vector(model.parameters())
+    batch = PackedRows(tokenize(texts, load_tokenizer("bytes")), 48, 0).batch(0, 2, stop=1)
+    loss, norm = train_step(model, torch.optim.SGD(model.parameters(), lr=100), batch, config.train, runtime)
+    torch.testing.assert_close((loss, norm), (want, gradient.norm()))
+    moved = before - torch.nn.utils.parameters_to_vector(model.parameters())
+    torch.testing.assert_close(moved, gradient / gradient.norm())  # lr x clip_grad is 1
+
+
+def test_only_matrices_decay():
+    config = load_config("tiny", [*SMALL, "train.lr=0.5", "train.weight_decay=0.2"])
+    model = GPT(config.model, 257)
+    before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    make_optimizer(model, config.train, Runtime(torch.device("cpu"), config)).step()
+    for name, parameter in model.named_parameters():
+        torch.testing.assert_close(parameter, before[name] * (1 if "norm" in name else 0.9))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "decay"), [("cosine", [1.55, 0.65, 0.2]), ("linear", [1.4, 0.8, 0.2]), ("constant", [2, 2, 2])]
+)
+def test_schedules(schedule, decay):
+    settings = TrainConfig(steps=5, warmup_steps=2, lr=2, schedule=schedule)
+    np.testing.assert_allclose([learning_rate(step, settings) for step in range(1, 6)], [1, 2, *decay])
+
+
+def test_a_bad_run_gives_one_message_and_leaves_earlier_output_alone(run, tmp_path, capsys, monkeypatch):
+    def files():
+        return {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+
+    def check_refusal(override, message):
+        capsys.readouterr()
+        assert run(override) == 1
+        assert re.fullmatch(f"megattn train: .*{message}.*", capsys.readouterr().err.splitlines()[-1])
+        assert files() == earlier
+
+    assert run() == 0
+    earlier = files()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    check_refusal("train.step=1", "did you mean steps")
+    check_refusal("data.path=absent.txt", "absent.txt is no file")
+    check_refusal("model.vocab_size=100", "100 is below the 257")
+    check_refusal("mesh.data=2", "2 devices.*device=xla")
+    check_refusal("device=cuda", "no such device")
+    check_refusal("output_dir=out/loss.png/x", "no writable folder")
+    check_refusal("model.init_std=1e38", "is nan at step 1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    check_refusal("seed=0", "torchrun is not supported")
