@@ -1,4 +1,4 @@
-"""Lets libtpu load as a compiler on a machine that has no TPU."""
+"""Finds an attached TPU, and lets libtpu load as a compiler on a machine that has none."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
-# Google's other PCI devices on a cloud machine: storage (class 0x01), network (0x02) and display (0x03).
-_NOT_ACCELERATORS = ("0x01", "0x02", "0x03")
+_TPU_MODELS = {"0x0027": "v3", "0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e", "0x0076": "tpu7x"}
+# Google's other PCI devices on a cloud machine: storage, network, display, bridges and system peripherals.
+_NOT_ACCELERATORS = ("0x01", "0x02", "0x03", "0x06", "0x08")
 _OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",  # without it libtpu asks the cloud's metadata server for the topology
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
@@ -17,13 +18,17 @@ _OFFLINE = {
 }
 
 
-def has_tpu(pci_devices: Path = Path("/sys/bus/pci/devices")) -> bool:
-    """Whether a TPU is attached, found without loading libtpu."""
-    return any(
-        vendor.read_text().strip() == _GOOGLE_PCI_VENDOR
-        and not vendor.with_name("class").read_text().startswith(_NOT_ACCELERATORS)
-        for vendor in pci_devices.glob("*/vendor")
-    )
+def attached_tpu(pci_devices: Path = Path("/sys/bus/pci/devices")) -> str | None:
+    """The generation of this machine's TPU, found without loading libtpu or using the network."""
+    for device in pci_devices.glob("*"):
+        vendor, kind, model = ((device / name).read_text().strip() for name in ("vendor", "class", "device"))
+        if vendor == _GOOGLE_PCI_VENDOR and (model in _TPU_MODELS or not kind.startswith(_NOT_ACCELERATORS)):
+            return _TPU_MODELS.get(model, f"PCI device {model}")
+    return None
+
+
+def has_tpu() -> bool:
+    return attached_tpu() is not None
 
 
 def use_offline_tpu() -> None:

@@ -12,6 +12,7 @@ from megattn.masks._base import MAX_LENGTH, Mask
 from megattn.tiling import Tiling
 
 Shape = Sequence[int]
+_LARGEST_SAFE_CAP = 50.0  # exp(50) is 5e21, which leaves a factor of 1e16 on either side for the values and their sum
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Spec:
     needs_lse: bool = False  # the caller uses lse, and so may send a gradient back through it
     needs_max: bool = False
     tiling: Tiling | None = None
+
+    @property
+    def tracks_peak(self) -> bool:
+        """Whether the softmax must subtract a running maximum. Under a small cap, exp stays within float32 as it is."""
+        return self.needs_max or self.softcap is None or self.softcap > _LARGEST_SAFE_CAP
 
 
 def check_shapes(q: Shape, k: Shape, v: Shape) -> None:
@@ -52,7 +58,7 @@ def check_shapes(q: Shape, k: Shape, v: Shape) -> None:
 
 def split_segment_ids(segment_ids: Any, q: Shape, k: Shape) -> tuple[Any, Any]:
     """The query ids and the key ids, with their shapes checked."""
-    paired = isinstance(segment_ids, tuple | list)
+    paired = isinstance(segment_ids, (tuple, list))
     pair = tuple(segment_ids) if paired else (segment_ids, segment_ids)
     if len(pair) != 2 or not all(hasattr(ids, "shape") for ids in pair):
         raise TypeError(

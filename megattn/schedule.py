@@ -64,6 +64,19 @@ def schedule(mask: Mask | None, queries: Axis, keys: Axis, offset: int, heads: r
     return tables
 
 
+def coarsened(tables: Schedule, most_runs: int) -> Schedule:
+    """Joins the closest runs of each row until `most_runs` remain, or one a row. The gaps become partial tiles."""
+    offsets, runs = tables
+    if len(runs) <= max(most_runs, 0):
+        return tables
+    gaps = (runs[:, 0] - np.roll(runs[:, 1], 1)).astype(float)
+    gaps[offsets[:-1][np.diff(offsets) > 0]] = np.inf
+    first = np.sort(np.argsort(-gaps, kind="stable")[: max(most_runs, np.isinf(gaps).sum())])
+    joined = runs[first]
+    joined[:, 1] = np.maximum.reduceat(runs[:, 1], first)
+    return Schedule(np.searchsorted(first, offsets).astype(np.int32), joined)
+
+
 def cache_info() -> functools._CacheInfo:
     """The `hits`, `misses`, `maxsize` and `currsize` of the cache of tile tables."""
     return schedule.cache_info()

@@ -4,7 +4,7 @@ import oracle
 import pytest
 
 
-@pytest.fixture(params=["reference", "blockwise"])
+@pytest.fixture(params=["reference", "blockwise", "pallas"])
 def backend(request):
     return request.param
 

@@ -13,14 +13,15 @@ from megattn.masks._base import Array, Bounds, Mask, Pairs, Rectangles, whole_nu
 
 @dataclass(frozen=True, repr=False)
 class Blocks(Mask):
-    cells: bytes  # the layout, as a value that hashes
+    bits: str  # the layout, packed and in hexadecimal, so that it hashes and is written like any other field
     shape: tuple[int, int]
     block_size: int
 
     @cached_property
     def table(self) -> np.ndarray:
         """The layout under one more row, all False, for the queries that sit before the first key."""
-        return np.pad(np.frombuffer(self.cells, bool).reshape(self.shape), [(1, 0), (0, 0)])
+        cells = np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8), count=self.shape[0] * self.shape[1])
+        return np.pad(cells.reshape(self.shape).astype(bool), [(1, 0), (0, 0)])
 
     @cached_property
     def _summed_area(self) -> np.ndarray:
@@ -56,6 +57,10 @@ class Blocks(Mask):
         return f"blocks(<{self.shape[0]} x {self.shape[1]}>, {self.block_size})"
 
 
+def layouts_in(mask: Mask | None) -> list[Blocks]:
+    return [] if mask is None else list(dict.fromkeys(part for part in mask._walk() if isinstance(part, Blocks)))
+
+
 def blocks(layout: Any, block_size: int) -> Mask:
     """Queries of block i see the keys of block j where `layout[i, j]` is True. The layout is copied.
 
@@ -71,4 +76,4 @@ def blocks(layout: Any, block_size: int) -> Mask:
     if cells.dtype != bool and not np.isin(cells, (0, 1)).all():
         raise ValueError(f"a block layout must hold True and False, or 1 and 0, got {np.setdiff1d(cells, (0, 1))[0]}")
     rows, columns = cells.shape
-    return Blocks(cells.astype(bool).tobytes(), (rows, columns), whole_number("block_size", block_size, 1))
+    return Blocks(np.packbits(cells.astype(bool)).tobytes().hex(), (rows, columns), whole_number("block_size", block_size, 1))

@@ -1,0 +1,66 @@
+"""The kernels as custom ops with autograd, which scan_layers and torch.compile see as single nodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megattn.backends import _devices
+from megattn.backends._call import Call, Result
+from megattn.backends._pallas import bridges
+from megattn.backends._pallas.job import Job, spell
+
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? q_ids, Tensor? k_ids, Tensor? seed"
+_library = torch.library.Library("megattn", "FRAGMENT")
+_library.define(f"pallas_forward(str job, bool needs_max, {_OPERANDS}) -> Tensor[]")
+_library.define(f"pallas_backward(str job, {_OPERANDS}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse) -> Tensor[]")
+
+
+def attend(call: Call) -> Result:
+    q, spec = call.q, call.spec
+    if q.device.type not in ("cpu", "xla", "meta"):
+        raise ValueError(f"backend 'pallas' runs on XLA and CPU tensors, not on {q.device}: use backend='auto'")
+    if q.dtype == torch.float64:
+        raise TypeError("backend 'pallas' has no float64: cast to float32, or use backend='blockwise'")
+    chip = _devices.tpu_chip() if q.device.type == "xla" else None
+    job = spell(Job(spec, None if call.sharding is None else call.sharding._split, chip))
+    out, lse, *peak = _forward(job, spec.needs_max, q, call.k, call.v, call.q_ids, call.k_ids, call.seed)
+    return Result(out, lse.squeeze(2) if spec.needs_lse else None, peak[0].detach().squeeze(2) if peak else None)
+
+
+_library.impl("pallas_forward", lambda job, _, *tensors: bridges.run(job, tensors), "CompositeExplicitAutograd")
+_library.impl("pallas_backward", lambda job, *tensors: bridges.run(job, tensors), "CompositeExplicitAutograd")
+_forward, _backward = torch.ops.megattn.pallas_forward.default, torch.ops.megattn.pallas_backward.default
+
+
+@torch.library.register_fake("megattn::pallas_forward")
+def _forward_shapes(job: str, needs_max: bool, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
+    stats = [q.new_empty((*q.shape[:2], 1, q.shape[2]), dtype=torch.float32) for _ in range(1 + needs_max)]
+    return [q.new_empty((*q.shape[:3], v.shape[3])), *stats]
+
+
+@torch.library.register_fake("megattn::pallas_backward")
+def _backward_shapes(job: str, *tensors: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in tensors[:3]]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.job = inputs[0]
+    ctx.save_for_backward(*inputs[2:], *output[:2])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    saved, (d_out, d_lse, *_) = ctx.saved_tensors, cotangents
+    gradients = _backward(ctx.job, *saved, torch.zeros_like(saved[-2]) if d_out is None else d_out, d_lse)
+    return None, None, *gradients, None, None, None
+
+
+def _refuse_second_derivative(ctx: Any, cotangents: Any) -> None:
+    raise RuntimeError("backend 'pallas' has no second derivative: use backend='reference'")
+
+
+torch.library.register_autograd("megattn::pallas_forward", _differentiate, setup_context=_save)
+torch.library.register_autograd("megattn::pallas_backward", _refuse_second_derivative)

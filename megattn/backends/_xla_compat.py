@@ -1,0 +1,16 @@
+"""The private names of torch_xla that the back ends need, each with its reason. torch_xla loads on first use."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def sharing_the_tpu_with_jax() -> Iterator[None]:
+    """torch_xla must open the chip before JAX loads, and JAX must not start a multi-slice client of its own."""
+    from torch_xla._internal import jax_workarounds
+
+    jax_workarounds.jax_import_guard()
+    with jax_workarounds.jax_env_context():
+        yield

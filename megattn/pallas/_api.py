@@ -1,0 +1,79 @@
+"""The kernels as one differentiable JAX function."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from megattn import _spec
+from megattn.masks import Mask
+from megattn.pallas._backward import backward
+from megattn.pallas._chips import INTERPRETER, find_chip
+from megattn.pallas._compat import prepare_lowering
+from megattn.pallas._forward import forward
+from megattn.pallas._ids import id_words
+from megattn.pallas._problem import Operands, Outputs, Problem
+from megattn.tiling import Tiling
+
+
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask | None = None,
+    segment_ids: jax.Array | tuple[jax.Array, jax.Array] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    *,
+    chip: str | None = None,
+    tiling: Tiling | None = None,
+    interpret: Any = None,
+) -> jax.Array:
+    """`megattn.attention` for JAX arrays, on one device. Under a mesh, call it inside `jax.shard_map`.
+
+    Args:
+        chip: The TPU to lower for, present or not: "v4", "v5e", "v5p", "v6e" or "tpu7x". The default is the TPU that
+            JAX finds, or with none Pallas's interpreter.
+        interpret: True, or a `pltpu.InterpretParams`, runs the kernels in the interpreter, laid out as for `chip`.
+    """
+    _spec.check_shapes(q.shape, k.shape, v.shape)
+    if not q.dtype == k.dtype == v.dtype or q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        raise TypeError(f"q, k and v must all be bfloat16, float16 or float32, got {q.dtype}, {k.dtype} and {v.dtype}")
+    spec = _spec.Spec(
+        _spec.check_mask(mask, q.shape, k.shape),
+        _spec.check_scale(scale, q.shape[3]),
+        _spec.check_softcap(softcap),
+        tiling=_spec.check_tiling(tiling),
+    )
+    ids = () if segment_ids is None else id_words(*_spec.split_segment_ids(segment_ids, q.shape, k.shape))
+    if not (q.size and k.size):
+        return jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype)
+    operands = Operands(*(jnp.broadcast_to(x, (q.shape[0], *x.shape[1:])) for x in (q, k, v, *ids)))
+
+    if chip is None and jax.default_backend() == "tpu":
+        chip = jax.devices()[0].device_kind
+    interpret = chip is None if interpret is None else interpret
+    target = INTERPRETER if chip is None else find_chip(chip)
+    prepare_lowering()
+    return _jitted(Problem(spec, target, q.shape[1], q.shape[2], k.shape[2], interpret=interpret), operands)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(problem: Problem, operands: Operands) -> jax.Array:
+    return forward(problem, operands).out
+
+
+def _attend_forward(problem: Problem, operands: Operands) -> tuple[jax.Array, tuple[Operands, Outputs]]:
+    outputs = forward(problem, operands)
+    return outputs.out, (operands, outputs)
+
+
+def _attend_backward(problem: Problem, saved: tuple[Operands, Outputs], d_out: jax.Array) -> tuple[Operands]:
+    return (Operands(*backward(problem, *saved, d_out, None)),)
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
+_jitted = jax.jit(_attend, static_argnums=0)

@@ -1,0 +1,72 @@
+"""The two passes as flat functions of arrays, and their lowering to HLO, for a bridge into another framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from megattn._spec import Spec
+from megattn._split import Split
+from megattn.pallas import _compat
+from megattn.pallas._chips import INTERPRETER, find_chip
+from megattn.pallas._problem import Operands, Outputs, Problem
+from megattn.pallas._spmd import sharded_backward, sharded_forward
+
+Program = Callable[..., tuple[jax.Array, ...]]
+Arguments = Sequence[jax.ShapeDtypeStruct | None]
+
+
+def program(spec: Spec, split: Split | None, chip: str | None) -> Program:
+    """A function of (q, k, v, q_ids, k_ids, seed) that returns (out, lse) and, if needed, max_logit.
+
+    Given (out, lse, d_out, d_lse) as well, it returns (dq, dk, dv). What is absent is None. Ids are int32 [B, S], or
+    the words of wider ones. Without a chip it runs in the interpreter.
+    """
+    target = INTERPRETER if chip is None else find_chip(chip)
+
+    def run(q: Any, k: Any, v: Any, q_ids: Any, k_ids: Any, seed: Any, *saved: Any) -> tuple[jax.Array, ...]:
+        problem = Problem(spec, target, q.shape[1], q.shape[2], k.shape[2], interpret=chip is None)
+        ids = (x if x is None or x.ndim == 3 else x[:, None] for x in (q_ids, k_ids))
+        operands = Operands(q, k, v, *ids)._replace(seed=seed)
+        if not saved:
+            return tuple(x for x in sharded_forward(problem, split, operands) if x is not None)
+        out, lse, d_out, d_lse = saved
+        return tuple(sharded_backward(problem, split, operands, Outputs(out, lse, None), d_out, d_lse))
+
+    return run
+
+
+def lower(run: Program, arguments: Arguments, platform: str) -> jax.stages.Lowered:
+    _compat.prepare_lowering()
+    with _compat.use_x64(any(x is not None and x.dtype.itemsize == 8 for x in arguments)):
+        return jax.jit(run, keep_unused=True).trace(*arguments).lower(lowering_platforms=(platform,))
+
+
+def lower_to_hlo(run: Program, arguments: Arguments, platform: str, split: Split | None) -> bytes:
+    """A serialised HloModuleProto whose parameters are the arguments that are not None."""
+    with _compat.use_shardy(False):  # torch_xla reads GSPMD's annotations, not Shardy's
+        lowered = lower(run, arguments, platform)
+        if split is not None and split.devices != tuple(sorted(split.devices)):
+            _compat.renumber_devices(lowered.compiler_ir("stablehlo"), split.devices)
+        hlo: Any = lowered.compiler_ir("hlo")
+        return bytes(hlo.as_serialized_hlo_module_proto())
+
+
+def compile_for_cpu(run: Program, arguments: Arguments) -> Callable[[list[Any]], Sequence[jax.Array]]:
+    """A function of the arguments that are not None, as any arrays that speak DLPack."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        compiled = lower(run, arguments, "cpu").compile()
+
+    def call(given: list[Any]) -> Sequence[jax.Array]:
+        arrays = map(jax.dlpack.from_dlpack, given)
+        with _compat.use_x64(True):
+            results: Sequence[jax.Array] = compiled(*(None if x is None else next(arrays) for x in arguments))
+        return results
+
+    return call
+
+
+def struct(shape: Sequence[int], dtype: str) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(tuple(shape), dtype)

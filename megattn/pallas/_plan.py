@@ -1,0 +1,128 @@
+"""The scalar-prefetched tables that steer a kernel: static runs from the mask, and key ranges from the documents."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from megattn import masks
+from megattn.pallas._layout import Layout
+from megattn.pallas._problem import GRANULE, Operands, Place, Problem
+from megattn.schedule import Axis, Schedule, coarsened, schedule
+
+SMEM_WORDS = 240 << 10  # of the 256 Ki that a core has
+_INT32_MAX = np.iinfo(np.int32).max
+
+
+class Tables(NamedTuple):
+    """Flat int32 arrays, since scalar memory pads the rows of any other shape. Key ranges count granules."""
+
+    offsets: jax.Array  # per (schedule, query tile): where its runs start, and one more entry for the end
+    runs: jax.Array  # per run: start, stop, full_start, full_stop
+    schedule_of: jax.Array | None  # per tile of heads, if the mask differs among them
+    documents: jax.Array | None  # per (field of a run, batch row, query tile)
+    origin: jax.Array | None  # for a shard: its first batch row and head, then the starts of its Place
+    seed: jax.Array | None
+
+
+class Plan(NamedTuple):
+    tables: Tables
+    mask: masks.Mask | None  # the call's mask, narrowed to hide padded keys
+    runs: np.ndarray  # every static run that some device walks
+
+
+def make_plan(problem: Problem, layout: Layout, padded: Operands) -> Plan:
+    (batch, _, q_len, _), k_len = padded.q.shape, padded.k.shape[2]
+    mask = problem.spec.mask
+    if any(_pieces(place.keys, k_len)[-1].stop > problem.k_len for place in problem.places):
+        mask = masks.prefix(problem.k_len) if mask is None else mask & masks.prefix(problem.k_len)
+
+    documents = None
+    if padded.q_ids is not None and padded.k_ids is not None:
+        documents = document_ranges(padded.q_ids, padded.k_ids, layout.tile).reshape(-1)
+    by_place = [_schedules(problem, layout, mask, place, q_len, k_len) for place in problem.places]
+    offsets, runs, schedule_of = _stack(by_place, SMEM_WORDS - (0 if documents is None else documents.size))
+    if offsets.shape[1] + runs[0].size + (0 if documents is None else documents.size) > SMEM_WORDS:
+        raise ValueError(
+            f"the tile tables of {batch} rows of {q_len} queries, in tiles of {layout.tile}, do not fit scalar memory: "
+            f"shard the batch or the sequence, or set tiling to query tiles of {2 * layout.tile} or more"
+        )
+
+    origin, place = None, jnp.int32(0)
+    if padded.shard is not None:
+        place = padded.shard[2]
+        starts = jnp.array([(*each.queries, *each.keys) for each in problem.places], jnp.int32)
+        origin = jnp.concatenate([padded.shard[:2], starts[place]])
+
+    def own(table: np.ndarray) -> jax.Array:
+        flat = table.reshape(len(table), -1).astype(np.int32)
+        return jnp.asarray(flat[0]) if len(table) == 1 else jnp.asarray(flat)[place]
+
+    varies = mask is not None and mask._varies_by_head()
+    tables = Tables(own(offsets), own(runs), own(schedule_of) if varies else None, documents, origin, padded.seed)
+    return Plan(tables, mask, runs.reshape(-1, 4))
+
+
+def document_ranges(q_ids: jax.Array, k_ids: jax.Array, tile: int) -> jax.Array:
+    """For each query tile, the run of key granules that can share a document with it: int32 [4, B, tiles].
+
+    A granule can if the two spans of ids overlap, and needs no mask if both hold one and the same id. Ids in no order
+    only widen the run.
+    """
+    q_low, q_high, q_uniform, q_first = (x[..., :, None] for x in _id_spans(q_ids, tile))
+    k_low, k_high, k_uniform, k_first = (x[..., None, :] for x in _id_spans(k_ids, GRANULE))
+    start, stop = _hull((q_low <= k_high) & (k_low <= q_high))
+    same = q_uniform & k_uniform & (q_first == k_first).all(1)
+    full_start, full_stop = _hull(same)
+    unbroken = same.sum(-1, dtype=jnp.int32) == full_stop - full_start
+    return jnp.stack([start, stop, full_start, jnp.where(unbroken, full_stop, 0)])
+
+
+def _id_spans(ids: jax.Array, tile: int) -> tuple[jax.Array, ...]:
+    """Per tile: the least and greatest first word that is no padding, whether it holds one id, and that id."""
+    tiles = ids.reshape(*ids.shape[:2], -1, tile)
+    least, greatest = tiles.min(-1), tiles.max(-1)
+    low = jnp.where(tiles[:, 0] < 0, _INT32_MAX, tiles[:, 0]).min(-1)
+    return low, greatest[:, 0], (least == greatest).all(1) & (least[:, 0] >= 0), least
+
+
+def _hull(hits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    index = jnp.arange(hits.shape[-1], dtype=jnp.int32)
+    return jnp.where(hits, index, hits.shape[-1]).min(-1), jnp.where(hits, index + 1, 0).max(-1)
+
+
+def _pieces(starts: tuple[int, ...], length: int) -> tuple[range, ...]:
+    return tuple(range(start, start + length // len(starts)) for start in starts)
+
+
+def _schedules(
+    problem: Problem, layout: Layout, mask: masks.Mask | None, place: Place, q_len: int, k_len: int
+) -> list[Schedule]:
+    """One for each tile of heads, or one for all."""
+    axes = Axis(_pieces(place.queries, q_len), layout.tile), Axis(_pieces(place.keys, k_len), GRANULE)
+    offset = problem.k_len - problem.q_len
+    if mask is None or not mask._varies_by_head():
+        return [schedule(mask, *axes, offset)]
+    firsts = range(0, problem.heads, layout.heads)
+    return [schedule(mask, *axes, offset, range(first, first + layout.heads)) for first in firsts]
+
+
+def _stack(by_place: list[list[Schedule]], words: int) -> tuple[np.ndarray, ...]:
+    """Per place: offsets, runs and schedule_of, with equal schedules stored once and all padded to one size."""
+    columns = []
+    for schedules in by_place:
+        keys = [each.offsets.tobytes() + each.runs.tobytes() for each in schedules]
+        distinct = dict(zip(keys, schedules, strict=True))
+        lengths = np.concatenate([np.diff(each.offsets) for each in distinct.values()])
+        joined = Schedule(np.r_[0, lengths.cumsum()], np.concatenate([each.runs for each in distinct.values()]))
+        offsets, runs = coarsened(joined, (words - len(joined.offsets)) // 4)
+        columns.append((offsets, runs, np.array([list(distinct).index(key) for key in keys])))
+
+    def padded(parts: tuple[np.ndarray, ...]) -> np.ndarray:
+        longest = max(1, *map(len, parts))
+        return np.stack([np.pad(x, [(0, longest - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in parts])
+
+    return tuple(map(padded, zip(*columns, strict=True)))
