@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megattn.backends._blockwise._plan import Strip, strips
-from megattn.backends._blockwise._scores import LOG2_E, Scorer, through_scores
+from megattn.backends._blockwise._scores import LOG2_E, Scorer, fold, through_scores
 from megattn.backends._call import Call
 
 
@@ -23,81 +23,105 @@ class Outputs(NamedTuple):
     total: Tensor  # the sum of exp2(score - peak), or 1 for a query that sees no key
 
 
+class _Cotangents(NamedTuple):
+    """A strip's, folded. They are divided by the softmax's denominator, so that no block has to be."""
+
+    out: Tensor
+    mean: Tensor  # of the weights' cotangents, less lse's
+
+
 def forward(call: Call) -> Outputs:
-    with _without_autocast(call.q):
+    rows, dtype = call.q.shape[:3], torch.promote_types(call.q.dtype, torch.float32)
+    out, peak, total = (call.q.new_empty(shape, dtype=dtype) for shape in ((*rows, call.v.shape[3]), rows, rows))
+    with _without_autocast(out), _untracked(out):
         scorer = Scorer(call)
-        rows = scorer.q.shape[:3]
-        out = scorer.q.new_zeros(*rows, call.v.shape[3])
-        peak, total = scorer.q.new_full((*rows, 1), -math.inf), scorer.q.new_zeros(*rows, 1)
+        results = [scorer.grouped(x) for x in (out, peak, total)]
         for strip in strips(call):
-            at = scorer.queries(strip)
-            out[at], peak[at], total[at] = _forward_strip(scorer, strip)
-        total = total.clamp_min(1)
-        out = scorer.unfold(out.div_(total * (1 - call.spec.dropout)))
-        peak, total = (scorer.unfold(x).squeeze(3) for x in (peak, total))
-        return Outputs(out, peak / LOG2_E + total.log(), peak, total)
+            if strip.spans:
+                for result, part in zip(results, _forward_strip(scorer, strip), strict=True):
+                    strip.of(result).copy_(strip.unfold(part))
+            else:
+                for result, value in zip(results, (0, -math.inf, 1), strict=True):
+                    strip.of(result).fill_(value)
+    return Outputs(out, peak / LOG2_E + total.log(), peak, total)
 
 
 def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor]:
-    """The weighted sum of values before it is normalised, with its peak and total."""
-    q, lowest = scorer.q[scorer.queries(strip)], torch.finfo(scorer.dtype).min
-    state = None
+    """The strip's out, peak and total."""
+    q, lowest = scorer.queries(strip), torch.finfo(scorer.dtype).min
+    earlier = None
     for span in strip.spans:
-        keys = strip.rows, strip.groups, slice(span.start, span.stop)
+        keys = scorer.keys(strip, span)
         block = scorer.block(q, scorer.k[keys], strip, span)
-        peak = block.scores.amax(3, keepdim=True)
-        if state is not None:
-            peak = torch.maximum(peak, state[1])
+        peak = block.scores.amax(2, keepdim=True)
+        if earlier is not None:
+            peak = torch.maximum(peak, earlier[1])
         shift = peak.clamp_min(lowest)
-        weights = block.scores.sub_(shift).exp2_()
-        total = weights.sum(3, keepdim=True)
-        out = (weights if block.kept is None else weights.mul_(block.kept)) @ scorer.v[keys]
-        if state is not None:
-            decay = (state[1] - shift).exp2_()
-            out, total = out.addcmul_(state[0], decay), total.addcmul_(state[2], decay)
-        state = out, peak, total
-    assert state is not None
-    return state
+        weights = _exp2_(block.scores.sub_(shift))
+        total = weights.sum(2, keepdim=True)
+        out = torch.bmm(weights if block.kept is None else weights.mul_(block.kept), scorer.v[keys])
+        if earlier is not None:
+            decay = _exp2_(earlier[1] - shift)
+            out, total = out.addcmul_(earlier[0], decay), total.addcmul_(earlier[2], decay)
+        earlier = out, peak, total
+    total = total.clamp_min(1)
+    return out.div_(total * (1 - scorer.spec.dropout) if scorer.spec.dropout else total), peak, total
 
 
 def backward(call: Call, outputs: Outputs, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v."""
-    with _without_autocast(call.q):
+    dq = call.q.new_empty(call.q.shape)
+    dk, dv = (outputs.out.new_zeros(x.shape[0] * x.shape[1], *x.shape[2:]) for x in (call.k, call.v))
+    blind, keep = outputs.peak == -math.inf, 1 - call.spec.dropout
+    shift, d_lse = outputs.peak.masked_fill(blind, 0), d_lse.masked_fill(blind, 0) / outputs.total
+    with _without_autocast(dq), _untracked(dq):
         scorer = Scorer(call)
-        blind = outputs.peak == -math.inf
-        # The softmax's denominator goes into the cotangents, so that no block has to be divided by it.
-        mean = ((torch.linalg.vecdot(d_out, outputs.out) - d_lse) / outputs.total).masked_fill(blind, 0)
-        shift, mean, total = (
-            scorer.fold(x.unsqueeze(3)) for x in (outputs.peak.masked_fill(blind, 0), mean, outputs.total)
+        out, d_out, d_lse, shift, divisor, grouped_dq = map(
+            scorer.grouped, (outputs.out, d_out, d_lse, shift, outputs.total * keep, dq)
         )
-        d_out = scorer.fold(d_out) / (total * (1 - call.spec.dropout))
-        dq, dk, dv = (torch.zeros_like(x) for x in (scorer.q, scorer.k, scorer.v))
         for strip in strips(call):
-            at = scorer.queries(strip)
-            dq[at] = _backward_strip(scorer, strip, shift[at], mean[at], d_out[at], dk, dv)
-        dq, dk = scorer.unfold(dq.mul_(call.spec.scale)), dk.div_(scorer.unit)
-        return dq.to(call.q.dtype), dk.to(call.q.dtype), dv.to(call.q.dtype)
+            if not strip.spans:
+                strip.of(grouped_dq).fill_(0)
+                continue
+            scaled = strip.of(d_out) / strip.of(divisor)
+            mean = (scaled * strip.of(out)).sum(4, keepdim=True).mul_(keep).sub_(strip.of(d_lse))
+            part = _backward_strip(scorer, strip, fold(strip.of(shift)), _Cotangents(fold(scaled), fold(mean)), dk, dv)
+            strip.of(grouped_dq).copy_(strip.unfold(part.mul_(call.spec.scale)))
+    return dq, dk.div_(scorer.unit).view(call.k.shape).to(dq.dtype), dv.view(call.v.shape).to(dq.dtype)
 
 
-def _backward_strip(
-    scorer: Scorer, strip: Strip, shift: Tensor, mean: Tensor, d_out: Tensor, dk: Tensor, dv: Tensor
-) -> Tensor:
-    """Adds to `dk` and `dv`, and returns the strip's dq."""
-    q, dq = scorer.q[scorer.queries(strip)], None
+def _backward_strip(scorer: Scorer, strip: Strip, shift: Tensor, d: _Cotangents, dk: Tensor, dv: Tensor) -> Tensor:
+    """Adds to `dk * unit` and `dv`, and returns the strip's `dq / scale`."""
+    q, dq = scorer.queries(strip), None
     for span in strip.spans:
-        keys = strip.rows, strip.groups, slice(span.start, span.stop)
+        keys = scorer.keys(strip, span)
         k = scorer.k[keys]
         block = scorer.block(q, k, strip, span)
-        weights = block.scores.sub_(shift).exp2_()
-        dv[keys].add_((weights if block.kept is None else weights * block.kept).mT @ d_out)
-        d_weights = d_out @ scorer.v[keys].mT
+        weights = _exp2_(block.scores.sub_(shift))
+        _add_product(dv[keys], (weights if block.kept is None else weights * block.kept).mT, d.out)
+        d_weights = scorer.product("d_weights", d.out, scorer.v[keys].mT)
         if block.kept is not None:
             d_weights.mul_(block.kept)
-        d_scores = through_scores(d_weights.sub_(mean).mul_(weights), block)
-        dk[keys].add_(d_scores.mT @ q)
-        dq = d_scores @ k if dq is None else dq.add_(d_scores @ k)
+        d_scores = through_scores(d_weights.sub_(d.mean).mul_(weights), block)
+        _add_product(dk[keys], d_scores.mT, q)
+        dq = torch.bmm(d_scores, k) if dq is None else _add_product(dq, d_scores, k)
     assert dq is not None
     return dq
+
+
+def _exp2_(x: Tensor) -> Tensor:
+    """On a CPU exp is slow for -inf and exp2 is not, but torch_xla would compute exp2 on the host."""
+    return x.exp2_() if x.device.type != "xla" else x.mul_(math.log(2)).exp_()
+
+
+def _add_product(to: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """On a strided target baddbmm_ loops over the batch, which pays only while the batch is small."""
+    return to.baddbmm_(a, b) if to.is_cpu and to.shape[0] <= 4 else to.add_(torch.bmm(a, b))
+
+
+def _untracked(x: Tensor) -> contextlib.AbstractContextManager:
+    """Spares each small operator the upkeep of views and versions. What is returned must be allocated outside."""
+    return torch.inference_mode() if x.is_cpu else contextlib.nullcontext()
 
 
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager:

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from megattn.backends._blockwise._documents import key_ranges
 from megattn.backends._call import Call
 from megattn.schedule import Axis, schedule
 
-_LAZY_DEVICES = ("xla", "meta")  # their values cannot be read, and every block adds to a compiled graph
+LAZY_DEVICES = ("xla", "meta")  # their values cannot be read, and every block adds to a compiled graph
 
 
 class Span(NamedTuple):
@@ -48,47 +49,79 @@ class Strip(NamedTuple):
     rows: slice
     groups: slice
     queries: slice
-    spans: list[Span]
+    spans: list[Span]  # a strip with several rows has all their groups, so that its KV heads lie side by side
+
+    def of(self, x: Tensor) -> Tensor:
+        """This strip's part of a [B, G, N, Sq, size] tensor."""
+        return x[self.rows, self.groups, :, self.queries]
+
+    def unfold(self, x: Tensor) -> Tensor:
+        """[rows * groups, N * queries, size] -> [rows, groups, N, queries, size]."""
+        rows, groups, queries = (part.stop - part.start for part in (self.rows, self.groups, self.queries))
+        return x.view(rows, groups, -1, queries, x.shape[2])
 
 
 class _Sizes(NamedTuple):
     queries: int  # in a strip
-    grain: int  # spans start and stop at multiples of this many keys
+    grain: int  # the keys in a tile of the mask's tables
     keys: int  # at most, in a block
     scores: int  # that a block should hold at most
     overhead: int  # the scores that could be computed in the time it takes to start a block
 
 
+class _Reach(NamedTuple):
+    """The keys that one batch row's documents leave to a tile of queries, and to those before and from `cut`."""
+
+    cut: int
+    whole: Span
+    before: Span
+    after: Span
+
+
 def strips(call: Call) -> Iterator[Strip]:
-    """Strips that do not overlap. Queries that are in none see no key."""
-    (batch, heads, q_len, _), (_, groups, k_len, _) = call.q.shape, call.k.shape
-    sizes = _sizes(call)
-    documents = _document_spans(call, sizes)
-    for tile, runs in enumerate(_mask_spans(call, sizes)):
-        if not runs:
-            continue
-        queries = slice(tile * sizes.queries, min((tile + 1) * sizes.queries, q_len))
-        height = heads * (queries.stop - queries.start)
-        reach = Span(runs[0].start, runs[-1].stop, 0, k_len)
-        own = [reach] * batch if documents is None else [reach.within(Span(*row)) for row in documents[tile].tolist()]
-        for rows, shared in _gather_rows(own, height, sizes):
-            spans = [piece for run in runs for piece in _cut(run.within(shared), sizes)]
-            if spans:
-                scores = (rows.stop - rows.start) * height * max(span.width for span in spans)
-                for part in _split(0, groups, max(groups * sizes.scores // scores, 1)):
-                    yield Strip(rows, slice(*part), queries, spans)
+    """Every query is in one strip. A strip with no spans sees no key."""
+    (_, heads, q_len, _), (_, groups, k_len, _), sizes = call.q.shape, call.k.shape, _sizes(call)
+    tiles = range(0, q_len, sizes.queries)
+    for first, runs, reaches in zip(tiles, _mask_spans(call, sizes), _reaches(call, sizes), strict=True):
+        tile = slice(first, min(first + sizes.queries, q_len))
+        hull = Span(runs[0].start, runs[-1].stop, runs[0].start, runs[-1].stop) if runs else Span(0, 0, 0, 0)
+        for rows, queries, reach in _shape_tile(tile, hull, reaches, heads, sizes):
+            spans = [piece for run in runs for piece in _cut(run.within(reach), sizes)]
+            if spans:  # a width that fills whole vectors is faster, and the added keys are masked
+                last = spans[-1]
+                spans[-1] = last._replace(stop=min(last.stop + -last.width % sizes.grain, k_len))
+            scores = heads * (queries.stop - queries.start) * max((span.width for span in spans), default=1)
+            most = groups if rows.stop - rows.start > 1 else max(groups * sizes.scores // scores, 1)
+            for part in _split(0, groups, most):
+                yield Strip(rows, slice(*part), queries, spans)
+
+
+def _shape_tile(
+    tile: slice, hull: Span, reaches: list[_Reach], heads: int, sizes: _Sizes
+) -> Iterator[tuple[slice, slice, Span]]:
+    """(rows, queries, keys): like rows go together, and a lone row is parted between documents where that pays."""
+    height = tile.stop - tile.start
+    for rows, shared in _gather_rows([hull.within(reach.whole) for reach in reaches], heads * height, sizes):
+        cut, _, before, after = reaches[rows.start]
+        before, after = hull.within(before), hull.within(after)
+        saved = height * shared.width - (cut - tile.start) * before.width - (tile.stop - cut) * after.width
+        if rows.stop - rows.start == 1 and heads * saved > 2 * sizes.overhead:
+            yield rows, slice(tile.start, cut), before
+            yield rows, slice(cut, tile.stop), after
+        else:
+            yield rows, tile, shared
 
 
 def _sizes(call: Call) -> _Sizes:
     (_, heads, q_len, _), (_, groups, k_len, _) = call.q.shape, call.k.shape
-    if call.q.device.type in _LAZY_DEVICES:
+    if call.q.device.type in LAZY_DEVICES:
         queries, keys = (512 * -(-length // (512 * most)) for length, most in ((q_len, 8), (k_len, 4)))
         return _Sizes(queries, grain=128, keys=max(keys, 2048), scores=1 << 62, overhead=1 << 62)
     if not call.q.is_cpu:
         return _Sizes(queries=512, grain=128, keys=2048, scores=1 << 25, overhead=1 << 22)
     # A block stays in the cache. Long inputs with few heads to stack need more queries for an efficient matmul.
     queries = 128 if heads < 4 * groups and k_len > 1024 else 64
-    return _Sizes(queries, grain=16, keys=max(768, (1 << 16) // (heads * q_len)), scores=1 << 18, overhead=1 << 15)
+    return _Sizes(queries, grain=16, keys=max(768, (1 << 16) // (heads * q_len)), scores=3 << 17, overhead=1 << 15)
 
 
 def _mask_spans(call: Call, sizes: _Sizes) -> Iterator[list[Span]]:
@@ -108,15 +141,17 @@ def _mask_spans(call: Call, sizes: _Sizes) -> Iterator[list[Span]]:
         yield spans
 
 
-def _document_spans(call: Call, sizes: _Sizes) -> np.ndarray | None:
-    """[query tiles, B, 4]: the fields of a Span."""
-    if call.q_ids is None or call.k_ids is None:
-        return None
-    if call.q.device.type in _LAZY_DEVICES:
-        tiles = -(-call.q.shape[2] // sizes.queries)
-        return np.broadcast_to([0, call.k.shape[2], 0, 0], (tiles, call.q.shape[0], 4))
+def _reaches(call: Call, sizes: _Sizes) -> Iterator[list[_Reach]]:
+    """For each tile of queries, one for each batch row."""
+    (batch, _, q_len, _), k_len = call.q.shape, call.k.shape[2]
+    if call.q_ids is None or call.k_ids is None or call.q.device.type in LAZY_DEVICES:
+        keys = Span(0, k_len, 0, k_len if call.q_ids is None else 0)
+        for first in range(0, q_len, sizes.queries):
+            yield [_Reach(first, keys, keys, keys)] * batch
+        return
     rows = zip(call.q_ids.cpu().numpy(), call.k_ids.cpu().numpy(), strict=True)
-    return np.stack([key_ranges(q_ids, k_ids, sizes.queries, sizes.grain) for q_ids, k_ids in rows], axis=1)
+    for tile in np.stack([key_ranges(q_ids, k_ids, sizes.queries) for q_ids, k_ids in rows], axis=1):
+        yield [_Reach(row[0], Span(*row[1:5]), Span(*row[5:9]), Span(*row[9:])) for row in tile.tolist()]
 
 
 def _gather_rows(own: list[Span], height: int, sizes: _Sizes) -> Iterator[tuple[slice, Span]]:

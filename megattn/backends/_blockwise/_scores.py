@@ -1,7 +1,7 @@
 """One block of scores: product, softcap, mask and dropout. Both passes compute it with this code.
 
-The N query heads of a KV head are folded into the rows of one matmul, so a tensor over queries is
-[B, G, Sq * N, size], with the heads of one query side by side. Scores are in units of log 2, for exp2.
+The N query heads of a KV head are folded into the rows of one matmul, so a strip's part of a tensor over queries is
+[rows * groups, N * queries, size]. Scores are in units of log 2, for exp2.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megattn._dropout import keeps
-from megattn.backends._blockwise._plan import Span, Strip
+from megattn.backends._blockwise._plan import LAZY_DEVICES, Span, Strip
 from megattn.backends._call import Call
 from megattn.masks._base import Pairs
 
@@ -23,71 +23,83 @@ _LEAST_FULL = 64  # fewer keys that need no mask are not worth the extra operato
 
 
 class Block(NamedTuple):
-    scores: Tensor  # [rows, groups, queries * N, keys], -inf where hidden; the caller may overwrite it
+    scores: Tensor  # [rows * groups, N * queries, keys], -inf where hidden; the caller may overwrite it
     kept: Tensor | None  # 0 where dropout takes the weight, else 1
     tanh: Tensor | None  # the softcap's
 
 
 class Scorer:
-    """A call's inputs in the folded layout and the working precision."""
+    """What one pass needs to score any block of a call."""
 
     def __init__(self, call: Call) -> None:
         self.call, self.spec, self.device = call, call.spec, call.q.device
         self.dtype = torch.promote_types(call.q.dtype, torch.float32)
         (batch, heads, q_len, _), (_, self.groups, k_len, _) = call.q.shape, call.k.shape
-        self.stacked = heads // self.groups
         self.unit = LOG2_E if self.spec.softcap is None else 1 / self.spec.softcap  # q @ k over the scaled score
-        self.q = self.fold(call.q) * (self.spec.scale * self.unit)
-        self.k, self.v = (x.to(self.dtype).contiguous() for x in (call.k, call.v))
+        self.k, self.v = (x.to(self.dtype).contiguous().flatten(0, 1) for x in (call.k, call.v))
+        self._q = self.grouped(call.q)
 
-        # What masks and dropout take for global indices, each shaped for [rows, groups, queries, N, keys].
+        # What masks and dropout take for global indices, each shaped for [rows, groups, N, queries, keys].
         row, head, query, self._key = (
             torch.arange(n, dtype=torch.int32, device=self.device) for n in (batch, heads, q_len, k_len)
         )
-        self._row, self._query = row.view(-1, 1, 1, 1, 1), query.view(-1, 1, 1)
-        self._head = head.view(self.groups, 1, -1, 1)
+        self._row, self._query = row.view(-1, 1, 1, 1, 1), query.view(-1, 1)
+        self._head, self._offset = head.view(self.groups, -1, 1, 1), k_len - q_len
         self._ids = None
         if call.q_ids is not None and call.k_ids is not None:  # padding gets two ids that never meet
-            self._ids = call.q_ids.clamp_min(-1)[:, None, :, None, None], _pad_as(call.k_ids, -2)[:, None, None, None]
+            q_ids, k_ids = call.q_ids.clamp_min(-1), call.k_ids.masked_fill(call.k_ids < 0, -2)
+            self._ids = q_ids[:, None, None, :, None], k_ids[:, None, None, None]
         self._tables: dict[int, tuple[np.ndarray, Tensor]] = {}
-        self._zero, self._hidden = (self.q.new_full((1,), value) for value in (0, -math.inf))
+        self._buffers: dict[str, Tensor] = {}
+        self._zero, self._hidden = (self.k.new_full((1,), value) for value in (0, -math.inf))
 
-    def fold(self, x: Tensor) -> Tensor:
-        """[B, H, Sq, size] -> [B, G, Sq * N, size]."""
-        return x.unflatten(1, (self.groups, -1)).transpose(2, 3).contiguous().flatten(2, 3).to(self.dtype)
+    def grouped(self, x: Tensor) -> Tensor:
+        """[B, H, Sq, size] or [B, H, Sq] -> [B, G, N, Sq, size or 1], a view for `Strip.of`."""
+        return (x if x.ndim == 4 else x.unsqueeze(3)).unflatten(1, (self.groups, -1))
 
-    def unfold(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (-1, self.stacked)).transpose(2, 3).contiguous().flatten(1, 2)
+    def queries(self, strip: Strip) -> Tensor:
+        """Folded, and scaled by `scale * unit`."""
+        return fold(strip.of(self._q).to(self.dtype) * (self.spec.scale * self.unit))
 
-    def queries(self, strip: Strip) -> tuple[slice, slice, slice]:
-        """The strip's index into a folded tensor."""
-        return strip.rows, strip.groups, slice(strip.queries.start * self.stacked, strip.queries.stop * self.stacked)
+    def keys(self, strip: Strip, span: Span) -> tuple[slice, slice]:
+        """The block's index into `k` and `v`."""
+        first, last = strip.rows.start * self.groups, (strip.rows.stop - 1) * self.groups
+        return slice(first + strip.groups.start, last + strip.groups.stop), slice(span.start, span.stop)
+
+    def product(self, name: str, a: Tensor, b: Tensor) -> Tensor:
+        """`a @ b`, valid until the next product of that name. Reusing the memory keeps it mapped and in the cache."""
+        if self.device.type in LAZY_DEVICES:
+            return torch.bmm(a, b)
+        count, rows, columns = a.shape[0], a.shape[1], b.shape[2]
+        if name not in self._buffers or self._buffers[name].numel() < count * rows * columns:
+            self._buffers[name] = a.new_empty(2 * count * rows * columns)
+        out = self._buffers[name].as_strided((count, rows, columns), (rows * columns, columns, 1))
+        return torch.bmm(a, b, out=out)
 
     def block(self, q: Tensor, k: Tensor, strip: Strip, span: Span) -> Block:
-        """`q` and `k` are the strip's and the span's parts of `self.q` and `self.k`."""
-        scores, tanh, kept = q @ k.mT, None, None
+        scores, tanh, kept = self.product("scores", q, k.mT), None, None
         if self.spec.softcap is not None:
             tanh = scores.tanh_()
             scores = tanh * (self.spec.softcap * LOG2_E)
         for start, stop in _masked_parts(span):
             if (visible := self._visible(strip, slice(start, stop))) is not None:
-                part = scores.unflatten(2, (-1, self.stacked))[..., start - span.start : stop - span.start]
+                part = strip.unfold(scores).narrow(4, start - span.start, stop - start)
                 part.add_(torch.where(visible, self._zero, self._hidden))  # much faster than masked_fill_
         if self.spec.dropout:
             pairs = self._pairs(strip, slice(span.start, span.stop))
-            kept = keeps(pairs, self.call.seed, self.spec.dropout).flatten(2, 3).to(self.dtype)
+            kept = fold(keeps(pairs, self.call.seed, self.spec.dropout)).to(self.dtype)
         return Block(scores, kept, tanh)
 
     def _visible(self, strip: Strip, keys: slice) -> Tensor | None:
         allowed = None if self.spec.mask is None else self.spec.mask._allows(self._pairs(strip, keys))
         if self._ids is None:
             return allowed
-        together = self._ids[0][strip.rows, :, strip.queries] == self._ids[1][strip.rows, ..., keys]
+        together = self._ids[0][strip.rows, :, :, strip.queries] == self._ids[1][strip.rows, ..., keys]
         return together if allowed is None else together & allowed
 
     def _pairs(self, strip: Strip, keys: slice) -> Pairs:
         indices = self._row[strip.rows], self._head[strip.groups], self._query[strip.queries], self._key[keys]
-        return Pairs(*indices, len(self._key) - len(self._query), self._on_device)
+        return Pairs(*indices, self._offset, self._on_device)
 
     def _on_device(self, table: np.ndarray) -> Tensor:
         """A mask's table, copied once a pass. The entry holds the table, so that its id stays its own."""
@@ -103,8 +115,9 @@ def through_scores(d_scores: Tensor, block: Block) -> Tensor:
     return d_scores.addcmul_(d_scores, block.tanh.mul_(block.tanh), value=-1)
 
 
-def _pad_as(ids: Tensor, padding: int) -> Tensor:
-    return ids.masked_fill(ids < 0, padding)
+def fold(x: Tensor) -> Tensor:
+    rows, groups, stacked, queries, size = x.shape
+    return x.reshape(rows * groups, stacked * queries, size)
 
 
 def _masked_parts(span: Span) -> list[tuple[int, int]]:
