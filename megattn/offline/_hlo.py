@@ -1,0 +1,63 @@
+"""Reads the optimised HLO's text: its kernels, their operands' layouts, and the traffic of the ops around them."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import numpy as np
+
+_LARGEST_MATMUL = 1 << 22  # bytes of result
+_MOVES_NOTHING = re.compile(r"parameter|constant|bitcast|custom-call|.*tuple.*|.*-start")
+_NAME = re.compile(r"%[\w.-]+")
+
+
+def kernel_calls(hlo: str) -> list[str]:
+    return re.findall(r'%([\w.-]+) = .*custom_call_target="tpu_custom_call"', hlo)
+
+
+def operand_layouts(hlo: str, kernel: str) -> list[str]:
+    """The tiling of each operand of the kernel's custom call."""
+    call = re.search(rf"%{re.escape(kernel)} = .*? custom-call\((.*?)\), custom_call_target", hlo)
+    if call is None:
+        raise ValueError(f"kernel {kernel} is not in the HLO")
+    return [re.findall(rf"{re.escape(name)} = \S*?(\{{\S*\}})", hlo)[0] for name in _NAME.findall(call[1])]
+
+
+def words(value: np.ndarray, layout: str) -> list[int]:
+    """The 32-bit words of `value` under a row-major tiling such as `T(8,128)(4,1)`."""
+    value = np.atleast_1d(value)
+    for text in re.findall(r"(?<!S)\(([\d,]+)\)", layout):
+        tile = [int(size) for size in text.split(",")]
+        value = value.reshape((1,) * (len(tile) - value.ndim) + value.shape)
+        lead = value.ndim - len(tile)
+        value = np.pad(value, [(0, 0)] * lead + [(0, -n % t) for n, t in zip(value.shape[lead:], tile, strict=True)])
+        split = [size for n, t in zip(value.shape[lead:], tile, strict=True) for size in (n // t, t)]
+        value = value.reshape(*value.shape[:lead], *split)
+        value = value.transpose(*range(lead), *range(lead, value.ndim, 2), *range(lead + 1, value.ndim, 2))
+    return np.frombuffer(value.tobytes(), np.uint32).tolist()
+
+
+def traffic(hlo: str) -> int:
+    """The HBM bytes that the fusions and copies around the kernels move. Raises where that is no measure of time."""
+    if re.search(r" (while|conditional)\(", hlo):
+        raise ValueError("XLA control flow around the kernels cannot be estimated")
+    if any(_bytes(shape) > _LARGEST_MATMUL for shape in re.findall(r"= (\S+) convolution\(", hlo)):
+        raise ValueError("a large matmul outside the kernels cannot be estimated from its HBM traffic")
+    entry = re.findall(r"(%[\w.-]+) = (\(.*?\}\)|\S+) ([\w-]+)\(([^)]*)\)", hlo[hlo.index("\nENTRY") :])
+    shapes, total = {name: shape for name, shape, _, _ in entry}, 0
+    for _, shape, op, operands in entry:
+        if op.endswith("-done"):
+            total += _bytes(shape)
+        elif not _MOVES_NOTHING.fullmatch(op):
+            total += _bytes(shape + "".join(shapes.get(name, "") for name in _NAME.findall(operands)), hbm_only=True)
+    return total
+
+
+def _bytes(shapes: str, hbm_only: bool = False) -> int:
+    """The size of all the shapes in the text. A layout with `S(n)` puts its array outside HBM."""
+    return sum(
+        int(bits or 8) // 8 * math.prod(int(size or 1) for size in sizes.split(","))
+        for bits, sizes, layout in re.findall(r"[a-z]+(\d*)\[([\d,]*)\](\{[^}]*\})", shapes)
+        if not (hbm_only and "S(" in layout)
+    )
