@@ -13,6 +13,7 @@ from megattn._errors import InputError
 # Each module has `add_arguments(parser)`, and `run(arguments)`, which returns the exit code.
 _COMMANDS = {
     "train": ("megattn.training.command", "train a GPT from a YAML config"),
+    "bench": ("megattn.bench.command", "compare the kernel with JAX Splash and Tokamax, on a TPU or by estimate"),
 }
 
 

@@ -1,0 +1,101 @@
+"""Runs each measurement in a process of its own.
+
+libtpu reads its flags once, so this is how the peers get their larger VMEM limit while our kernel compiles with the
+default one. It also lets a caller that has loaded libtpu estimate, and survive a compiler that aborts.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megattn._errors import InputError, missing_extra
+from megattn.bench._workloads import Workload
+from megattn.masks import Mask
+from megattn.offline import Report
+from megattn.offline._chips import chip_named
+from megattn.tiling import Tiling
+
+Setting = dict[str, Any]  # of a peer, as in peers.json
+_PEER_FLAGS = "--xla_tpu_scoped_vmem_limit_kib=65536"
+
+
+class MeasurementError(InputError):
+    """A kernel could not be compiled, estimated or timed. The traceback, if there is one, is in the notes."""
+
+
+@dataclass(frozen=True)
+class Job:
+    work: Workload
+    chip: str
+    timed: bool = False  # on the attached TPU; otherwise estimated
+    peer: str | None = None  # None is our kernel
+    setting: Setting | None = None
+    tiling: Tiling | None = None
+    mask: Mask | None = None
+    segment_ids: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    ms: float
+    temp_bytes: int
+
+
+def estimate(
+    work: Workload,
+    chip: str,
+    tiling: Tiling | None = None,
+    *,
+    mask: Mask | None = None,
+    segment_ids: np.ndarray | None = None,
+) -> Report:
+    """Our kernel's forward and backward on `chip`, with default compiler flags. Needs no TPU, and is thread-safe.
+
+    `mask` and `segment_ids` [B, S] replace the workload's own. A tiling that does not compile raises MeasurementError.
+    """
+    chip_named(chip)
+    report = measure(Job(work, chip, tiling=tiling, mask=mask, segment_ids=segment_ids))
+    assert isinstance(report, Report)
+    return report
+
+
+def measure(job: Job) -> Report | Timing:
+    return _in_new_process("measure", job, environment=environment(job))
+
+
+def attached_chip() -> str:
+    """JAX's name for the TPU that is present. Asking here would keep the chip from the measuring processes."""
+    return _in_new_process("device_kind", environment={"JAX_PLATFORMS": "tpu"})
+
+
+def environment(job: Job) -> dict[str, str]:
+    flags = os.environ.get("LIBTPU_INIT_ARGS", "").split() + ([_PEER_FLAGS] if job.peer else [])
+    return {"LIBTPU_INIT_ARGS": " ".join(flags), "JAX_PLATFORMS": "tpu" if job.timed else "cpu"}
+
+
+def _in_new_process(function: str, *args: Any, environment: dict[str, str]) -> Any:
+    """Calls a function of `_worker`."""
+    for module in ("jax", "libtpu"):
+        if importlib.util.find_spec(module) is None:
+            raise missing_extra("measuring a TPU kernel", "xla", ImportError(f"no module named {module!r}"))
+    with tempfile.TemporaryDirectory(prefix="megattn-bench-") as folder:
+        exchange = Path(folder, "exchange")
+        exchange.write_bytes(pickle.dumps((function, args)))
+        command = [sys.executable, "-m", "megattn.bench._worker", str(exchange)]
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise MeasurementError(f"the measuring process ended with code {done.returncode}: {done.stderr[-2000:]}")
+        result = pickle.loads(exchange.read_bytes())
+    if isinstance(result, MeasurementError):
+        raise result
+    return result

@@ -1,0 +1,73 @@
+"""The process that makes one measurement. `_jobs` starts it, with a file that holds the request and takes the reply."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from megattn import offline
+from megattn.bench._jobs import Job, MeasurementError, Timing
+from megattn.bench._steps import Step, steps
+
+_ROUNDS, _CALLS = 5, 20
+
+
+def measure(job: Job) -> offline.Report | Timing:
+    """Steps run one after another, so their times add and their temporary memory does not."""
+    if job.timed:
+        timings = [time_step(step) for step in steps(job)]
+        return Timing(sum(timing.ms for timing in timings), max(timing.temp_bytes for timing in timings))
+    offline.prepare()
+    reports = [offline.estimate(job.chip, step.fn, *step.args) for step in steps(job)]
+    return dataclasses.replace(
+        reports[0],
+        kernels=[kernel for report in reports for kernel in report.kernels],
+        xla_seconds=sum(report.xla_seconds for report in reports),
+    )
+
+
+def time_step(step: Step) -> Timing:
+    """The best of several rounds. A round queues its calls back to back, which hides the host's dispatch."""
+    args = [
+        jax.random.normal(jax.random.key(seed), x.shape, x.dtype)
+        if isinstance(x, jax.ShapeDtypeStruct)
+        else jax.device_put(x)
+        for seed, x in enumerate(step.args)
+    ]
+    compiled = jax.jit(step.fn).lower(*args).compile()
+    jax.block_until_ready(compiled(*args))
+    rounds = []
+    for _ in range(_ROUNDS):
+        start = time.perf_counter()
+        for _ in range(_CALLS):
+            result = compiled(*args)
+        jax.block_until_ready(result)
+        rounds.append(time.perf_counter() - start)
+    memory: Any = compiled.memory_analysis()
+    return Timing(1e3 * min(rounds) / _CALLS, memory.temp_size_in_bytes)
+
+
+def device_kind() -> str:
+    return jax.devices()[0].device_kind
+
+
+def main(exchange: Path) -> None:
+    function, args = pickle.loads(exchange.read_bytes())
+    reply: Any
+    try:
+        reply = globals()[function](*args)
+    except Exception as error:
+        reply = MeasurementError(f"{type(error).__name__}: {str(error)[:1000]}")
+        reply.add_note(traceback.format_exc())
+    exchange.write_bytes(pickle.dumps(reply))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,119 @@
+"""`megattn bench`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from megattn._errors import InputError
+from megattn._offline_env import has_tpu
+from megattn.bench import _jobs, _peers, _table
+from megattn.bench._rows import RATINGS, measure_row
+from megattn.bench._workloads import WORKLOADS, Workload
+from megattn.offline import CHIPS
+
+_CHART = Path("runs/bench.png")
+_TPU_OPTIONS = ("chips", "workloads", "shape", "estimate", "recorded", "chart")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--chips", nargs="+", choices=RATINGS, help="default: the attached TPU, or else v5e and v6e")
+    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all, or none beside --shape")
+    add(
+        "--shape",
+        action="append",
+        metavar="KEY=VALUE,...",
+        help="a workload of your own, for which the peers' settings are swept; may be repeated. Keys and defaults: "
+        "batch=1, heads=32, kv_heads=8, length=8192, head_dim=128, and optionally softcap, window, documents=even|web",
+    )
+    add("--seed", type=int, default=0, help="of the documents' lengths (default: 0)")
+    add("--estimate", action="store_true", help="estimate even if a TPU is attached")
+    add("--recorded", action="store_true", help="show the peers' recorded estimates instead of measuring them")
+    add("--chart", type=Path, metavar="PNG", help=f"where to draw the chart (default: {_CHART})")
+    add("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+    add("--check", action="store_true", help="exit with 1 unless every target is shown to be met")
+    add("--cpu", action="store_true", help="instead, time the blockwise back end beside torch's SDPA")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.seed < 0:
+        raise InputError(f"--seed must be at least 0, got {arguments.seed}")
+    if arguments.json:
+        _make_room(arguments.json)
+    results, met = _run_cpu(arguments) if arguments.cpu else _run_tpu(arguments)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+    return int(arguments.check and not met)
+
+
+def _run_cpu(arguments: argparse.Namespace) -> tuple[dict[str, Any], bool]:
+    for option in _TPU_OPTIONS:
+        if getattr(arguments, option):
+            raise InputError(f"--{option} is for the TPU benchmark: leave it out, or leave out --cpu")
+    if importlib.util.find_spec("torch") is None:
+        raise InputError("--cpu needs torch, which this environment lacks: run it where megattn is fully installed")
+    from megattn.bench import _cpu
+
+    comparisons = _cpu.compare(arguments.seed)
+    print(_cpu.report(comparisons))
+    rows = [dataclasses.asdict(row) | {"met": row.met} for row in comparisons]
+    return {"method": "timed", "rows": rows}, all(row.met for row in comparisons)
+
+
+def _run_tpu(arguments: argparse.Namespace) -> tuple[dict[str, Any], bool]:
+    from megattn.bench._chart import draw
+
+    timed, chart = has_tpu() and not arguments.estimate, arguments.chart or _CHART
+    if timed and arguments.recorded:
+        raise InputError("the recorded figures are estimates, which timings cannot be held against: add --estimate")
+    if chart.suffix.lower() != ".png":
+        raise InputError(f"--chart must name a .png file, got {chart}")
+    workloads, chips = _workloads(arguments), _chips(arguments.chips, timed)
+    _make_room(chart)
+
+    rows = []
+    for chip in chips:
+        for name, work in workloads.items():
+            print(f"{'Timing' if timed else 'Estimating'} {name} on {chip}", file=sys.stderr, flush=True)
+            rows.append(measure_row(name, chip, work, timed, arguments.recorded))
+    print(_table.report(rows))
+    draw(rows, chart)
+    print(f"The chart is in {chart}", file=sys.stderr)
+    about = {"method": rows[0].ours.source, "versions": _table.versions(), "recorded_with": _peers.recorded_versions()}
+    met = all(row.met and row.lean for row in rows if row.target is not None)
+    return about | {"rows": [row.as_json() for row in rows]}, met
+
+
+def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
+    names = arguments.workloads or ([] if arguments.shape else WORKLOADS)
+    chosen = {name: WORKLOADS[name] for name in names} | {text: Workload.parse(text) for text in arguments.shape or []}
+    if arguments.seed and not any(work.documents for work in chosen.values()):
+        raise InputError(f"--seed {arguments.seed} draws documents, and no chosen workload has any: leave it out")
+    return {name: work.with_seed(arguments.seed) for name, work in chosen.items()}
+
+
+def _chips(asked: list[str] | None, timed: bool) -> list[str]:
+    if not timed:
+        for chip in asked or []:
+            if chip not in CHIPS:
+                raise InputError(f"{chip} can only be timed on the chip itself; the estimator knows {', '.join(CHIPS)}")
+        return list(dict.fromkeys(asked or ["v5e", "v6e"]))
+    kind = _jobs.attached_chip()
+    attached = [chip for chip, rating in RATINGS.items() if kind in rating.device_kinds]
+    if not attached or set(asked or attached) != set(attached):
+        wanted = " and ".join(asked) if asked else f"any of {', '.join(RATINGS)}"
+        raise InputError(f"this machine has a {kind}, so it cannot time {wanted}: add --estimate")
+    return attached
+
+
+def _make_room(path: Path) -> None:
+    """Fails now, and not after minutes of measuring."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder: name a file")
+    path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Runs `megattn bench` beside Tokamax and Splash, on their own compiler: scripts/bench.sh [options of megattn bench].
+# That needs an environment without torch, .venv-peers or $MEGATTN_PEERS_VENV, which is made on the first run.
+# $PYTHON names a Python 3.12.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${MEGATTN_PEERS_VENV:-$root/.venv-peers}
+requirements=("jax[tpu]==0.11.2" "tokamax==0.0.17" "matplotlib>=3.8")
+
+is_python_312() { "$1" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' 2>/dev/null; }
+
+find_python() {
+  local python candidates=(python3.12 python3 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.12*/bin/python)
+  if [ -n "${PYTHON:-}" ]; then candidates=("$PYTHON"); fi
+  for python in "${candidates[@]}"; do
+    if is_python_312 "$python"; then echo "$python"; return; fi
+  done
+  echo "The peers need Python 3.12${PYTHON:+, which $PYTHON is not}: install it, or name it in \$PYTHON" >&2
+  return 1
+}
+
+if [ ! -x "$venv/bin/pip" ]; then
+  python=$(find_python)
+  "$python" -m venv "$venv"
+elif ! is_python_312 "$venv/bin/python"; then
+  echo "$venv is no Python 3.12 environment: name another folder in \$MEGATTN_PEERS_VENV" >&2
+  exit 1
+fi
+
+stamp="$root ${requirements[*]}"
+if [ "$(cat "$venv/.megattn-installed" 2>/dev/null)" != "$stamp" ]; then
+  echo "Installing the peers in $venv. The first time takes a few minutes." >&2
+  install=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check)
+  "${install[@]}" "${requirements[@]}"
+  "${install[@]}" --no-deps --editable "$root"
+  echo "$stamp" >"$venv/.megattn-installed"
+fi
+exec "$venv/bin/megattn" bench "$@"
