@@ -21,6 +21,8 @@ from megattn.training.sample import generate
 from megattn.training.schema import RunConfig, TrainConfig
 from megattn.training.tokenizer import Tokenizer, load_tokenizer
 
+_LEAST_LR = 1e-20  # capturable AdamW divides by the rate, and at 0 fills the weights with NaN
+
 
 def train(config: RunConfig) -> None:
     settings, output_dir = config.train, Path(config.output_dir).expanduser()
@@ -44,7 +46,7 @@ def train(config: RunConfig) -> None:
             batch = rows.batch((step - 1) * settings.batch_size, settings.batch_size)
             lr = learning_rate(step, settings)
             for group in optimizer.param_groups:
-                group["lr"] = runtime.scalar(lr)
+                group["lr"] = runtime.scalar(max(lr, _LEAST_LR))
             loss, grad_norm = train_step(model, optimizer, batch, settings, runtime)
             runtime.launch()
             report.add_step(step, _count_targets(batch), loss=loss, grad_norm=grad_norm, lr=lr)
