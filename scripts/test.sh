@@ -10,6 +10,7 @@ cd "$root"
 
 report=$(mktemp)
 trap 'rm -f "$report"' EXIT
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} # the workers already fill the cores
 "$venv/bin/pytest" --numprocesses 2 --junitxml "$report" "$@"
 if [ "${CI:-}" = true ] && grep -q '<skipped' "$report"; then
   echo "Tests were skipped (see above), but CI must run them all." >&2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 
 from megattn.training.loader import load_config, shipped_configs
 
@@ -16,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, arguments.overrides)
+    # Read when torch loads. Threads that spin while they wait make a step many times slower once a core is shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from megattn.training.loop import train  # a bad config is reported without waiting for torch to load
 
     train(config)
