@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
 
 
 @contextlib.contextmanager
@@ -14,3 +16,10 @@ def sharing_the_tpu_with_jax() -> Iterator[None]:
     jax_workarounds.jax_import_guard()
     with jax_workarounds.jax_env_context():
         yield
+
+
+def export_graph(outputs: Sequence[Tensor]) -> bytes:
+    """The pending computation of these tensors as a serialised HloModuleProto. Nothing is compiled or run."""
+    import torch_xla
+
+    return bytes(torch_xla._XLAC._get_xla_tensors_hlo_proto(list(outputs)))

@@ -14,6 +14,10 @@ class Chip:
     mxu: int  # the side of a matrix unit
     cores: int = 1  # behind one device; two on a megacore chip
 
+    @property
+    def usable_vmem(self) -> int:
+        return self.vmem - MIB
+
 
 CHIPS = {
     chip.name: chip

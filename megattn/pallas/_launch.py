@@ -181,7 +181,7 @@ class Launch:
             input_output_aliases={len(tables) + len(ins) - n: len(outs) - n for n in range(1, aliased + 1)},
             compiler_params=pltpu.CompilerParams(
                 dimension_semantics=("parallel",) * (4 - ordered) + ("arbitrary",) * ordered,
-                vmem_limit_bytes=self.layout.vmem_limit,
+                vmem_limit_bytes=self.problem.chip.usable_vmem,
             ),
             interpret=self.problem.interpret,
             name=name,

@@ -33,7 +33,6 @@ class Layout:
     length_last: bool  # arrays are [head size, length], so that a narrow head wastes no lanes
     key_buffers: int  # copies of a whole KV head in VMEM; 0 streams it from HBM instead
     split: int  # cores that share one KV head's backward pass
-    vmem_limit: int = 0
 
     @property
     def kv_heads(self) -> int:
@@ -63,8 +62,8 @@ def choose(problem: Problem, operands: Operands, backward: bool) -> Layout:
             f"heads on a device it must be one of {counts}"
         )
     for layout in _candidates(problem, operands, backward, asked):
-        if (needed := _vmem_bytes(problem, operands, backward, layout)) <= chip.vmem - MIB:
-            return replace(layout, vmem_limit=min(chip.vmem - MIB, needed + 8 * MIB), **HACK.get(backward, {}))
+        if (needed := _vmem_bytes(problem, operands, backward, layout)) <= chip.usable_vmem:
+            return replace(layout, **HACK.get(backward, {}))
     raise ValueError(
         f"{asked or 'even the smallest tile'} needs {needed / MIB:.0f} MiB of VMEM for head sizes "
         f"{operands.q.shape[3]} and {operands.v.shape[3]}, and {chip.name} has {chip.vmem // MIB}: "

@@ -7,9 +7,10 @@ rows, which cost no reduction across lanes. Logits are in base 2.
 from __future__ import annotations
 
 import math
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -77,6 +78,12 @@ def staggered(units: Iterable[Unit], first: Callable[..., Any], second: Callable
             second(*waiting.popleft())
     for arguments in waiting:
         second(*arguments)
+
+
+def _assemble(unit: Unit, heads: Iterable[int], part: Callable[[int, int], jax.Array]) -> jax.Array:
+    """A unit's [keys, columns], from `part(first key, head)` for each granule and head."""
+    starts = range(unit.start, unit.start + unit.size, GRANULE)
+    return jnp.concatenate([jnp.concatenate([part(start, head) for head in heads], axis=1) for start in starts])
 
 
 class Tile:
@@ -170,37 +177,37 @@ class Visit:
             squashed = jnp.tanh(products * (scale / cap))
             logits, slope = squashed * (cap * LOG2_E), 1 - squashed * squashed
         if self.step.masked:
-            logits = self._select(unit, self._visible, logits, -math.inf)
+            logits = jnp.minimum(logits, self._ceiling(unit))
         return logits, slope
 
     def dropped(self, unit: Unit, x: jax.Array) -> jax.Array:
         """`x` with zeros where dropout strikes. The caller makes up for the lost weight."""
-        return self._select(unit, self._kept, x, 0.0) if self.spec.dropout else x
+        if not self.spec.dropout:
+            return x
 
-    def _select(self, unit: Unit, keep: Callable[[int, int], jax.Array], x: jax.Array, other: float) -> jax.Array:
-        def part(row: int, head: int) -> jax.Array:
-            own = x[row : row + GRANULE, self.tile.lanes(range(head, head + 1))]
-            return jnp.where(keep(unit.start + row, unit.heads[head]), own, other)
+        def factor(start: int, head: int) -> jax.Array:
+            return keeps(self._pairs(start, head), self.tile.tables.seed, self.spec.dropout).astype(jnp.float32)
 
-        rows = range(0, unit.size, GRANULE)
-        return jnp.block([[part(row, head) for head in range(len(unit.heads))] for row in rows])
+        return x * self._once(("kept", unit), lambda: _assemble(unit, unit.heads, factor))
+
+    def _ceiling(self, unit: Unit) -> jax.Array:
+        """+inf for the pairs that may attend and -inf for the rest. Heads with one mask share it."""
+        mask = self.tile.launch.plan.mask
+        heads = tuple(unit.heads) if mask is not None and mask._varies_by_head() else (0,) * len(unit.heads)
+
+        def part(start: int, head: int) -> jax.Array:
+            return self._once((start, head), lambda: jnp.where(self._visible(start, head), math.inf, -math.inf))
+
+        return self._once(("ceiling", unit.start, heads), lambda: _assemble(unit, heads, part))
 
     def _visible(self, start: int, head: int) -> jax.Array:
         mask, ids = self.tile.launch.plan.mask, self.step.keys.ids
-
-        def evaluate() -> jax.Array:
-            visible = True if mask is None else mask._allows(self._pairs(start, head))
-            for word in range(0 if ids is None else ids.shape[0]):
-                key_ids = self._column(ids[word : word + 1, self._span(start, GRANULE)])
-                visible &= key_ids == self.tile.queries.ids[word : word + 1, self.tile.columns]
-            return visible
-
-        return self._once(("visible", start, mask is not None and mask._varies_by_head() and head), evaluate)
-
-    def _kept(self, start: int, head: int) -> jax.Array:
-        return self._once(
-            ("kept", start, head), lambda: keeps(self._pairs(start, head), self.tile.tables.seed, self.spec.dropout)
-        )
+        tests = [] if mask is None else [mask._allows(self._pairs(start, head))]
+        if ids is not None:
+            for word in (slice(n, n + 1) for n in range(ids.shape[0])):
+                key_ids = self._column(ids[word, self._span(start, GRANULE)])
+                tests.append(key_ids == self.tile.queries.ids[word, self.tile.columns])
+        return reduce(operator.and_, tests)
 
     def _pairs(self, start: int, head: int) -> GranulePairs:
         tile, problem, shape = self.tile, self.tile.launch.problem, (GRANULE, self.layout.tile)

@@ -57,9 +57,9 @@ def _dump(plain: Any) -> str:
 
 def _plain(value: Any) -> Any:
     """A dataclass becomes (its class's name, *its fields), and a tuple ("", *its items)."""
-    if value is None or isinstance(value, bool | str):
+    if value is None or isinstance(value, (bool, str)):
         return value
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):
         return constant(value)
     if isinstance(value, tuple):
         return ("", *[_plain(item) for item in value])

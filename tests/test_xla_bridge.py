@@ -1,0 +1,143 @@
+"""The kernels inside real torch_xla, on one virtual device."""
+
+import copy
+
+import oracle
+import pytest
+import torch
+import torch.utils.checkpoint
+
+import megattn
+from megattn import masks
+from megattn.backends._pallas.bridges import traced
+
+torch_xla = pytest.importorskip("torch_xla")
+metrics = pytest.importorskip("torch_xla.debug.metrics")
+
+IDS = torch.tensor([[0] * 50 + [1] * 78, [0] * 100 + [1] * 20 + [-1] * 8])
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, backend="pallas", softcap=20.0):
+        super().__init__()
+        config = megattn.AttentionConfig(
+            hidden_size=32, num_attention_heads=2, num_query_groups=1, softcap=softcap, backend=backend
+        )
+        self.attention = megattn.SparseSelfAttention(config)
+
+    def forward(self, carry):
+        hidden, ids = carry
+        return hidden + self.attention(hidden, ids), ids
+
+
+def stack(count, backend="pallas"):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(*(Layer(backend) for _ in range(count)))
+
+
+def output_and_gradients(model, run, device):
+    hidden = torch.randn(2, 128, 32, generator=torch.Generator().manual_seed(1)).to(device).requires_grad_()
+    out = run((hidden, IDS.int().to(device)))[0]
+    out.float().square().sum().backward()
+    torch_xla.sync()
+    return [x.detach().cpu() for x in (out, hidden.grad, *(p.grad for p in model.parameters()))]
+
+
+def assert_like_the_reference(model, run, device="xla", tolerance=1e-4):
+    reference = stack(len(model), "reference")
+    want = output_and_gradients(reference, reference, "cpu")
+    for got, wanted in zip(output_and_gradients(model, run, device), want, strict=True):
+        torch.testing.assert_close(got, wanted, atol=tolerance * wanted.abs().max().item(), rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_random_cases(seed):
+    oracle.check(oracle.random_case(seed), "xla", backend="pallas")
+
+
+def test_new_segment_ids_cause_no_trace_no_compile_and_no_read_to_the_host():
+    model, hidden = stack(12).to("xla"), torch.randn(2, 128, 32).to("xla")
+    traced.cache_clear()
+    for step in range(5):
+        if step == 1:
+            assert metrics.counter_value("UncachedCompile") > 0
+            metrics.clear_all()
+        ids = (torch.arange(128) // (20 + step)).repeat(2, 1).to("xla")
+        model.zero_grad()
+        model((hidden, ids))[0].sum().backward()
+        torch_xla.sync(wait=True)
+    assert traced.cache_info().misses == 3  # forward, backward, and the cutting of int64 ids
+    assert metrics.counter_value("CachedCompile") == 4
+    assert metrics.counter_value("UncachedCompile") is None
+    assert metrics.metric_data("TransferFromDeviceTime") is None
+    assert not metrics.executed_fallback_ops()
+
+
+def test_each_softcap_keeps_its_own_trace():
+    for cap in (1.0, 50.0):
+        case = oracle.causal_case(q_len=128, k_len=128, gain=30.0, stats=False, options={"softcap": cap})
+        oracle.check(case, "xla", backend="pallas")
+
+
+def test_under_autocast():
+    model = stack(1).to("xla")
+
+    def run(carry):
+        with torch.autocast("xla", torch.bfloat16):
+            assert model[0].attention(*carry).dtype == torch.bfloat16
+            return model(carry)
+
+    assert_like_the_reference(model, run, tolerance=3e-2)
+
+
+def test_under_activation_checkpointing():
+    from torch_xla.utils.checkpoint import checkpoint
+
+    model = stack(2).to("xla")
+    assert_like_the_reference(model, lambda carry: (checkpoint(lambda *x: model(x)[0], *carry),))
+
+
+def test_under_scan_layers():
+    from torch_xla.experimental.scan_layers import scan_layers
+
+    model = stack(3).to("xla")
+
+    def run(carry):
+        result = scan_layers(model, carry)
+        assert "megattn_forward" in torch_xla._XLAC._get_xla_tensors_hlo([result[0]])
+        return result
+
+    assert_like_the_reference(model, run)
+
+
+def test_under_torch_compile_on_xla():
+    model = stack(3).to("xla")
+    assert_like_the_reference(model, torch.compile(model, backend="openxla", fullgraph=True))
+
+
+def test_a_compiled_graph_holds_the_kernels_and_follows_their_settings():
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or graph)
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def attend(x, left, softcap):
+        return megattn.attention(x, x, x, masks.window(left), softcap=softcap, backend="pallas")
+
+    x = torch.randn(1, 1, 64, 16, requires_grad=True)
+    for left, softcap in ((3, 1.0), (9, 2.0), (20, 3.0)):
+        want = megattn.attention(x, x, x, masks.window(left), softcap=softcap, backend="reference")
+        torch.testing.assert_close(attend(x, left, softcap), want)
+    attend(x, 20, 3.0).sum().backward()
+    assert "megattn.pallas_forward" in graphs[0]
+    assert "megattn.pallas_backward" in graphs[-1]
+
+
+def test_a_copied_layer_shares_the_trace():
+    layer = Layer()
+    carry = torch.randn(2, 128, 32), IDS.int()
+    layer(carry)
+    misses = traced.cache_info().misses
+    copy.deepcopy(layer)(carry)
+    assert traced.cache_info().misses == misses
