@@ -30,7 +30,7 @@ def jobs(monkeypatch):
         return _jobs.Timing(5.0, 400e6) if job.peer else _jobs.Timing(2.0, 350e6)
 
     monkeypatch.setattr(_rows, "measure", measure)
-    monkeypatch.setattr(_peers, "measure", measure)
+    monkeypatch.setattr(_peers, "try_each", lambda jobs: [*map(measure, jobs)])
     monkeypatch.setattr(_peers, "installed", lambda peer: peer == "splash")
     return seen
 
@@ -100,10 +100,10 @@ def test_the_sweep_fits_the_shape_and_keeps_the_best_setting_that_compiles(monke
     def measure(job):
         tried.append(job.setting)
         if job.setting["options"].get("num_stacked_q_heads") == 7 and job.setting["forward"][2] == 256:
-            raise bench.MeasurementError("out of VMEM")
+            return bench.MeasurementError("out of VMEM")
         return _jobs.Timing(sum(job.setting["forward"]), 0)
 
-    monkeypatch.setattr(_peers, "measure", measure)
+    monkeypatch.setattr(_peers, "try_each", lambda jobs: [*map(measure, jobs)])
     assert _peers.best("tokamax", "v5e", work, timed=False)[1]["forward"] == [256, 512, 512]
     assert {setting["options"].get("num_stacked_q_heads", 1) for setting in tried} == {1, 7}
     assert all(2560 % size == 0 for setting in tried for size in setting["forward"] + setting["backward"])

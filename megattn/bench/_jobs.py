@@ -1,4 +1,4 @@
-"""Runs each measurement in a process of its own.
+"""Runs measurements in a process of their own.
 
 libtpu reads its flags once, so this is how the peers get their larger VMEM limit while our kernel compiles with the
 default one. It also lets a caller that has loaded libtpu estimate, and survive a compiler that aborts.
@@ -71,6 +71,14 @@ def estimate(
 
 def measure(job: Job) -> Report | Timing:
     return _in_new_process("measure", job, environment=environment(job))
+
+
+def try_each(jobs: list[Job]) -> list[Report | Timing | MeasurementError]:
+    """Jobs with one environment share a process, to import JAX once. If one of them aborts it, each gets its own."""
+    try:
+        return _in_new_process("try_each", jobs, environment=environment(jobs[0]))
+    except MeasurementError as error:
+        return [error] if len(jobs) == 1 else [result for job in jobs for result in try_each([job])]
 
 
 def attached_chip() -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
-from megattn.bench._jobs import Job, MeasurementError, Setting, Timing, measure
+from megattn.bench._jobs import Job, MeasurementError, Setting, Timing, try_each
 from megattn.bench._workloads import WORKLOADS, Workload
 from megattn.offline import Report
 
@@ -41,22 +41,24 @@ def record(peer: str, chip: str, work: Workload) -> dict[str, Any] | None:
 
 def best(peer: str, chip: str, work: Workload, timed: bool) -> tuple[Report | Timing, Setting]:
     """Measures the recorded setting, or else sweeps. Settings that the peer or the compiler refuses drop out."""
-    results, errors = [], []
+    results: list[tuple[Report | Timing, Setting]] = []
+    errors = []
 
-    def attempt(setting: Setting) -> None:
-        try:
-            results.append((measure(Job(work, chip, timed, peer, setting)), setting))
-        except MeasurementError as error:
-            errors.append(error)
+    def attempt(settings: list[Setting]) -> None:
+        outcomes = try_each([Job(work, chip, timed, peer, setting) for setting in settings])
+        for outcome, setting in zip(outcomes, settings, strict=True):
+            if isinstance(outcome, MeasurementError):
+                errors.append(outcome)
+            else:
+                results.append((outcome, setting))
 
     known = record(peer, chip, work.with_seed(0))
-    for setting in [known["setting"]] if known else candidates(peer, chip, work):
-        attempt(setting)
+    settings = [known["setting"]] if known else candidates(peer, chip, work)
+    attempt(settings)
     if not results:
         raise errors[0]
-    if (mixed := _best_of_each_pass(results)) not in [None, *(setting for _, setting in results)]:
-        assert mixed is not None
-        attempt(mixed)
+    if (mixed := _best_of_each_pass(results)) is not None and mixed not in settings:
+        attempt([mixed])
     return min(results, key=lambda result: result[0].ms)
 
 

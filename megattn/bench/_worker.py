@@ -1,4 +1,4 @@
-"""The process that makes one measurement. `_jobs` starts it, with a file that holds the request and takes the reply."""
+"""The process that measures. `_jobs` starts it, with a file that holds the request and takes the reply."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import pickle
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -58,15 +59,23 @@ def device_kind() -> str:
     return jax.devices()[0].device_kind
 
 
-def main(exchange: Path) -> None:
-    function, args = pickle.loads(exchange.read_bytes())
-    reply: Any
+def try_each(jobs: list[Job]) -> list[offline.Report | Timing | MeasurementError]:
+    return [_attempt(measure, job) for job in jobs]
+
+
+def _attempt(function: Callable[..., Any], *args: Any) -> Any:
+    """The result, or the error in a form that any process can unpickle."""
     try:
-        reply = globals()[function](*args)
+        return function(*args)
     except Exception as error:
-        reply = MeasurementError(f"{type(error).__name__}: {str(error)[:1000]}")
-        reply.add_note(traceback.format_exc())
-    exchange.write_bytes(pickle.dumps(reply))
+        failure = MeasurementError(f"{type(error).__name__}: {str(error)[:1000]}")
+        failure.add_note(traceback.format_exc())
+        return failure
+
+
+def main(exchange: Path) -> None:
+    name, args = pickle.loads(exchange.read_bytes())
+    exchange.write_bytes(pickle.dumps(_attempt(globals()[name], *args)))
 
 
 if __name__ == "__main__":
