@@ -196,6 +196,8 @@ def _add_sinks(result: Result, sinks: Tensor) -> Result:
     assert result.lse is not None
     blind = result.lse == -math.inf
     keys_only = result.lse.masked_fill(blind, 0)
-    lse = torch.logaddexp(keys_only, sinks.to(keys_only.dtype)[:, None])
+    sink = sinks.to(keys_only.dtype)[:, None]
+    shift = torch.maximum(keys_only, sink).detach()  # torch_xla would run logaddexp on the host
+    lse = shift + torch.log(torch.exp(keys_only - shift) + torch.exp(sink - shift))
     out = (result.out * torch.exp(keys_only - lse)[..., None]).to(result.out.dtype)
     return Result(out, lse.masked_fill(blind, -math.inf), result.max_logit)

@@ -27,7 +27,7 @@ class Layer(torch.nn.Module):
 
     def forward(self, carry):
         hidden, ids = carry
-        return hidden + self.attention(hidden, ids), ids
+        return hidden + self.attention(hidden, ids.int()), ids
 
 
 def stack(count, backend="pallas"):
@@ -66,7 +66,7 @@ def test_new_segment_ids_cause_no_trace_no_compile_and_no_read_to_the_host():
         model.zero_grad()
         model((hidden, ids))[0].sum().backward()
         torch_xla.sync(wait=True)
-    assert traced.cache_info().misses == 3  # forward, backward, and the cutting of int64 ids
+    assert traced.cache_info().misses == 2  # forward and backward
     assert metrics.counter_value("CachedCompile") == 4
     assert metrics.counter_value("UncachedCompile") is None
     assert metrics.metric_data("TransferFromDeviceTime") is None
@@ -103,7 +103,7 @@ def test_under_scan_layers():
     model = stack(3).to("xla")
 
     def run(carry):
-        result = scan_layers(model, carry)
+        result = scan_layers(model, (carry[0], carry[1].float()))  # it can carry only floats
         assert "megattn_forward" in torch_xla._XLAC._get_xla_tensors_hlo([result[0]])
         return result
 

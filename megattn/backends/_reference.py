@@ -29,7 +29,7 @@ def attend(call: Call) -> Result:
         scores = torch.where((q_ids == k_ids) & (q_ids >= 0), scores, -math.inf)
 
     max_logit = scores.detach().amax(-1, keepdim=True)
-    blind = max_logit == -math.inf
+    blind = (scores == -math.inf).all(-1, keepdim=True)  # on XLA the maximum of such a row is finite
     weights = torch.exp(scores - max_logit.masked_fill(blind, 0))
     total = weights.sum(-1, keepdim=True).masked_fill(blind, 1)
     lse = (max_logit + total.log()).masked_fill(blind, -math.inf)
@@ -37,7 +37,7 @@ def attend(call: Call) -> Result:
     if spec.dropout:
         weights = weights * keeps(pairs, call.seed, spec.dropout) / (1 - spec.dropout)
     out = torch.einsum("bgnqk,bgkd->bgnqd", weights.unflatten(1, grouped), v).flatten(1, 2)
-    return Result(out.to(call.q.dtype), lse.squeeze(-1), max_logit.squeeze(-1))
+    return Result(out.to(call.q.dtype), lse.squeeze(-1), max_logit.masked_fill(blind, -math.inf).squeeze(-1))
 
 
 def _all_pairs(q: Tensor, k: Tensor) -> Pairs:

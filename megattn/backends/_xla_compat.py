@@ -23,3 +23,19 @@ def export_graph(outputs: Sequence[Tensor]) -> bytes:
     import torch_xla
 
     return bytes(torch_xla._XLAC._get_xla_tensors_hlo_proto(list(outputs)))
+
+
+def local_device_ids() -> list[int]:
+    """This host's devices, numbered as in a Mesh. In SPMD mode the public calls show one virtual device."""
+    import torch_xla
+
+    return [int(name.rpartition(":")[2]) for name in torch_xla._XLAC._xla_get_runtime_devices()]
+
+
+def register_device_module() -> None:
+    """`torch.utils.checkpoint` looks for `torch.xla`, which torch_xla does not provide."""
+    import torch
+    import torch_xla
+
+    if not hasattr(torch, "xla"):
+        torch._register_device_module("xla", torch_xla)

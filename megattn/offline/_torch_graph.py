@@ -32,7 +32,7 @@ def compile_graph(module_proto: bytes, topology: str) -> Compiled:
     build.use_spmd_partitioning, build.use_shardy_partitioner = True, False
     build.allow_spmd_sharding_propagation_to_output = [True]
     module = _jax.mlir.xla_computation_to_mlir_module(_jax.XlaComputation(module_proto))
-    executable = devices[0].client.compile(module, _jax.DeviceList(tuple(devices)), options)
+    executable = devices[0].client.compile(module.encode(), _jax.DeviceList(tuple(devices)), options)
     memory = executable.get_compiled_memory_stats()
     return Compiled(
         executable.hlo_modules()[0].to_string(),

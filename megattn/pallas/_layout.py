@@ -90,7 +90,7 @@ def _preferred_tiles(problem: Problem, operands: Operands) -> list[Tiles]:
     counts = [n for n in _head_counts(operands) if n <= 4 or n <= min(group, 7) and group % 4]
     counts = [n for n in reversed(counts) if n >= min(group, counts[-1])]
     mask = problem.spec.mask
-    sparse = operands.q_ids is not None or (mask is not None and q_len < 4096) or HACK.get("sparse")
+    sparse = operands.q_ids is not None or (mask is not None and q_len < 4096)
     keys = 1024 if operands.q.dtype.itemsize == 2 and operands.q.dtype.name != "float16" else 256
 
     def queries(heads: int) -> int:
@@ -130,7 +130,11 @@ def _layout(problem: Problem, operands: Operands, backward: bool, tiles: Tiles, 
 
 def _unrolling(problem: Problem, backward: bool) -> tuple[int, int, int]:
     """A unit's keys and columns, and the lookahead."""
-    return 256, 512, 1
+    if problem.chip is INTERPRETER:
+        return 256, 256, 1
+    if problem.chip.mxu == 128:
+        return (128, 512, 2) if backward else (128, 1024, 1)
+    return (256, 256, 3) if backward else (256, 512, 4)
 
 
 def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, layout: Layout) -> int:
