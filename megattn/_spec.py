@@ -16,6 +16,17 @@ _LARGEST_SAFE_CAP = 50.0  # exp(50) is 5e21, which leaves a factor of 1e16 on ei
 
 
 @dataclass(frozen=True)
+class Shard:
+    """Where a call's queries lie in a larger call, whose indices masks and dropout must see. It has all the keys."""
+
+    first_row: int
+    first_head: int
+    first_query: int
+    heads: int  # these two are the larger call's
+    q_len: int
+
+
+@dataclass(frozen=True)
 class Spec:
     """All that is static about a call, beyond its shapes. Equal specs share their tile tables and traces."""
 
@@ -26,6 +37,10 @@ class Spec:
     needs_lse: bool = False  # the caller uses lse, and so may send a gradient back through it
     needs_max: bool = False
     tiling: Tiling | None = None
+    shard: Shard | None = None
+
+    def placed(self, q: Shape) -> Shard:
+        return self.shard or Shard(0, 0, 0, q[1], q[2])
 
     @property
     def tracks_peak(self) -> bool:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +12,8 @@ from megattn import _spec
 from megattn.backends import _dispatch, check_backend
 from megattn.backends._call import Call, Result
 from megattn.masks import Mask
+from megattn.parallel import Sharding
 from megattn.tiling import Tiling
-
-if TYPE_CHECKING:
-    from megattn.parallel import Sharding
 
 SegmentIds = Tensor | tuple[Tensor, Tensor]
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -119,14 +116,11 @@ def _attend(
     q_ids, k_ids = (None, None) if segment_ids is None else _checked_ids(segment_ids, q, k)
     _check_sinks(sinks, q)
     check_backend(backend)
+    _check_sharding(sharding, q)
     seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=q.device) if spec.dropout else None
 
     with torch.autocast(q.device.type, enabled=False) if _autocasting(q) else contextlib.nullcontext():
-        if q.numel() and k.numel():
-            result = _dispatch.attend(backend, Call(q, k, v, spec, q_ids, k_ids, seed, sharding))
-        else:
-            result = _attend_to_nothing(q, k, v)
-        return result if sinks is None else _add_sinks(result, sinks)
+        return _dispatch.attend(backend, Call(q, k, v, spec, q_ids, k_ids, seed, sharding, sinks))
 
 
 def _autocasting(x: Tensor) -> bool:
@@ -175,6 +169,13 @@ def _check_sinks(sinks: Tensor | None, q: Tensor) -> None:
     _check_device("sinks", sinks, q)
 
 
+def _check_sharding(sharding: Sharding | None, q: Tensor) -> None:
+    if sharding is not None and not isinstance(sharding, Sharding):
+        raise TypeError(f"sharding must be a megattn.Sharding(mesh, ...), got {type(sharding).__name__}")
+    if sharding is None and hasattr(q, "device_mesh"):
+        raise ValueError("q is a DTensor: say how to split the work with sharding=megattn.Sharding(q.device_mesh, ...)")
+
+
 def _check_device(name: str, x: Tensor, q: Tensor) -> None:
     if x.device != q.device:
         raise ValueError(f"{name} is on {x.device} but q is on {q.device}: move them to one device")
@@ -182,22 +183,3 @@ def _check_device(name: str, x: Tensor, q: Tensor) -> None:
 
 def _expand_batch(x: Tensor, q: Tensor) -> Tensor:
     return x if x.shape[0] == q.shape[0] else x.expand(q.shape[0], *x.shape[1:])
-
-
-def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor) -> Result:
-    """With no rows, queries or keys there are no scores. The empty products keep the result in autograd's graph."""
-    scores = q @ k[:, :1].mT
-    lse = scores.sum(-1, dtype=torch.promote_types(q.dtype, torch.float32)) - math.inf
-    return Result(scores @ v[:, :1], lse, lse.detach())
-
-
-def _add_sinks(result: Result, sinks: Tensor) -> Result:
-    """A sink only enlarges the softmax's denominator, so rescaling by lse gives it, and its gradient, exactly."""
-    assert result.lse is not None
-    blind = result.lse == -math.inf
-    keys_only = result.lse.masked_fill(blind, 0)
-    sink = sinks.to(keys_only.dtype)[:, None]
-    shift = torch.maximum(keys_only, sink).detach()  # torch_xla would run logaddexp on the host
-    lse = shift + torch.log(torch.exp(keys_only - shift) + torch.exp(sink - shift))
-    out = (result.out * torch.exp(keys_only - lse)[..., None]).to(result.out.dtype)
-    return Result(out, lse.masked_fill(blind, -math.inf), result.max_logit)

@@ -163,13 +163,21 @@ def expected(case, kept=None):
 
 
 def actual(case, device="cpu", **options):
-    ids = None if case.ids is None else tuple(x.to(device) for x in case.ids)
+    def reordered(x, dim, back=False):
+        """Into the order that a balanced sharding takes, or back."""
+        if not getattr(options.get("sharding"), "balanced", False):
+            return x
+        order = torch.tensor(options["sharding"].token_order(x.shape[dim]))
+        return x.index_select(dim, (order.argsort() if back else order).to(x.device))
 
-    def attend(**leaves):
-        arguments = {"mask": case.mask, "segment_ids": ids, **leaves, **case.options, **options}
+    ids = None if case.ids is None else tuple(reordered(x, 1).to(device) for x in case.ids)
+
+    def attend(q, k, v, sinks=None):
+        qkv = (reordered(x, 2) for x in (q, k, v))
+        arguments = {"mask": case.mask, "segment_ids": ids, "sinks": sinks, **case.options, **options}
         if case.stats:
-            return megattn.attention_with_stats(**arguments)
-        return megattn.attention(**arguments), None, None
+            return [reordered(x, 2, back=True) for x in megattn.attention_with_stats(*qkv, **arguments)]
+        return reordered(megattn.attention(*qkv, **arguments), 2, back=True), None, None
 
     results = _results(case, attend, lambda x: x.to(device))
     if device == "xla":

@@ -25,14 +25,20 @@ class Layer(torch.nn.Module):
         )
         self.attention = megattn.SparseSelfAttention(config)
 
-    def forward(self, carry):
-        hidden, ids = carry
+    def forward(self, hidden, ids):
         return hidden + self.attention(hidden, ids.int()), ids
+
+
+class Stack(torch.nn.ModuleList):
+    def forward(self, carry):
+        for layer in self:
+            carry = layer(*carry)
+        return carry
 
 
 def stack(count, backend="pallas"):
     torch.manual_seed(0)
-    return torch.nn.Sequential(*(Layer(backend) for _ in range(count)))
+    return Stack(Layer(backend) for _ in range(count))
 
 
 def output_and_gradients(model, run, device):
@@ -50,9 +56,15 @@ def assert_like_the_reference(model, run, device="xla", tolerance=1e-4):
         torch.testing.assert_close(got, wanted, atol=tolerance * wanted.abs().max().item(), rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(100, 106))
-def test_random_cases(seed):
-    oracle.check(oracle.random_case(seed), "xla", backend="pallas")
+@pytest.mark.parametrize("backend", ["pallas", "blockwise", "reference"])
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_random_cases(backend, seed):
+    oracle.check(oracle.random_case(seed), "xla", backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["pallas", "blockwise", "reference"])
+def test_queries_that_see_nothing(backend):
+    oracle.check(oracle.causal_case(q_len=128, k_len=128, ids=(IDS, IDS)), "xla", backend=backend)
 
 
 def test_new_segment_ids_cause_no_trace_no_compile_and_no_read_to_the_host():
@@ -97,14 +109,15 @@ def test_under_activation_checkpointing():
     assert_like_the_reference(model, lambda carry: (checkpoint(lambda *x: model(x)[0], *carry),))
 
 
-def test_under_scan_layers():
+@pytest.mark.parametrize("backend", ["pallas", "blockwise"])
+def test_under_scan_layers(backend):
     from torch_xla.experimental.scan_layers import scan_layers
 
-    model = stack(3).to("xla")
+    model = stack(3, backend).to("xla")
 
     def run(carry):
         result = scan_layers(model, (carry[0], carry[1].float()))  # it can carry only floats
-        assert "megattn_forward" in torch_xla._XLAC._get_xla_tensors_hlo([result[0]])
+        assert ("megattn" in torch_xla._XLAC._get_xla_tensors_hlo([result[0]])) == (backend == "pallas")
         return result
 
     assert_like_the_reference(model, run)
@@ -137,7 +150,7 @@ def test_a_compiled_graph_holds_the_kernels_and_follows_their_settings():
 def test_a_copied_layer_shares_the_trace():
     layer = Layer()
     carry = torch.randn(2, 128, 32), IDS.int()
-    layer(carry)
+    layer(*carry)
     misses = traced.cache_info().misses
-    copy.deepcopy(layer)(carry)
+    copy.deepcopy(layer)(*carry)
     assert traced.cache_info().misses == misses

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 
 from megattn._spec import Spec
+from megattn._split import Split
+from megattn.masks._base import Pairs
 
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
@@ -25,6 +30,18 @@ class Call:
     k_ids: Tensor | None = None  # the same dtype, [B, Sk]
     seed: Tensor | None = None  # int32 [2], present when spec.dropout > 0
     sharding: Sharding | None = None
+    sinks: Tensor | None = None  # [H]; they are applied to the back end's result
+
+    def pairs(self) -> Pairs:
+        """Every pair, as int32 indices that broadcast to [B, H, Sq, Sk]."""
+        shard, device = self.spec.placed(self.q.shape), self.q.device
+        firsts, sizes = (shard.first_row, shard.first_head, shard.first_query, 0), (*self.q.shape[:3], self.k.shape[2])
+        batch, head, query, key = (
+            torch.arange(first, first + size, dtype=torch.int32, device=device)
+            for first, size in zip(firsts, sizes, strict=True)
+        )
+        offset, asarray = self.k.shape[2] - shard.q_len, partial(torch.as_tensor, device=device)
+        return Pairs(batch[:, None, None, None], head[:, None, None], query[:, None], key, offset, asarray)
 
 
 class Result(NamedTuple):
@@ -33,3 +50,20 @@ class Result(NamedTuple):
     out: Tensor  # [B, H, Sq, Dv] in q's dtype
     lse: Tensor | None  # [B, H, Sq] in float32 (float64 for float64 inputs); may be None unless spec.needs_lse
     max_logit: Tensor | None  # the same, with no gradient; may be None unless spec.needs_max
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Result:
+        return Result(change(self.out), *(None if x is None else change(x) for x in self[1:]))
+
+
+def repeat_kv_heads(x: Tensor, split: Split) -> Tensor:
+    """Enough copies of each KV head that every shard of heads holds whole ones."""
+    return x[:, :, None].expand(-1, -1, split.kv_copies(x.shape[1]), -1, -1).flatten(1, 2)
+
+
+def reordered(x: Tensor, dim: int, split: Split, natural: bool) -> Tensor:
+    """A whole sequence, from the caller's order into the natural one or the other way."""
+    if not split.arrives_balanced(x.shape[dim]):
+        return x
+    order = [chunk for pair in split.chunks() for chunk in pair]
+    chunks = x.chunk(len(order), dim)
+    return torch.cat([chunks[order.index(n) if natural else order[n]] for n in range(len(order))], dim)

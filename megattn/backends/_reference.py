@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 
 import torch
-from torch import Tensor
 
 from megattn._dropout import keeps
 from megattn.backends._call import Call, Result
-from megattn.masks._base import Pairs
 
 
 def attend(call: Call) -> Result:
     spec = call.spec
     q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (call.q, call.k, call.v))
     grouped = (k.shape[1], -1)
-    pairs = _all_pairs(q, k)
+    pairs = call.pairs()
 
     scores = torch.einsum("bgnqd,bgkd->bgnqk", q.unflatten(1, grouped), k).flatten(1, 2) * spec.scale
     if spec.softcap is not None:
@@ -38,9 +35,3 @@ def attend(call: Call) -> Result:
         weights = weights * keeps(pairs, call.seed, spec.dropout) / (1 - spec.dropout)
     out = torch.einsum("bgnqk,bgkd->bgnqd", weights.unflatten(1, grouped), v).flatten(1, 2)
     return Result(out.to(call.q.dtype), lse.squeeze(-1), max_logit.masked_fill(blind, -math.inf).squeeze(-1))
-
-
-def _all_pairs(q: Tensor, k: Tensor) -> Pairs:
-    batch, head, query, key = (torch.arange(n, dtype=torch.int32, device=q.device) for n in (*q.shape[:3], k.shape[2]))
-    offset, asarray = k.shape[2] - q.shape[2], partial(torch.as_tensor, device=q.device)
-    return Pairs(batch[:, None, None, None], head[:, None, None], query[:, None], key, offset, asarray)

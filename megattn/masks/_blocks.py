@@ -76,4 +76,6 @@ def blocks(layout: Any, block_size: int) -> Mask:
     if cells.dtype != bool and not np.isin(cells, (0, 1)).all():
         raise ValueError(f"a block layout must hold True and False, or 1 and 0, got {np.setdiff1d(cells, (0, 1))[0]}")
     rows, columns = cells.shape
-    return Blocks(np.packbits(cells.astype(bool)).tobytes().hex(), (rows, columns), whole_number("block_size", block_size, 1))
+    return Blocks(
+        np.packbits(cells.astype(bool)).tobytes().hex(), (rows, columns), whole_number("block_size", block_size, 1)
+    )

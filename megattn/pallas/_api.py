@@ -15,7 +15,7 @@ from megattn.pallas._chips import INTERPRETER, find_chip
 from megattn.pallas._compat import prepare_lowering
 from megattn.pallas._forward import forward
 from megattn.pallas._ids import id_words
-from megattn.pallas._problem import Operands, Outputs, Problem
+from megattn.pallas._problem import Operands, Outputs, Problem, Saved
 from megattn.tiling import Tiling
 
 
@@ -72,7 +72,8 @@ def _attend_forward(problem: Problem, operands: Operands) -> tuple[jax.Array, tu
 
 
 def _attend_backward(problem: Problem, saved: tuple[Operands, Outputs], d_out: jax.Array) -> tuple[Operands]:
-    return (Operands(*backward(problem, *saved, d_out, None)),)
+    operands, outputs = saved
+    return (Operands(*backward(problem, operands, Saved(outputs.out, outputs.lse, d_out, None))),)
 
 
 _attend.defvjp(_attend_forward, _attend_backward)

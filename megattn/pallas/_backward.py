@@ -16,18 +16,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from megattn.pallas._launch import Keys, Launch, Queries, Ref
 from megattn.pallas._plan import Tables
-from megattn.pallas._problem import GRANULE, Gradients, Operands, Outputs, Problem
+from megattn.pallas._problem import GRANULE, Gradients, Operands, Problem, Saved
 from megattn.pallas._tile import LOG2_E, Position, Tile, Unit, Visit, dot, staggered
 from megattn.pallas._walk import loop, walk
-
-
-class Saved(NamedTuple):
-    """The forward pass's results, and their cotangents."""
-
-    out: Ref
-    lse: Ref
-    d_out: Ref
-    d_lse: Ref | None
 
 
 class State(NamedTuple):
@@ -38,17 +29,10 @@ class State(NamedTuple):
     delta: Ref  # [1, columns]: what the softmax's derivative subtracts from each weight's cotangent
 
 
-def backward(
-    problem: Problem, operands: Operands, outputs: Outputs, d_out: jax.Array, d_lse: jax.Array | None
-) -> Gradients:
+def backward(problem: Problem, operands: Operands, given: Saved) -> Gradients:
     launch = Launch.prepare(problem, operands, backward=True)
     layout, (q, k, v) = launch.layout, launch.padded[:3]
-    saved = Saved(
-        launch.by_queries(outputs.out),
-        launch.statistic(outputs.lse),
-        launch.by_queries(d_out),
-        None if d_lse is None else launch.statistic(d_lse),
-    )
+    saved = given.map(lambda x, axis: launch.by_queries(x) if axis == 2 else launch.statistic(x))
     dtype = jnp.float32 if layout.streams else q.dtype
     shapes = [launch.oriented(x.shape[0], x.shape[1] * layout.split, *x.shape[2:]) for x in (k, v)]
     results = launch.query_output(q.shape[3]), *(launch.by_keys(jax.ShapeDtypeStruct(s, dtype), 1) for s in shapes)
@@ -71,7 +55,9 @@ def _key_factors(problem: Problem) -> tuple[float, float]:
     return problem.spec.scale, 1 / (1 - problem.spec.dropout)
 
 
-def _kernel(launch: Launch, tables: Tables, inputs: tuple[Queries, Keys, Saved, Any], outputs: Any, scratch: Any) -> None:
+def _kernel(
+    launch: Launch, tables: Tables, inputs: tuple[Queries, Keys, Saved, Any], outputs: Any, scratch: Any
+) -> None:
     (queries, keys, saved, _), (dq, *key_outputs), (state, sums, stream) = inputs, outputs, scratch
     layout, position = launch.layout, Position.here()
     dk, dv = sums or key_outputs

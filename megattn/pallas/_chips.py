@@ -38,6 +38,6 @@ def find_chip(name: str) -> Chip:
     short = str(name).lower().replace(" ", "").removeprefix("tpu").split("-")[0]
     if (chip := CHIPS.get(_ALIASES.get(short, short))) is None:
         raise ValueError(
-            f"the Pallas kernel supports the chips {', '.join(CHIPS)}, not {name!r}; on another, set backend='blockwise'"
+            f"the Pallas kernel supports {', '.join(CHIPS)}, not {name!r}: on another chip, set backend='blockwise'"
         )
     return chip

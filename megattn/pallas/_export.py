@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from megattn._spec import Spec
 from megattn._split import Split
 from megattn.pallas import _compat
+from megattn.pallas._backward import backward
 from megattn.pallas._chips import INTERPRETER, find_chip
-from megattn.pallas._problem import Operands, Outputs, Problem
+from megattn.pallas._forward import forward
+from megattn.pallas._problem import Operands, Place, Problem, Saved
 from megattn.pallas._spmd import sharded_backward, sharded_forward
 
 Program = Callable[..., tuple[jax.Array, ...]]
@@ -27,13 +31,21 @@ def program(spec: Spec, split: Split | None, chip: str | None) -> Program:
     target = INTERPRETER if chip is None else find_chip(chip)
 
     def run(q: Any, k: Any, v: Any, q_ids: Any, k_ids: Any, seed: Any, *saved: Any) -> tuple[jax.Array, ...]:
-        problem = Problem(spec, target, q.shape[1], q.shape[2], k.shape[2], interpret=chip is None)
-        ids = (x if x is None or x.ndim == 3 else x[:, None] for x in (q_ids, k_ids))
-        operands = Operands(q, k, v, *ids)._replace(seed=seed)
-        if not saved:
-            return tuple(x for x in sharded_forward(problem, split, operands) if x is not None)
-        out, lse, d_out, d_lse = saved
-        return tuple(sharded_backward(problem, split, operands, Outputs(out, lse, None), d_out, d_lse))
+        shard = spec.placed(q.shape)
+        problem = Problem(spec, target, shard.heads, shard.q_len, k.shape[2], interpret=chip is None)
+        operands = Operands(q, k, v, *(x if x is None or x.ndim == 3 else x[:, None] for x in (q_ids, k_ids)))
+        operands = operands._replace(seed=seed)
+        if spec.shard is not None:
+            place = Place((range(shard.first_query, shard.first_query + q.shape[2]),), (range(k.shape[2]),))
+            problem = replace(problem, places=(place,))
+            operands = operands._replace(shard=jnp.array([shard.first_row, shard.first_head, 0], jnp.int32))
+
+        if saved and split is None:
+            return tuple(backward(problem, operands, Saved(*saved)))
+        if saved and split is not None:
+            return tuple(sharded_backward(problem, split, operands, Saved(*saved)))
+        outputs = forward(problem, operands) if split is None else sharded_forward(problem, split, operands)
+        return tuple(x for x in outputs if x is not None)
 
     return run
 

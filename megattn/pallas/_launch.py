@@ -156,7 +156,14 @@ class Launch:
         return Keys(k, v, id_rows, *sums), pltpu.SemaphoreType.DMA((STREAM_SLOTS,))
 
     def call(
-        self, name: str, kernel: Callable[..., None], inputs: Any, outputs: Any, scratch: Any, ordered: int, aliased: int = 0
+        self,
+        name: str,
+        kernel: Callable[..., None],
+        inputs: Any,
+        outputs: Any,
+        scratch: Any,
+        ordered: int,
+        aliased: int = 0,
     ) -> Any:
         """Runs `kernel(launch, tables, inputs, outputs, scratch)`, each a tree of refs, and returns the outputs' tree.
 

@@ -87,7 +87,7 @@ def _preferred_tiles(problem: Problem, operands: Operands) -> list[Tiles]:
     q_len, group = operands.q.shape[2], operands.q.shape[1] // operands.k.shape[1]
     if problem.chip is INTERPRETER:  # which pays for each line of an unrolled body, and gains nothing by it
         return [Tiles(GRANULE, 2 * GRANULE, max(n for n in _head_counts(operands) if n <= 2))]
-    counts = [n for n in _head_counts(operands) if n <= 4 or n <= min(group, 7) and group % 4]
+    counts = [n for n in _head_counts(operands) if n <= 4 or (n <= min(group, 7) and group % 4)]
     counts = [n for n in reversed(counts) if n >= min(group, counts[-1])]
     mask = problem.spec.mask
     sparse = operands.q_ids is not None or (mask is not None and q_len < 4096)
@@ -110,6 +110,8 @@ def _layout(problem: Problem, operands: Operands, backward: bool, tiles: Tiles, 
     (batch, heads, q_len, size), (_, kv_heads, k_len, value_size) = operands.q.shape, operands.v.shape
     chip, group = problem.chip, heads // kv_heads
     largest = min(tiles.key, _round_up(k_len, GRANULE))
+    if not buffers and any(len(place.keys) > 1 for place in problem.places):
+        largest = math.gcd(largest, k_len)  # padding would take the positions of another shard's keys
     halves = [GRANULE << n for n in reversed(range((largest // GRANULE - 1).bit_length()))]
     unit_keys, unit_columns, lookahead = _unrolling(problem, backward)
     owners = batch * kv_heads // max(1, tiles.heads // group)
@@ -150,7 +152,9 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, layout: La
     if layout.streams:
         keys = STREAM_SLOTS * layout.steps[0] * (per_key + 4 * gradient)
     else:
-        keys = _round_up(operands.k.shape[2], GRANULE) * (layout.key_buffers * (per_key + item * gradient) + 4 * gradient)
+        keys = _round_up(operands.k.shape[2], GRANULE) * (
+            layout.key_buffers * (per_key + item * gradient) + 4 * gradient
+        )
     unit = layout.unit_keys * min(layout.unit_heads, layout.heads) * layout.tile * 4
     spills = (layout.lookahead + 2) * unit * (2 + backward) * item // 2 + (layout.steps[0] + columns) * sizes * 2 * item
     return 2 * layout.block * per_query + keys + columns * (sizes * 4 + 3 * row) + spills

@@ -24,8 +24,9 @@ def layout_words(problem: Problem, plan: Plan, q_len: int) -> list[jax.Array]:
     """For each layout in the mask, int32 [words, Sq]."""
     query = jnp.arange(q_len, dtype=jnp.int32)
     if plan.tables.origin is not None:
-        piece = q_len // len(problem.places[0].queries)
-        query = plan.tables.origin[2 + query // piece] + query % piece
+        length = len(plan.place.queries[0])
+        piece = jnp.minimum(query // length, len(plan.place.queries) - 1)
+        query += plan.tables.origin[2 + piece] - piece * length
 
     def words(layout: Blocks) -> jax.Array:
         bits = np.pad(layout.table, [(0, 0), (0, -layout.shape[1] % 32)])

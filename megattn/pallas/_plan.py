@@ -24,7 +24,7 @@ class Tables(NamedTuple):
     runs: jax.Array  # per run: start, stop, full_start, full_stop
     schedule_of: jax.Array | None  # per tile of heads, if the mask differs among them
     documents: jax.Array | None  # per (field of a run, batch row, query tile)
-    origin: jax.Array | None  # for a shard: its first batch row and head, then the starts of its Place
+    origin: jax.Array | None  # for a shard: its first batch row and head, then the start of each piece of its Place
     seed: jax.Array | None
 
 
@@ -32,48 +32,53 @@ class Plan(NamedTuple):
     tables: Tables
     mask: masks.Mask | None  # the call's mask, narrowed to hide padded keys
     runs: np.ndarray  # every static run that some device walks
+    place: Place  # of the first device; the others' pieces are as many and as long
 
 
 def make_plan(problem: Problem, layout: Layout, padded: Operands) -> Plan:
     (batch, _, q_len, _), k_len = padded.q.shape, padded.k.shape[2]
+    places = [
+        Place(_stretched(queries, q_len), _stretched(keys, k_len))
+        for queries, keys in problem.places or [((range(q_len),), (range(k_len),))]
+    ]
     mask = problem.spec.mask
-    if any(_pieces(place.keys, k_len)[-1].stop > problem.k_len for place in problem.places):
+    if any(place.keys[-1].stop > problem.k_len for place in places):
         mask = masks.prefix(problem.k_len) if mask is None else mask & masks.prefix(problem.k_len)
 
-    documents = None
+    documents, words = None, SMEM_WORDS
     if padded.q_ids is not None and padded.k_ids is not None:
-        documents = document_ranges(padded.q_ids, padded.k_ids, layout.tile).reshape(-1)
-    by_place = [_schedules(problem, layout, mask, place, q_len, k_len) for place in problem.places]
-    offsets, runs, schedule_of = _stack(by_place, SMEM_WORDS - (0 if documents is None else documents.size))
-    if offsets.shape[1] + runs[0].size + (0 if documents is None else documents.size) > SMEM_WORDS:
+        documents = document_ranges(padded.q_ids, padded.k_ids, layout.tile, GRANULE).reshape(-1)
+        words -= documents.size
+    offsets, runs, schedule_of = _stack([_schedules(problem, layout, mask, place) for place in places], words)
+    if offsets[0].size + runs[0].size > words:
         raise ValueError(
             f"the tile tables of {batch} rows of {q_len} queries, in tiles of {layout.tile}, do not fit scalar memory: "
             f"shard the batch or the sequence, or set tiling to query tiles of {2 * layout.tile} or more"
         )
 
-    origin, place = None, jnp.int32(0)
+    origin, index = None, 0
     if padded.shard is not None:
-        place = padded.shard[2]
-        starts = jnp.array([(*each.queries, *each.keys) for each in problem.places], jnp.int32)
-        origin = jnp.concatenate([padded.shard[:2], starts[place]])
+        index = padded.shard[2]
+        starts = jnp.array([[piece.start for piece in place.queries + place.keys] for place in places], jnp.int32)
+        origin = jnp.concatenate([padded.shard[:2], starts[index]])
 
     def own(table: np.ndarray) -> jax.Array:
         flat = table.reshape(len(table), -1).astype(np.int32)
-        return jnp.asarray(flat[0]) if len(table) == 1 else jnp.asarray(flat)[place]
+        return jnp.asarray(flat[0]) if len(table) == 1 else jnp.asarray(flat)[index]
 
     varies = mask is not None and mask._varies_by_head()
     tables = Tables(own(offsets), own(runs), own(schedule_of) if varies else None, documents, origin, padded.seed)
-    return Plan(tables, mask, runs.reshape(-1, 4))
+    return Plan(tables, mask, runs.reshape(-1, 4), places[0])
 
 
-def document_ranges(q_ids: jax.Array, k_ids: jax.Array, tile: int) -> jax.Array:
+def document_ranges(q_ids: jax.Array, k_ids: jax.Array, tile: int, granule: int) -> jax.Array:
     """For each query tile, the run of key granules that can share a document with it: int32 [4, B, tiles].
 
     A granule can if the two spans of ids overlap, and needs no mask if both hold one and the same id. Ids in no order
     only widen the run.
     """
     q_low, q_high, q_uniform, q_first = (x[..., :, None] for x in _id_spans(q_ids, tile))
-    k_low, k_high, k_uniform, k_first = (x[..., None, :] for x in _id_spans(k_ids, GRANULE))
+    k_low, k_high, k_uniform, k_first = (x[..., None, :] for x in _id_spans(k_ids, granule))
     start, stop = _hull((q_low <= k_high) & (k_low <= q_high))
     same = q_uniform & k_uniform & (q_first == k_first).all(1)
     full_start, full_stop = _hull(same)
@@ -94,15 +99,14 @@ def _hull(hits: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(hits, index, hits.shape[-1]).min(-1), jnp.where(hits, index + 1, 0).max(-1)
 
 
-def _pieces(starts: tuple[int, ...], length: int) -> tuple[range, ...]:
-    return tuple(range(start, start + length // len(starts)) for start in starts)
+def _stretched(pieces: tuple[range, ...], length: int) -> tuple[range, ...]:
+    """The last piece takes in the padding."""
+    return (*pieces[:-1], range(pieces[-1].start, pieces[-1].stop + length - sum(map(len, pieces))))
 
 
-def _schedules(
-    problem: Problem, layout: Layout, mask: masks.Mask | None, place: Place, q_len: int, k_len: int
-) -> list[Schedule]:
+def _schedules(problem: Problem, layout: Layout, mask: masks.Mask | None, place: Place) -> list[Schedule]:
     """One for each tile of heads, or one for all."""
-    axes = Axis(_pieces(place.queries, q_len), layout.tile), Axis(_pieces(place.keys, k_len), GRANULE)
+    axes = Axis(place.queries, layout.tile), Axis(place.keys, GRANULE)
     offset = problem.k_len - problem.q_len
     if mask is None or not mask._varies_by_head():
         return [schedule(mask, *axes, offset)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,13 +12,14 @@ from megattn._spec import Spec
 from megattn.pallas._chips import Chip
 
 GRANULE = 128  # keys are planned, and positions placed, in units of one vector register's width
+Move = Callable[[Any, int], Any]  # takes an array and the axis that runs along its tokens
 
 
 class Place(NamedTuple):
-    """Where a device's queries and keys lie in the whole sequences: the start of each of their equal pieces."""
+    """Which tokens of the whole sequences a device holds. Several pieces are equally long, in whole granules."""
 
-    queries: tuple[int, ...] = (0,)
-    keys: tuple[int, ...] = (0,)
+    queries: tuple[range, ...]
+    keys: tuple[range, ...]
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Problem:
     heads: int  # these three describe the whole call, of which the arrays may be a shard
     q_len: int
     k_len: int
-    places: tuple[Place, ...] = (Place(),)  # every place that some device takes
+    places: tuple[Place, ...] = ()  # every place that some device takes; none if each holds all tokens
     interpret: Any = False  # True, or the TPU interpreter's parameters
 
 
@@ -40,16 +42,41 @@ class Operands(NamedTuple):
     q_ids: jax.Array | None = None  # int32 [B, words, Sq]; the first word is negative for padding
     k_ids: jax.Array | None = None
     seed: jax.Array | None = None  # int32 [2]
-    shard: jax.Array | None = None  # int32 [3]: the first batch row, the first head and an index into `places`
+    shard: Any = None  # int32 [3]: the first batch row, the first head and an index into `places`
+
+    def map_queries(self, move: Move) -> Operands:
+        return self._replace(q=move(self.q, 2), q_ids=_maybe(move, self.q_ids, 2))
+
+    def map_keys(self, move: Move) -> Operands:
+        return self._replace(k=move(self.k, 2), v=move(self.v, 2), k_ids=_maybe(move, self.k_ids, 2))
 
 
 class Outputs(NamedTuple):
-    out: jax.Array  # [B, H, Sq, Dv]
-    lse: jax.Array  # float32 [B, H, 1, Sq], which a TPU stores without padding
-    max_logit: jax.Array | None  # the same, if the spec needs it
+    out: Any  # [B, H, Sq, Dv]
+    lse: Any  # float32 [B, H, 1, Sq], which a TPU stores without padding
+    max_logit: Any  # the same, or None unless the spec needs it
+
+    def map(self, move: Move) -> Outputs:
+        return Outputs(move(self.out, 2), move(self.lse, 3), _maybe(move, self.max_logit, 3))
+
+
+class Saved(NamedTuple):
+    """The forward pass's results, and their cotangents."""
+
+    out: Any
+    lse: Any
+    d_out: Any
+    d_lse: Any  # None if no gradient flows through lse
+
+    def map(self, move: Move) -> Saved:
+        return Saved(move(self.out, 2), move(self.lse, 3), move(self.d_out, 2), _maybe(move, self.d_lse, 3))
 
 
 class Gradients(NamedTuple):
-    q: jax.Array
-    k: jax.Array
-    v: jax.Array
+    q: Any
+    k: Any
+    v: Any
+
+
+def _maybe(move: Move, x: jax.Array | None, axis: int) -> jax.Array | None:
+    return None if x is None else move(x, axis)

@@ -12,50 +12,65 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from megattn._split import Split
-from megattn.pallas._backward import backward
-from megattn.pallas._forward import forward
-from megattn.pallas._problem import Gradients, Operands, Outputs, Problem
+from megattn.pallas._context import AllGather, Local, Ulysses
+from megattn.pallas._launch import pad
+from megattn.pallas._problem import Gradients, Operands, Outputs, Problem, Saved
+from megattn.pallas._ring import Ring
+
+_STRATEGIES = {"all_gather": AllGather, "ring": Ring, "ulysses": Ulysses}
 
 
-def sharded_forward(problem: Problem, split: Split | None, operands: Operands) -> Outputs:
-    if split is None:
-        return forward(problem, operands)
-    return _on_shards(split, lambda x: forward(problem, x), operands, (), _output_specs(problem, split))
+def sharded_forward(problem: Problem, split: Split, operands: Operands) -> Outputs:
+    rows, stats = _specs(split)
+    specs = Outputs(rows, stats, stats if problem.spec.needs_max else None)
+    out, *statistics = _on_shards(split, _strategy(problem, split).forward, operands, specs)
+    return Outputs(out[:, :, : problem.q_len], *(x if x is None else x[..., : problem.q_len] for x in statistics))
 
 
-def sharded_backward(
-    problem: Problem, split: Split | None, operands: Operands, outputs: Outputs, d_out: jax.Array, d_lse: jax.Array | None
-) -> Gradients:
-    if split is None:
-        return backward(problem, operands, outputs, d_out, d_lse)
-    rows, stats, _ = _output_specs(problem, split)
-    more = (outputs, Outputs(rows, stats, None)), (d_out, rows), (d_lse, stats)
-    dq, dk, dv = _on_shards(split, lambda *x: backward(problem, *x), operands, more, Gradients(rows, rows, rows))
-    if dk.shape != operands.k.shape:
+def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: Saved) -> Gradients:
+    rows, _ = _specs(split)
+    dq, dk, dv = _on_shards(split, _strategy(problem, split).backward, operands, Gradients(rows, rows, rows), saved)
+    if dk.shape[1] != operands.k.shape[1]:
         dk, dv = (x.reshape(*operands.k.shape[:2], -1, *x.shape[2:]).sum(2, jnp.float32) for x in (dk, dv))
-    return Gradients(dq, dk.astype(dq.dtype), dv.astype(dq.dtype))
+    return Gradients(dq[:, :, : problem.q_len], *(x[:, :, : problem.k_len].astype(dq.dtype) for x in (dk, dv)))
 
 
-def _output_specs(problem: Problem, split: Split) -> Outputs:
-    rows = stats = P(split.batch or None, split.heads or None)
-    return Outputs(rows, stats, stats if problem.spec.needs_max else None)
+def _strategy(problem: Problem, split: Split) -> Local:
+    return (_STRATEGIES[split.strategy] if split.shards(split.sequence) > 1 else Local)(problem, split)
 
 
-def _on_shards(
-    split: Split, local: Callable[..., Any], operands: Operands, more: tuple[tuple[Any, Any], ...], out_specs: Any
-) -> Any:
-    """Runs `local(operands, *more)` in a manual region. Outside one, every device would run the whole kernel."""
-    (batch, heads, _, _), copies = operands.q.shape, split.kv_copies(operands.k.shape[1])
+def _specs(split: Split) -> tuple[P, P]:
+    """For [B, H, S, size] and for [B, H, 1, S]."""
+    batch, heads, sequence = split.batch or None, split.heads or None, split.sequence or None
+    return P(batch, heads, sequence), P(batch, heads, None, sequence)
+
+
+def _on_shards(split: Split, local: Callable[..., Any], operands: Operands, out_specs: Any, *saved: Saved) -> Any:
+    """Runs `local(operands, *saved)` in a manual region. Outside one, every device would run the whole kernel."""
+    multiple = split.length_multiple if split.shards(split.sequence) > 1 else 1
+    copies = split.kv_copies(operands.k.shape[1])
     k, v = (jnp.repeat(x, copies, axis=1) if copies > 1 else x for x in (operands.k, operands.v))
-    # Each device finds its place in a sharded table, which stays right however the mesh orders its devices.
-    firsts = np.arange(0, batch, batch // split.shards(split.batch)), np.arange(0, heads, heads // split.shards(split.heads))
-    shards = np.stack(np.meshgrid(*firsts, [0], indexing="ij"), axis=-1).astype(np.int32)
+    operands = operands._replace(k=k, v=v, shard=_shard_table(split, *operands.q.shape[:2]))
+    operands = operands.map_queries(lambda x, axis: pad(x, axis, multiple))
+    operands = operands.map_keys(lambda x, axis: pad(x, axis, multiple))
 
-    rows, ids = P(split.batch or None, split.heads or None), P(split.batch or None)
+    (rows, stats), ids = _specs(split), P(split.batch or None, None, split.sequence or None)
     return jax.shard_map(
         lambda x, *rest: local(x._replace(shard=x.shard.reshape(-1)), *rest),
         mesh=AbstractMesh(split.axis_sizes, split.axis_names),
-        in_specs=(Operands(rows, rows, rows, ids, ids, P(), rows), *(spec for _, spec in more)),
+        in_specs=(Operands(rows, rows, rows, ids, ids, P(), rows), *[Saved(rows, stats, rows, stats)] * len(saved)),
         out_specs=out_specs,
         check_vma=False,
-    )(operands._replace(k=k, v=v, shard=jnp.asarray(shards)), *(value for value, _ in more))
+    )(operands, *(each.map(lambda x, axis: pad(x, axis, multiple)) for each in saved))
+
+
+def _shard_table(split: Split, batch: int, heads: int) -> jax.Array:
+    """Each device's first batch row, first head and sequence shard.
+
+    A device reads these from its shard of this table, which stays right however the mesh orders its devices.
+    """
+    firsts = [
+        np.arange(0, size, size // split.shards(axes)) for size, axes in ((batch, split.batch), (heads, split.heads))
+    ]
+    grid = np.meshgrid(*firsts, np.arange(split.shards(split.sequence)), indexing="ij")
+    return jnp.asarray(np.stack(grid, axis=-1), jnp.int32)

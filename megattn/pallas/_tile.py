@@ -122,13 +122,12 @@ class Tile:
 
     def global_indices(self, granule: Any, keys: bool) -> Any:
         """The index in the whole sequence of a granule's first query or key."""
-        origin, place = self.tables.origin, self.launch.problem.places[0]
+        origin, place = self.tables.origin, self.launch.plan.place
         if origin is None:
             return granule * GRANULE
-        array, pieces = (self.launch.padded.k, place.keys) if keys else (self.launch.padded.q, place.queries)
-        first, length = 2 + keys * len(place.queries), array.shape[2] // len(pieces) // GRANULE
-        piece = sum((granule >= n * length).astype(jnp.int32) for n in range(1, len(pieces)))
-        return origin[first + piece] + (granule - piece * length) * GRANULE
+        first, pieces = (2 + len(place.queries), place.keys) if keys else (2, place.queries)
+        piece = sum((granule * GRANULE >= n * len(pieces[0])).astype(jnp.int32) for n in range(1, len(pieces)))
+        return origin[first + piece] + granule * GRANULE - piece * len(pieces[0])
 
 
 class Visit:

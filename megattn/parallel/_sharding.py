@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megattn._split import Split
+import numpy as np
+
+from megattn._split import STRATEGIES, Split
 
 Axes = str | Sequence[str] | None
 
@@ -16,26 +18,37 @@ class Sharding:
     """Splits attention over a mesh. Callers pass and get whole tensors, equal to the unsharded ones.
 
     Args:
-        mesh: A `torch_xla.distributed.spmd.Mesh` with named axes.
+        mesh: A `torch_xla.distributed.spmd.Mesh` or a torch `DeviceMesh`, with named axes.
         batch: The axis or axes that split the batch rows.
         heads: The axis or axes that split the query heads. KV heads are repeated where there are too few.
+        sequence: The axis that splits the tokens.
+        strategy: How queries meet other shards' keys: "all_gather", "ring" or "ulysses".
+        balanced: The caller has permuted the tokens by `token_order`, and takes results in that order. This saves
+            reordering them in every layer.
     """
 
     mesh: Any
     _split: Split
+    _on_xla: bool
 
-    def __init__(self, mesh: Any, batch: Axes = None, heads: Axes = None) -> None:
-        names, sizes, devices = _describe_mesh(mesh)
-        roles = {"batch": _axes(batch), "heads": _axes(heads)}
-        used = [axis for axes in roles.values() for axis in axes]
-        for role, axes in roles.items():
-            for axis in axes:
-                if axis not in names:
-                    raise ValueError(f"Sharding's {role} names the axis {axis!r}, but the mesh's axes are {names}")
-                if used.count(axis) > 1:
-                    raise ValueError(f"Sharding names the axis {axis!r} twice: an axis can split only one dimension")
-        object.__setattr__(self, "mesh", mesh)
-        object.__setattr__(self, "_split", Split(names, sizes, devices, **roles))
+    def __init__(
+        self,
+        mesh: Any,
+        batch: Axes = None,
+        heads: Axes = None,
+        sequence: Axes = None,
+        strategy: str = "all_gather",
+        balanced: bool = False,
+    ) -> None:
+        on_xla = not hasattr(mesh, "mesh_dim_names")
+        split = Split(*_describe(mesh, on_xla), _axes(batch), _axes(heads), _axes(sequence), strategy, bool(balanced))
+        _check(split, on_xla)
+        for name, value in (("mesh", mesh), ("_split", split), ("_on_xla", on_xla)):
+            object.__setattr__(self, name, value)
+
+    @property
+    def axis_names(self) -> tuple[str, ...]:
+        return self._split.axis_names
 
     @property
     def batch(self) -> tuple[str, ...]:
@@ -46,6 +59,18 @@ class Sharding:
         return self._split.heads
 
     @property
+    def sequence(self) -> tuple[str, ...]:
+        return self._split.sequence
+
+    @property
+    def strategy(self) -> str:
+        return self._split.strategy
+
+    @property
+    def balanced(self) -> bool:
+        return self._split.balanced
+
+    @property
     def batch_shards(self) -> int:
         return self._split.shards(self.batch)
 
@@ -53,18 +78,47 @@ class Sharding:
     def head_shards(self) -> int:
         return self._split.shards(self.heads)
 
+    @property
+    def sequence_shards(self) -> int:
+        return self._split.shards(self.sequence)
+
+    def token_order(self, length: int) -> np.ndarray:
+        """The order in which attention takes and gives tokens, as indices: `tokens[:, order]`.
+
+        It is the natural order unless `balanced` is set and `length` is a multiple of 256 times the sequence shards.
+        """
+        return self._split.token_order(length)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Sharding:
         return self  # a copied model stays on the same devices
 
 
 def _axes(axes: Axes) -> tuple[str, ...]:
-    return () if axes is None else tuple(axes) if isinstance(axes, tuple | list) else (str(axes),)
+    return () if axes is None else tuple(axes) if isinstance(axes, (tuple, list)) else (str(axes),)
 
 
-def _describe_mesh(mesh: Any) -> tuple[tuple[str, ...], tuple[int, ...], tuple[int, ...]]:
+def _describe(mesh: Any, on_xla: bool) -> tuple[tuple[str, ...], tuple[int, ...], tuple[int, ...]]:
     """The axes' names and sizes, and the device ids."""
-    if not hasattr(mesh, "device_ids"):
-        raise TypeError(f"Sharding's mesh must be a torch_xla.distributed.spmd.Mesh, got {type(mesh).__name__}")
-    if not mesh.axis_names:
-        raise ValueError(f"Sharding's mesh must name its axes: give axis_names for its shape {mesh.mesh_shape}")
-    return tuple(mesh.axis_names), tuple(map(int, mesh.mesh_shape)), tuple(map(int, mesh.device_ids))
+    if on_xla and not hasattr(mesh, "device_ids"):
+        raise TypeError(f"Sharding's mesh must be a torch_xla Mesh or a torch DeviceMesh, got {type(mesh).__name__}")
+    names, shape = (mesh.axis_names, mesh.mesh_shape) if on_xla else (mesh.mesh_dim_names, mesh.shape)
+    if not names:
+        raise ValueError(f"Sharding's mesh must name its axes: give a name for each of its sizes {tuple(shape)}")
+    return tuple(names), tuple(map(int, shape)), tuple(map(int, mesh.device_ids if on_xla else mesh.mesh.flatten()))
+
+
+def _check(split: Split, on_xla: bool) -> None:
+    used = split.batch + split.heads + split.sequence
+    for axis in used:
+        if axis not in split.axis_names:
+            raise ValueError(f"Sharding names the axis {axis!r}, but the mesh's axes are {split.axis_names}")
+        if used.count(axis) > 1:
+            raise ValueError(f"Sharding names the axis {axis!r} twice: an axis can split only one dimension")
+    if len(split.sequence) > 1:
+        raise ValueError(f"Sharding's sequence takes one axis, got {split.sequence}: merge them in the mesh")
+    if split.strategy not in STRATEGIES:
+        raise ValueError(f"Sharding's strategy must be one of {', '.join(STRATEGIES)}, got {split.strategy!r}")
+    if split.strategy != "all_gather" and not split.sequence:
+        raise ValueError(f"the strategy {split.strategy!r} splits the sequence: give Sharding a sequence axis")
+    if split.strategy != "all_gather" and not on_xla:
+        raise ValueError(f"the strategy {split.strategy!r} needs a torch_xla mesh: on a DeviceMesh use 'all_gather'")

@@ -11,16 +11,16 @@ from torch.autograd.function import once_differentiable
 
 from megattn._spec import Spec
 from megattn.backends._blockwise import _passes
-from megattn.backends._blockwise._handles import mask_handle, mask_of
 from megattn.backends._blockwise._scores import LOG2_E
 from megattn.backends._call import Call, Result
+from megattn.backends._spelling import read, spell
 
 
 def attend(call: Call) -> Result:
     spec, tensors = call.spec, (call.q, call.k, call.v, call.q_ids, call.k_ids, call.seed)
-    # The plan reads the ids, which a tracer's tensors do not have. Eager calls skip the op and its mask registry.
+    # The plan reads the ids, which a tracer's tensors do not have. Eager calls skip the op.
     if torch.compiler.is_compiling() or type(call.q) not in (Tensor, torch.nn.Parameter):
-        out, lse, peak, _ = _forward_op(*tensors, mask_handle(spec.mask), spec.scale, spec.softcap, spec.dropout)
+        out, lse, peak, _ = _forward_op(*tensors, spell(spec))
     else:
         out, lse, peak, _ = _Attention.apply(spec, *tensors)
     return Result(out.to(call.q.dtype), lse, peak.detach() / LOG2_E if spec.needs_max else None)
@@ -42,15 +42,12 @@ class _Attention(torch.autograd.Function):
         return None, *_passes.backward(call, _passes.Outputs(*outputs), d_out, d_lse), None, None, None
 
 
-_CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? q_ids, Tensor? k_ids, Tensor? seed, "
-    "int mask, float scale, float? softcap, float dropout"
-)
+_CALL = "Tensor q, Tensor k, Tensor v, Tensor? q_ids, Tensor? k_ids, Tensor? seed, str spec"
 
 
 def _call(arguments: Sequence[Any]) -> Call:
-    q, k, v, q_ids, k_ids, seed, mask, scale, softcap, dropout = arguments
-    return Call(q, k, v, Spec(mask_of(mask), scale, softcap, dropout), q_ids, k_ids, seed)
+    q, k, v, q_ids, k_ids, seed, spec = arguments
+    return Call(q, k, v, read(spec), q_ids, k_ids, seed)
 
 
 @torch.library.custom_op("megattn::blockwise", mutates_args=(), schema=f"({_CALL}) -> (Tensor, Tensor, Tensor, Tensor)")
@@ -80,12 +77,12 @@ def _backward_shapes(outputs: list[Tensor], d_out: Tensor, d_lse: Tensor, *argum
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:6], *output)
-    ctx.settings = inputs[6:]
+    ctx.spec = inputs[6]
 
 
 def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    return *_backward_op(list(saved[6:]), d_out, d_lse, *saved[:6], *ctx.settings), *[None] * 7
+    return *_backward_op(list(saved[6:]), d_out, d_lse, *saved[:6], ctx.spec), *[None] * 4
 
 
 _forward_op.register_autograd(_differentiate, setup_context=_save)

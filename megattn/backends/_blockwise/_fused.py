@@ -14,7 +14,8 @@ def is_exact(call: Call) -> bool:
     spec, q, v = call.spec, call.q, call.v
     plain = call.q_ids is None and spec.softcap is None and not (spec.dropout or spec.needs_lse or spec.needs_max)
     # torch aligns a causal mask top-left, and scales after masking, so a scale that is not positive gives NaN.
-    same_mask = spec.mask is None or (isinstance(spec.mask, Causal) and q.shape[2] == v.shape[2])
+    square = q.shape[2] == spec.placed(q.shape).q_len == v.shape[2]
+    same_mask = spec.mask is None or (isinstance(spec.mask, Causal) and square)
     return plain and same_mask and spec.scale > 1e-30 and q.is_cpu and q.shape[3] == v.shape[3] and _enabled()
 
 

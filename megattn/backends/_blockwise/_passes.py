@@ -64,6 +64,8 @@ def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor
             decay = _exp2_(earlier[1] - shift)
             out, total = out.addcmul_(earlier[0], decay), total.addcmul_(earlier[2], decay)
         earlier = out, peak, total
+    if q.is_xla:  # where the maximum of a row of -inf is finite
+        peak = peak.masked_fill(total == 0, -math.inf)
     total = total.clamp_min(1)
     return out.div_(total * (1 - scorer.spec.dropout) if scorer.spec.dropout else total), peak, total
 

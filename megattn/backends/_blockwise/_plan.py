@@ -127,8 +127,10 @@ def _sizes(call: Call) -> _Sizes:
 def _mask_spans(call: Call, sizes: _Sizes) -> Iterator[list[Span]]:
     """Each query tile's live keys. Runs are joined where the gap costs less than another block would."""
     mask, (batch, heads, q_len, _), k_len = call.spec.mask, call.q.shape, call.k.shape[2]
-    distinct = range(heads if mask is not None and mask._varies_by_head() else 1)
-    table = schedule(mask, Axis.whole(q_len, sizes.queries), Axis.whole(k_len, sizes.grain), k_len - q_len, distinct)
+    shard = call.spec.placed(call.q.shape)
+    own = range(shard.first_head, shard.first_head + heads) if mask is not None and mask._varies_by_head() else range(1)
+    queries = Axis((range(shard.first_query, shard.first_query + q_len),), sizes.queries)
+    table = schedule(mask, queries, Axis.whole(k_len, sizes.grain), k_len - shard.q_len, own)
     gap = min(sizes.overhead // (batch * heads * sizes.queries), sizes.keys)
     for first, last in zip(table.offsets[:-1], table.offsets[1:], strict=True):
         spans: list[Span] = []

@@ -34,17 +34,15 @@ class Scorer:
     def __init__(self, call: Call) -> None:
         self.call, self.spec, self.device = call, call.spec, call.q.device
         self.dtype = torch.promote_types(call.q.dtype, torch.float32)
-        (batch, heads, q_len, _), (_, self.groups, k_len, _) = call.q.shape, call.k.shape
+        self.groups = call.k.shape[1]
         self.unit = LOG2_E if self.spec.softcap is None else 1 / self.spec.softcap  # q @ k over the scaled score
         self.k, self.v = (x.to(self.dtype).contiguous().flatten(0, 1) for x in (call.k, call.v))
         self._q = self.grouped(call.q)
 
         # What masks and dropout take for global indices, each shaped for [rows, groups, N, queries, keys].
-        row, head, query, self._key = (
-            torch.arange(n, dtype=torch.int32, device=self.device) for n in (batch, heads, q_len, k_len)
-        )
-        self._row, self._query = row.view(-1, 1, 1, 1, 1), query.view(-1, 1)
-        self._head, self._offset = head.view(self.groups, -1, 1, 1), k_len - q_len
+        pairs = call.pairs()
+        self._row, self._head = pairs.batch.unsqueeze(4), pairs.head.view(self.groups, -1, 1, 1)
+        self._query, self._key, self._offset = pairs.query, pairs.key, pairs.offset
         self._ids = None
         if call.q_ids is not None and call.k_ids is not None:  # padding gets two ids that never meet
             q_ids, k_ids = call.q_ids.clamp_min(-1), call.k_ids.masked_fill(call.k_ids < 0, -2)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megattn._split import Split
 from megattn.backends import _xla_compat
-from megattn.backends._pallas.job import read
+from megattn.backends._spelling import read
 from megattn.schedule import CACHE_SIZE
 
 Signature = tuple[tuple[torch.Size, torch.dtype] | None, ...]
@@ -21,7 +21,7 @@ Function = Callable[[list[Tensor]], list[Tensor]]
 
 
 def run(job: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    """`tensors` are the arguments of `megattn.pallas._export.program`."""
+    """`job` spells the arguments of `megattn.pallas._export.program`, and `tensors` are those of its result."""
     q_ids = tensors[3]
     if q_ids is not None and q_ids.dtype == torch.int64:
         # A program of its own, since the kernels cannot be lowered with JAX's 64-bit types on.
@@ -35,20 +35,19 @@ def _call(job: str | None, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 @functools.lru_cache(CACHE_SIZE)
-def traced(text: str | None, signature: Signature, on_xla: bool) -> Function:
+def traced(job: str | None, signature: Signature, on_xla: bool) -> Function:
     """A job's program for these arguments. Without a job, the program that cuts int64 ids into words."""
     if importlib.util.find_spec("jax") is None:
         raise ImportError("backend 'pallas' needs JAX: run `pip install '.[xla]'` in megattn's checkout")
     with _xla_compat.sharing_the_tpu_with_jax() if on_xla else contextlib.nullcontext():
         from megattn.pallas import _export, _ids
 
-        job = None if text is None else read(text)
-        program = _ids.id_words if job is None else _export.program(job.spec, job.split, job.chip)
+        spec, split, chip = (None, None, None) if job is None else read(job)
+        program = _ids.id_words if spec is None else _export.program(spec, split, chip)
         structs = [slot and _export.struct(slot[0], str(slot[1]).removeprefix("torch.")) for slot in signature]
         if not on_xla:
             return _on_cpu(_export.compile_for_cpu(program, structs))
-        platform, split = ("cpu" if job.chip is None else "tpu", job.split) if job else ("cpu", None)
-        return _on_xla(program, structs, platform, split)
+        return _on_xla(program, structs, "cpu" if chip is None else "tpu", split)
 
 
 def _on_xla(program: Callable[..., Any], structs: list[Any], platform: str, split: Split | None) -> Function:

@@ -10,12 +10,14 @@ from torch import Tensor
 from megattn.backends import _devices
 from megattn.backends._call import Call, Result
 from megattn.backends._pallas import bridges
-from megattn.backends._pallas.job import Job, spell
+from megattn.backends._spelling import spell
 
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? q_ids, Tensor? k_ids, Tensor? seed"
 _library = torch.library.Library("megattn", "FRAGMENT")
 _library.define(f"pallas_forward(str job, bool needs_max, {_OPERANDS}) -> Tensor[]")
-_library.define(f"pallas_backward(str job, {_OPERANDS}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse) -> Tensor[]")
+_library.define(
+    f"pallas_backward(str job, {_OPERANDS}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse) -> Tensor[]"
+)
 
 
 def attend(call: Call) -> Result:
@@ -25,7 +27,7 @@ def attend(call: Call) -> Result:
     if q.dtype == torch.float64:
         raise TypeError("backend 'pallas' has no float64: cast to float32, or use backend='blockwise'")
     chip = _devices.tpu_chip() if q.device.type == "xla" else None
-    job = spell(Job(spec, None if call.sharding is None else call.sharding._split, chip))
+    job = spell((spec, None if call.sharding is None else call.sharding._split, chip))
     out, lse, *peak = _forward(job, spec.needs_max, q, call.k, call.v, call.q_ids, call.k_ids, call.seed)
     return Result(out, lse.squeeze(2) if spec.needs_lse else None, peak[0].detach().squeeze(2) if peak else None)
 

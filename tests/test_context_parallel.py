@@ -1,0 +1,94 @@
+"""Context parallelism on torch_xla's virtual devices. The functions without `test_` run in the SPMD process."""
+
+import random
+import re
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from test_xla_sharding import SHUFFLED, kernel_operands, make_mesh, xs
+
+import megattn
+from megattn import masks
+from megattn._split import STRATEGIES, Split
+from megattn.backends import _devices, _xla_compat
+from megattn.offline._torch_graph import compile_graph
+from megattn.schedule import Axis, schedule
+
+
+def windowed_documents():
+    ids = torch.tensor([[0] * 700 + [1] * 900 + [2] * 448, [4] * 30 + [2] * 1990 + [-1] * 28])
+    case = oracle.Case(q_len=2048, k_len=2048, head_size=16, value_size=16, ids=(ids, ids), options={"softcap": 20.0})
+    case.mask, case.predicate = masks.window(199), lambda h, i, j: (j <= i) & (i - j < 200)
+    return case
+
+
+def odd_lengths_and_every_mask():
+    layout = np.random.default_rng(0).random((15, 15)) < 0.5
+    kinds = [
+        (masks.causal() | masks.prefix(40), lambda i, j: (j <= i) | (j < 40)),
+        (masks.blocks(layout, 48), lambda i, j: layout[i // 48, j // 48]),
+        (~masks.chunked(100), lambda i, j: i // 100 != j // 100),
+        (masks.window(5, 300), lambda i, j: (i - j <= 5) & (j - i <= 300)),
+    ]
+    ids = oracle.random_ids(random.Random(3), 2, 701)
+    case = oracle.Case(q_len=577, k_len=701, head_size=16, value_size=8, ids=(ids[:, -577:], ids))
+    case.mask, case.sinks = masks.per_head([mask for mask, _ in kinds]), torch.linspace(-1, 1, 4)
+    case.predicate = lambda h, i, j: np.stack([predicate(i[0], j[0]) for _, predicate in kinds])
+    return case
+
+
+def check_case(make_case, axes, strategy, backend="pallas", order=None, balanced=False):
+    roles = {"batch": "data", "heads": "tensor", "sequence": "context"}
+    roles = {role: axis for role, axis in roles.items() if axis in axes}
+    sharding = megattn.Sharding(make_mesh(order, **axes), **roles, strategy=strategy, balanced=balanced)
+    case = make_case()
+    assert (sharding.token_order(case.q_len) != np.arange(case.q_len)).any() == balanced
+    oracle.check(case, "xla", backend=backend, sharding=sharding)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("balanced", [False, True], ids=["natural", "balanced"])
+def test_windows_and_documents(spmd, strategy, balanced):
+    order = None if balanced else SHUFFLED
+    spmd(check_case, windowed_documents, {"data": 2, "context": 4}, strategy, order=order, balanced=balanced)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_odd_lengths_and_every_mask_on_all_three_axes(spmd, strategy):
+    spmd(check_case, odd_lengths_and_every_mask, {"context": 2, "data": 2, "tensor": 2}, strategy)
+
+
+def test_a_plain_torch_back_end_in_balanced_order(spmd):
+    spmd(check_case, windowed_documents, {"data": 2, "context": 4}, "all_gather", "blockwise", balanced=True)
+
+
+def test_the_causal_load_is_balanced_over_eight_shards():
+    split = Split(("context",), (8,), tuple(range(8)), sequence=("context",), balanced=True)
+    work = []
+    for tokens in split.token_order(32768).reshape(8, 2, -1):
+        queries = Axis(tuple(range(piece[0], piece[-1] + 1) for piece in tokens), 256)
+        work.append(schedule(masks.causal(), queries, Axis.whole(32768, 128), 0).live_tiles)
+    assert max(work) <= 1.1 * np.mean(work)
+
+
+def export_ring(mask):
+    mesh = make_mesh(context=8)
+    q, k, v = (torch.zeros(1, 2, 2048, 128, dtype=torch.bfloat16).to("xla") for _ in range(3))
+    for x in (q, k, v):
+        xs.mark_sharding(x, mesh, (None, None, "context", None))
+    with _devices.lowering_for("v5e"):
+        sharding = megattn.Sharding(mesh, sequence="context", strategy="ring", balanced=True)
+        return _xla_compat.export_graph([megattn.attention(q, k, v, mask, sharding=sharding)])
+
+
+def test_the_ring_overlaps_its_transfers_and_skips_hops_that_the_mask_rules_out(spmd):
+    hlo = compile_graph(spmd(export_ring, masks.window(100)), "v5e:2x4").hlo
+    assert kernel_operands(hlo) == [["1,2,256,128"] * 3] * 3  # its own keys, and those of each neighbour
+    assert " all-gather" not in hlo
+    events = re.findall(
+        r" (collective-permute-start|collective-permute-done|conditional)\(", hlo[hlo.index("\nENTRY") :]
+    )
+    in_flight = np.cumsum([event.endswith("start") - event.endswith("done") for event in events])
+    assert [count for count, event in zip(in_flight, events, strict=True) if event == "conditional"] == [2, 2, 0]

@@ -1,0 +1,65 @@
+"""Sharding on a torch DeviceMesh, with four real gloo processes."""
+
+import itertools
+
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+from test_context_parallel import odd_lengths_and_every_mask, windowed_documents
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import megattn
+from megattn import masks
+
+
+def check_against_the_oracle(mesh):
+    for roles in [
+        {"batch": "a", "heads": "b"},
+        {"heads": ("b", "a")},  # more shards than KV heads
+        {"heads": "a", "sequence": "b"},
+        {"batch": "b"},
+    ]:
+        oracle.check(odd_lengths_and_every_mask(), backend="blockwise", sharding=megattn.Sharding(mesh, **roles))
+    oracle.check(windowed_documents(), sharding=megattn.Sharding(mesh, batch="a", sequence="b", balanced=True))
+    for backend in ("reference", "pallas"):
+        sharding = megattn.Sharding(mesh, heads="a", sequence="b")
+        oracle.check(odd_lengths_and_every_mask(), backend=backend, sharding=sharding)
+
+
+def check_dtensors(mesh):
+    sharding = megattn.Sharding(mesh, heads="a", sequence="b")
+    for length, placements, dropout in itertools.product(
+        (64, 1), ([Shard(1), Shard(2)], [Replicate(), Shard(0)]), (0, 0.5)
+    ):
+        torch.manual_seed(0)
+        whole = torch.randn(2, 4, length, 8, dtype=torch.float64, requires_grad=True)
+        x = distribute_tensor(whole.detach(), mesh, placements).requires_grad_()
+        outputs = []
+        for q, how in ((whole, None), (x, sharding)):
+            torch.manual_seed(1)
+            outputs.append(megattn.attention(q, q, q, masks.causal(), dropout=dropout, sharding=how))
+            outputs[-1].square().sum().backward()
+        assert isinstance(outputs[1], DTensor)
+        assert outputs[1].placements == (Shard(1), Shard(2))
+        torch.testing.assert_close(outputs[1].full_tensor(), outputs[0])
+        torch.testing.assert_close(x.grad.full_tensor(), whole.grad)
+    with pytest.raises(ValueError, match="q is a DTensor"):
+        megattn.attention(x, x, x)
+    with pytest.raises(ValueError, match="'ring' needs a torch_xla mesh"):
+        megattn.Sharding(mesh, sequence="b", strategy="ring")
+
+
+def run_rank(rank, store):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=4)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
+    check_dtensors(mesh)
+    check_against_the_oracle(mesh)
+    dist.destroy_process_group()
+
+
+def test_four_ranks_equal_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=4)
