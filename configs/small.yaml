@@ -26,3 +26,4 @@ train:
   lr: 6e-4
   warmup_steps: 200
   eval_every: 250
+  checkpoint_every: 500

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import operator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from megattn import masks
 from megattn._fields import Checked, Count, Positive, Rate, Rule, Share
 from megattn.backends import check_backend
 from megattn.masks._base import MAX_LENGTH
+from megattn.tiling import Tiles, Tiling
 
 _Window = Annotated[
     tuple[int, int], Rule(lambda x: min(x) >= -1, "a pair [left, right] of key counts, -1 for no limit")
@@ -50,10 +51,15 @@ class AttentionConfig(Checked):
     rotary_interleaved: bool = False
 
     backend: str = "auto"
+    tiling: Tiling | None = None  # of the Pallas kernel; a mapping of its fields serves too
 
     def __post_init__(self) -> None:
+        if isinstance(self.tiling, dict):
+            object.__setattr__(self, "tiling", _tiling_from(self.tiling))
         super().__post_init__()
         check_backend(self.backend)
+        if self.tiling is not None and self.backend not in ("auto", "pallas"):
+            raise ValueError(f"tiling sets the Pallas kernel's tiles, but backend is {self.backend}: remove it")
         self._check_heads()
         if self.is_causal and self.window_size and self.window_size[1] > 0:
             raise ValueError(
@@ -88,6 +94,10 @@ class AttentionConfig(Checked):
         return self.kv_channels or self.hidden_size // self.num_attention_heads
 
     @property
+    def qkv_size(self) -> int:
+        return (self.num_attention_heads + 2 * self.kv_heads) * self.head_size
+
+    @property
     def rotary_channels(self) -> int:
         return int(self.head_size * self.rotary_percent)
 
@@ -108,3 +118,12 @@ class AttentionConfig(Checked):
         if self.chunk_size:
             parts.append(masks.chunked(self.chunk_size))
         return functools.reduce(operator.and_, parts) if parts else None
+
+
+def _tiling_from(passes: dict[str, Any]) -> Tiling:
+    try:
+        return Tiling(**{name: Tiles(**tiles) if isinstance(tiles, dict) else tiles for name, tiles in passes.items()})
+    except TypeError:
+        raise ValueError(f"tiling must map forward and backward to {{query, key, heads}}, got {passes}") from None
+    except ValueError as error:
+        raise ValueError(f"tiling: {error}") from None

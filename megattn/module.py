@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megattn import _rotary
+from megattn._layout import Spec, is_xla, layout_for
 from megattn.config import AttentionConfig
 from megattn.functional import attention
 
@@ -25,42 +26,54 @@ class SparseSelfAttention(nn.Module):
     Args:
         config: The layer's sizes, mask and options.
         sharding: How to split the work over a device mesh. Once the layer is on the XLA device, `linear_qkv` is
-            column-parallel and `linear_proj` row-parallel over `sharding.heads`.
-        fsdp: An axis of the mesh over which the weights' hidden dimension is split as well.
+            column-parallel and `linear_proj` row-parallel over `sharding.heads`. On a DeviceMesh they are so at once,
+            as DTensors.
+        fsdp: The axis or axes of a torch_xla mesh over which the weights' hidden dimension is split as well.
+        sequence_parallel: Leaves the output's tokens split over `sharding.heads` too, as Megatron's option does.
     """
 
-    def __init__(self, config: AttentionConfig, sharding: Sharding | None = None, *, fsdp: str | None = None) -> None:
+    def __init__(
+        self,
+        config: AttentionConfig,
+        sharding: Sharding | None = None,
+        *,
+        fsdp: str | Sequence[str] | None = None,
+        sequence_parallel: bool = False,
+    ) -> None:
         super().__init__()
+        fsdp = (fsdp,) if isinstance(fsdp, str) else tuple(fsdp or ())
         _check_arguments(config, sharding, fsdp)
-        self.config, self.sharding, self.fsdp = config, sharding, fsdp
-        self.mask = config.build_mask()
+        self.config, self.sharding, self.mask = config, sharding, config.build_mask()
+        self.layout = layout_for(sharding, fsdp, sequence_parallel)
 
         heads, size = config.num_attention_heads, config.head_size
         qkv_bias = config.add_qkv_bias or config.add_bias_linear
-        self.linear_qkv = nn.Linear(config.hidden_size, (heads + 2 * config.kv_heads) * size, bias=qkv_bias)
-        self.linear_proj = nn.Linear(heads * size, config.hidden_size, bias=config.add_bias_linear)
+        self.linear_qkv = self.layout.projection("column", config.hidden_size, config.qkv_size, qkv_bias)
+        self.linear_proj = self.layout.projection("row", heads * size, config.hidden_size, config.add_bias_linear)
         self.q_layernorm = nn.RMSNorm(size, config.layernorm_epsilon) if config.qk_layernorm else None
         self.k_layernorm = nn.RMSNorm(size, config.layernorm_epsilon) if config.qk_layernorm else None
         self.sinks = nn.Parameter(torch.zeros(heads)) if config.learnable_sinks else None
-        self._shard_weights()
+        self.layout.shard(self, self._weight_specs())
 
     def forward(self, hidden: Tensor, segment_ids: Tensor | None = None, position_ids: Tensor | None = None) -> Tensor:
-        """Either of the ids, integers [B, S] or [1, S], implies the other.
+        """Either of the ids, integers [B, S] or [1, S], implies the other. A balanced sharding needs both, or none.
 
         Args:
-            hidden: [B, S, hidden].
+            hidden: [B, S, hidden]. On a DeviceMesh, a DTensor gives a DTensor and a plain tensor a plain one.
             segment_ids: Only tokens with equal ids attend, and a negative id is padding. When absent, a new document
                 starts wherever `position_ids` fails to rise.
             position_ids: RoPE's positions. When absent, they count from 0 within each document.
         """
-        config = self.config
+        config, layout = self.config, self.layout
         self._check_inputs(hidden, segment_ids, position_ids)
+        segment_ids, position_ids = (ids if ids is None else layout.whole(ids) for ids in (segment_ids, position_ids))
         if segment_ids is None and position_ids is not None:
             segment_ids = _rotary.segments_from_positions(position_ids)
 
         q, k, v = self._project(hidden)
         if config.rotary_channels:
-            q, k = _rotary.rotate(q, k, _positions(hidden, segment_ids, position_ids), config)
+            positions = self._positions(hidden, segment_ids) if position_ids is None else position_ids
+            q, k = layout.rotate(functools.partial(_rotary.rotate, config=config), q, k, positions)
         out = attention(
             q.transpose(1, 2),
             k.transpose(1, 2),
@@ -73,9 +86,12 @@ class SparseSelfAttention(nn.Module):
             dropout=config.attention_dropout if self.training else 0.0,
             sharding=self.sharding,
             backend=config.backend,
+            tiling=config.tiling,
         )
         out = self.linear_proj(out.transpose(1, 2).flatten(2))
-        return F.dropout(out, config.output_dropout, self.training)
+        if self.training and config.output_dropout:
+            out = layout.dropout(out, config.output_dropout)
+        return layout.like(hidden, out)
 
     def reset_parameters(self) -> None:
         """Resets the layer's own parameter, as after `to_empty`. Its submodules reset theirs."""
@@ -88,13 +104,26 @@ class SparseSelfAttention(nn.Module):
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q [B, S, H, D], and k and v [B, S, G, D]."""
-        groups = self.linear_qkv(hidden).unflatten(-1, (self.config.kv_heads, -1, self.config.head_size))
+        qkv = self.layout.whole_groups(self.linear_qkv(hidden), self.config.kv_heads)
+        groups = qkv.unflatten(-1, (self.config.kv_heads, -1, self.config.head_size))
         q, k, v = groups[..., :-2, :].flatten(2, 3), groups[..., -2, :], groups[..., -1, :]
         return _normalize(q, self.q_layernorm), _normalize(k, self.k_layernorm), v
+
+    def _positions(self, hidden: Tensor, segment_ids: Tensor | None) -> Tensor:
+        if segment_ids is not None:
+            return _rotary.positions_from_segments(segment_ids)
+        if self.sharding is not None and self.sharding.balanced:
+            return torch.tensor(self.sharding.token_order(hidden.shape[1]), device=hidden.device)[None]
+        return torch.arange(hidden.shape[1], device=hidden.device)[None]
 
     def _check_inputs(self, hidden: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None) -> None:
         if hidden.dim() != 3 or hidden.shape[2] != self.config.hidden_size:
             raise ValueError(f"hidden must be [batch, length, {self.config.hidden_size}], got {tuple(hidden.shape)}")
+        if self.sharding is not None and self.sharding.balanced and (segment_ids is None) != (position_ids is None):
+            raise ValueError(
+                "with balanced=True the tokens are reordered, so neither of segment_ids and position_ids implies "
+                "the other: pass both in sharding.token_order, or neither"
+            )
         batch, length = hidden.shape[:2]
         for name, ids in (("segment_ids", segment_ids), ("position_ids", position_ids)):
             if ids is None:
@@ -111,24 +140,14 @@ class SparseSelfAttention(nn.Module):
         before = self.linear_qkv.weight.device
         super()._apply(fn, recurse)
         if self.linear_qkv.weight.device != before:
-            self._shard_weights()
+            self.layout.shard(self, self._weight_specs())
         return self
 
-    def _shard_weights(self) -> None:
-        if self.sharding is None or self.linear_qkv.weight.device.type != "xla":
-            return
-        heads = self.sharding.heads or None
-        if not (heads or self.fsdp):
-            return  # unannotated, so that a wrapper such as FSDPv2 may shard them
-        from torch_xla.distributed.spmd import mark_sharding
-
-        mark_sharding(self.linear_qkv.weight, self.sharding.mesh, (heads, self.fsdp))
-        mark_sharding(self.linear_proj.weight, self.sharding.mesh, (self.fsdp, heads))
-        if self.linear_qkv.bias is not None:
-            mark_sharding(self.linear_qkv.bias, self.sharding.mesh, (heads,))
+    def _weight_specs(self) -> dict[str, Spec]:
+        return self.layout.specs(linear_qkv="column", linear_proj="row")
 
 
-def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: str | None) -> None:
+def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: tuple[str, ...]) -> None:
     if not isinstance(config, AttentionConfig):
         raise TypeError(f"config must be a megattn.AttentionConfig, got {type(config).__name__}")
     if sharding is not None and config.num_attention_heads % sharding.head_shards:
@@ -136,17 +155,12 @@ def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: s
             f"the {sharding.head_shards} head shards over {sharding.heads} must divide "
             f"num_attention_heads {config.num_attention_heads}"
         )
-    free_axes = [] if sharding is None else [axis for axis in sharding.mesh.axis_names if axis not in sharding.heads]
-    if fsdp is not None and fsdp not in free_axes:
-        raise ValueError(f"fsdp must be an axis of sharding's mesh that splits no heads, {free_axes}, got {fsdp!r}")
-
-
-def _positions(hidden: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None) -> Tensor:
-    if position_ids is not None:
-        return position_ids
-    if segment_ids is not None:
-        return _rotary.positions_from_segments(segment_ids)
-    return torch.arange(hidden.shape[1], device=hidden.device)[None]
+    if fsdp and sharding is not None and not is_xla(sharding):
+        raise ValueError(f"fsdp {fsdp} is for a torch_xla mesh: on a DeviceMesh, wrap the layer in torch's fully_shard")
+    free_axes = [] if sharding is None else [axis for axis in sharding.axis_names if axis not in sharding.heads]
+    for axis in fsdp:
+        if axis not in free_axes:
+            raise ValueError(f"fsdp must be an axis of sharding's mesh that splits no heads, {free_axes}, got {axis!r}")
 
 
 def _normalize(x: Tensor, norm: nn.RMSNorm | None) -> Tensor:

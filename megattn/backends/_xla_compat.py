@@ -48,15 +48,6 @@ def local_device_ids() -> list[int]:
     return [int(name.rpartition(":")[2]) for name in torch_xla._XLAC._xla_get_runtime_devices()]
 
 
-def register_device_module() -> None:
-    """`torch.utils.checkpoint` looks for `torch.xla`, which torch_xla does not provide."""
-    import torch
-    import torch_xla
-
-    if not hasattr(torch, "xla"):
-        torch._register_device_module("xla", torch_xla)
-
-
 @contextlib.contextmanager
 def scan_without_flax() -> Iterator[None]:
     """scan's backward pass shards each gradient like its tensor by `call_jax`, which needs the undeclared flax.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 
 from megattn.training.loader import load_config, shipped_configs
 
@@ -20,6 +21,9 @@ def run(arguments: argparse.Namespace) -> int:
     # Read when torch loads. Threads that spin while they wait make a step many times slower once a core is shared.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from megattn.training.loop import train  # a bad config is reported without waiting for torch to load
+    from megattn.training.runtimes import start_runtime
 
-    train(config)
-    return 0
+    runtime = start_runtime(config)
+    finished = train(runtime)
+    runtime.hosts.leave()
+    return 0 if finished else 128 + signal.SIGTERM

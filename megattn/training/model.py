@@ -1,13 +1,17 @@
-"""A GPT of pre-norm blocks, with RMSNorm, SwiGLU and `SparseSelfAttention`."""
+"""A GPT of pre-norm blocks, with RMSNorm, a gated feed-forward layer and `SparseSelfAttention`."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megattn._layout import Spec, is_xla, layout_for
 from megattn.config import AttentionConfig
 from megattn.module import SparseSelfAttention
 from megattn.training.schema import ModelConfig
@@ -15,47 +19,101 @@ from megattn.training.schema import ModelConfig
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
 
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": functools.partial(F.gelu, approximate="tanh"),
+}
+
 
 class Block(nn.Module):
-    def __init__(self, config: AttentionConfig, ffn_size: int, sharding: Sharding | None) -> None:
+    def __init__(self, config: ModelConfig, attention: SparseSelfAttention) -> None:
         super().__init__()
-        self.attention_norm = nn.RMSNorm(config.hidden_size, config.layernorm_epsilon)
-        self.attention = SparseSelfAttention(config, sharding, fsdp=None if sharding is None else "fsdp")
-        self.ffn_norm = nn.RMSNorm(config.hidden_size, config.layernorm_epsilon)
-        self.gate = nn.Linear(config.hidden_size, ffn_size, bias=False)
-        self.up = nn.Linear(config.hidden_size, ffn_size, bias=False)
-        self.down = nn.Linear(ffn_size, config.hidden_size, bias=False)
+        self.layout, self.activation = attention.layout, _ACTIVATIONS[config.activation]
+        self.attention_norm = _norm(attention.config)
+        self.attention = attention
+        self.post_attention_norm = _norm(attention.config) if config.post_norms else nn.Identity()
+        self.ffn_norm = _norm(attention.config)
+        self.gate = self.layout.projection("column", config.hidden_size, config.ffn_size)
+        self.up = self.layout.projection("column", config.hidden_size, config.ffn_size)
+        self.down = self.layout.projection("row", config.ffn_size, config.hidden_size)
+        self.post_ffn_norm = _norm(attention.config) if config.post_norms else nn.Identity()
 
     def forward(self, hidden: Tensor, segment_ids: Tensor, position_ids: Tensor) -> Tensor:
-        hidden = hidden + self.attention(self.attention_norm(hidden), segment_ids, position_ids)
+        attended = self.attention(self.attention_norm(hidden), segment_ids, position_ids)
+        hidden = hidden + self.post_attention_norm(attended.to(hidden.dtype))
         normed = self.ffn_norm(hidden)
-        return hidden + self.down(F.silu(self.gate(normed)) * self.up(normed))
+        fed = self.down(self.activation(self.gate(normed)) * self.up(normed))
+        return self.layout.stream(hidden + self.post_ffn_norm(fed.to(hidden.dtype)))
+
+    def weight_specs(self) -> dict[str, Spec]:
+        own = self.layout.specs(gate="column", up="column", down="row")
+        return own | _prefixed("attention", self.attention._weight_specs())
 
 
 class GPT(nn.Module):
-    def __init__(self, config: ModelConfig, vocab_size: int, sharding: Sharding | None = None) -> None:
+    """A runtime may replace `run_block`, to recompute each block, and `run_blocks`, to scan them."""
+
+    def __init__(
+        self, config: ModelConfig, vocab_size: int, sharding: Sharding | None = None, sequence_parallel: bool = False
+    ) -> None:
         super().__init__()
-        ffn_size = config.ffn_hidden_size or 128 * math.ceil(8 * config.hidden_size / 3 / 128)
+        fsdp = _weight_axes(sharding)
+        layer = functools.partial(
+            SparseSelfAttention, sharding=sharding, fsdp=fsdp, sequence_parallel=sequence_parallel
+        )
+        self.config, self.layout = config, layout_for(sharding, fsdp, sequence_parallel)
         self.embedding = nn.Embedding(vocab_size, config.hidden_size)
-        self.blocks = nn.ModuleList(Block(layer, ffn_size, sharding) for layer in config.layers())
-        self.norm = nn.RMSNorm(config.hidden_size, config.attention.layernorm_epsilon)
+        self.blocks = nn.ModuleList(Block(config, layer(settings)) for settings in config.layers())
+        self.norm = _norm(config.attention)
         # A tied head is no module: two modules that share a weight come apart when they move to XLA.
         self.head = None if config.tie_embeddings else nn.Linear(config.hidden_size, vocab_size, bias=False)
-        self._initialize(config)
+        self.run_block: Callable[..., Tensor] = nn.Module.__call__
+        self.run_blocks: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
     def forward(self, tokens: Tensor, segment_ids: Tensor, position_ids: Tensor) -> Tensor:
         """Logits [B, S, vocabulary], from integers [B, S]."""
-        hidden = self.embedding(tokens)
-        for block in self.blocks:
-            hidden = block(hidden, segment_ids, position_ids)
-        return F.linear(self.norm(hidden), (self.head or self.embedding).weight)
+        hidden = self.layout.embed(tokens, self.embedding.weight)
+        if self.config.scale_embeddings:
+            hidden = hidden * math.sqrt(self.config.hidden_size)
+        if self.run_blocks is None:
+            for block in self.blocks:
+                hidden = self.run_block(block, hidden, segment_ids, position_ids)
+        else:
+            hidden = self.run_blocks(hidden, segment_ids, position_ids)
+        logits = self.layout.linear("column", self.norm(hidden), (self.head or self.embedding).weight)
+        cap = self.config.logit_softcap
+        return logits if cap is None else cap * torch.tanh(logits / cap)
 
-    def _initialize(self, config: ModelConfig) -> None:
-        """As in GPT-2 and Megatron, the projections that write to the residual stream start smaller."""
-        for name, parameter in self.named_parameters():
+    def weight_specs(self) -> dict[str, Spec]:
+        specs = self.layout.specs(embedding="column", head="column")
+        for number, block in enumerate(self.blocks):
+            assert isinstance(block, Block)
+            specs |= _prefixed(f"blocks.{number}", block.weight_specs())
+        return specs
+
+    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        """Each parameter's first value, on the CPU.
+
+        As in GPT-2 and Megatron, the projections that write to the residual stream start smaller.
+        """
+        random, std = torch.Generator().manual_seed(seed), self.config.init_std
+        for name, shape in [(name, parameter.shape) for name, parameter in self.named_parameters()]:
             if name.endswith(("linear_proj.weight", "down.weight")):
-                nn.init.normal_(parameter, std=config.init_std / math.sqrt(2 * config.num_layers))
-            elif parameter.dim() == 2:
-                nn.init.normal_(parameter, std=config.init_std)
-            elif name.endswith("bias"):
-                nn.init.zeros_(parameter)
+                yield name, torch.normal(0, std / math.sqrt(2 * self.config.num_layers), shape, generator=random)
+            elif len(shape) == 2:
+                yield name, torch.normal(0, std, shape, generator=random)
+            else:
+                yield name, torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
+
+
+def _norm(config: AttentionConfig) -> nn.RMSNorm:
+    return nn.RMSNorm(config.hidden_size, config.layernorm_epsilon)
+
+
+def _prefixed(prefix: str, specs: dict[str, Spec]) -> dict[str, Spec]:
+    return {f"{prefix}.{name}": spec for name, spec in specs.items()}
+
+
+def _weight_axes(sharding: Sharding | None) -> tuple[str, ...]:
+    """On XLA the context axis splits the weights too, or long sequences would leave no chips to hold them."""
+    return ("fsdp", *sharding.sequence) if sharding is not None and is_xla(sharding) else ()

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import json
 import math
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self
 
 from torch import Tensor
 from tqdm import tqdm
 
 from megattn._errors import InputError
 from megattn.training.loader import dump_config
+from megattn.training.runtimes.hosts import Hosts
 from megattn.training.schema import RunConfig
 
 _CONFIG, _METRICS, _PLOT, _SAMPLE = _FILES = ("resolved.yaml", "metrics.jsonl", "loss.png", "sample.txt")
@@ -25,31 +26,44 @@ _RATE_STEPS = 10  # a device runs behind the host, so one step's own time says l
 
 
 class Report:
-    """Touches the folder only once a step has succeeded, and then moves an earlier run's files aside."""
+    """Touches the folder only once a step has succeeded, and then moves an earlier run's files aside.
 
-    def __init__(self, folder: Path, config: RunConfig) -> None:
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise InputError(f"output_dir {folder} cannot be written, since {existing} is no writable folder")
-        self._folder, self._config = folder, config
+    Only the first process shows and writes. All read each loss, so all stop when one is not finite.
+    """
+
+    def __init__(self, config: RunConfig, hosts: Hosts) -> None:
+        self._folder, self._config, self._shown = Path(config.output_dir).expanduser(), config, hosts.is_first
+        hosts.from_first(self._check_writable)
         self._pending: dict[str, Tensor | float] = {}
         self._records: list[dict[str, float]] = []
         self._marks = collections.deque([(0, 0.0)], _RATE_STEPS + 1)  # the tokens and training seconds so far
+        self._claimed = False
 
-    def __enter__(self) -> Self:
-        interval = 0.1 if sys.stderr.isatty() else 10
-        self._bar = tqdm(total=self._config.train.steps, unit="step", mininterval=interval, dynamic_ncols=True)
+    @contextlib.contextmanager
+    def running(self, done: int) -> Iterator[None]:
+        """Surrounds the steps after the first `done`."""
+        self._resumed = done > 0
+        if self._resumed and self._shown:
+            self._records = _read_records(self._folder / _METRICS, done)
+        total, interval = self._config.train.steps, 0.1 if sys.stderr.isatty() else 10
         self._start = time.perf_counter()
-        return self
+        with tqdm(
+            total=total, initial=done, unit="step", mininterval=interval, dynamic_ncols=True, disable=not self._shown
+        ) as self._bar:
+            try:
+                yield
+            except KeyboardInterrupt:
+                self.flush()
+                raise
+            self.flush()
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        with self._bar:
-            if error_type in (None, KeyboardInterrupt):
-                self._flush()
+    def say(self, text: str) -> None:
+        if self._shown:
+            tqdm.write(text)
 
     def add_step(self, step: int, tokens: int, **values: Tensor | float) -> None:
         """A step is read from the device only after the next is launched, so the device never waits for the host."""
-        self._flush()
+        self.flush()
         self._marks.append((self._marks[-1][0] + tokens, time.perf_counter() - self._start))
         (tokens_before, before), (tokens_now, now) = self._marks[0], self._marks[-1]
         rate = round((tokens_now - tokens_before) / (now - before), 1)
@@ -62,18 +76,23 @@ class Report:
         self._start += time.perf_counter() - paused
 
     def summarize(self) -> None:
+        if not self._records:
+            return
         first, last = self._records[0], self._records[-1]
         _plot(self._records, self._folder / _PLOT)
         validation = f", validation loss {last['val_loss']:.3f}" if "val_loss" in last else ""
         print(f"Loss {first['loss']:.3f} -> {last['loss']:.3f}{validation}. Metrics and plot are in {self._folder}")
 
     def add_sample(self, text: str) -> None:
+        if not self._shown:
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
         (self._folder / _SAMPLE).write_text(text, encoding="utf-8")
         shown = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)  # no terminal control codes
         encoding = sys.stdout.encoding or "utf-8"
         print(f"Sample:\n{shown.encode(encoding, 'replace').decode(encoding)}")
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._pending:
             self._write(self._read_pending())
 
@@ -85,7 +104,9 @@ class Report:
         for name, value in record.items():
             if not math.isfinite(value):
                 raise InputError(f"{name} is {value} at step {record['step']}: lower train.lr, or warm up for longer")
-        if not self._records:
+        if not self._shown:
+            return
+        if not self._claimed:
             self._claim_folder()
         self._records.append(record)
         with (self._folder / _METRICS).open("a", encoding="utf-8") as file:
@@ -93,15 +114,39 @@ class Report:
         self._bar.set_postfix_str(f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s", False)
         self._bar.update()
 
+    def _check_writable(self) -> None:
+        existing = next(path for path in (self._folder, *self._folder.absolute().parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise InputError(f"output_dir {self._folder} cannot be written, since {existing} is no writable folder")
+
     def _claim_folder(self) -> None:
+        self._claimed = True
         self._folder.mkdir(parents=True, exist_ok=True)
-        if earlier := [path for name in _FILES if (path := self._folder / name).exists()]:
+        if self._resumed:  # the steps after the checkpoint are about to be repeated
+            _replace(self._folder / _METRICS, "".join(json.dumps(record) + "\n" for record in self._records))
+        elif earlier := [path for name in _FILES if (path := self._folder / name).exists()]:
             shelf = next(path for n in itertools.count(1) if not (path := self._folder / "earlier" / str(n)).exists())
             shelf.mkdir(parents=True)
             for path in earlier:
                 path.rename(shelf / path.name)
             tqdm.write(f"Moved the earlier run's files to {shelf}")
-        (self._folder / _CONFIG).write_text(dump_config(self._config), encoding="utf-8")
+        _replace(self._folder / _CONFIG, dump_config(self._config))
+
+
+def _replace(path: Path, text: str) -> None:
+    """A kill or a full disk leaves the old file whole."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def _read_records(path: Path, last_step: int) -> list[dict[str, float]]:
+    """The file is absent on a new machine, and its last line may be cut short by a kill."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            records.append(json.loads(line))
+    return [record for record in records if record["step"] <= last_step]
 
 
 def _plot(records: list[dict[str, float]], path: Path) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+from megattn._errors import InputError
 from megattn._fields import Checked, Count, Name, Natural, NonNegative, Positive, Rate, Rule, Share
 from megattn.config import AttentionConfig
 from megattn.masks._base import MAX_LENGTH
@@ -23,7 +25,13 @@ class ModelConfig(Checked):
     ffn_hidden_size: Count | None = None
     vocab_size: Count | None = None
     tie_embeddings: bool = False
+    activation: Literal["silu", "gelu"] = "silu"  # of the feed-forward gate
+    post_norms: bool = False  # also normalises what each sublayer adds
+    scale_embeddings: bool = False  # by the square root of hidden_size
+    logit_softcap: Positive | None = None
     init_std: Positive = 0.02
+    recompute: bool = False  # activation checkpointing, block by block
+    scan_layers: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,13 +47,31 @@ class ModelConfig(Checked):
                     f"layer_pattern.{index}.hidden_size is {layer.hidden_size}, "
                     f"but all layers share model.attention.hidden_size, {self.hidden_size}"
                 )
+        if self.scan_layers:
+            self._check_scan()
+
+    def _check_scan(self) -> None:
+        if self.num_layers % len(self.pattern()):
+            raise ValueError(
+                f"scan_layers needs whole rounds of layer_pattern, but its {len(self.pattern())} entries do not "
+                f"divide num_layers {self.num_layers}"
+            )
+        if self.recompute and any(layer.attention_dropout or layer.output_dropout for layer in self.pattern()):
+            raise ValueError("scan_layers with recompute would draw each dropout mask twice: turn one of the three off")
 
     @property
     def hidden_size(self) -> int:
         return self.attention.hidden_size
 
+    @property
+    def ffn_size(self) -> int:
+        return self.ffn_hidden_size or 128 * math.ceil(8 * self.hidden_size / 3 / 128)
+
+    def pattern(self) -> list[AttentionConfig]:
+        return [dataclasses.replace(self.attention, **changes) for changes in self.layer_pattern or ({},)]
+
     def layers(self) -> list[AttentionConfig]:
-        pattern = [dataclasses.replace(self.attention, **changes) for changes in self.layer_pattern or ({},)]
+        pattern = self.pattern()
         return [pattern[index % len(pattern)] for index in range(self.num_layers)]
 
 
@@ -58,7 +84,8 @@ def _check_decoder(layer: AttentionConfig, key: str) -> None:
 class DataConfig(Checked):
     path: Name | _Paths | None = None  # None is Python's standard library
     text_key: Name = "text"
-    tokenizer: Name = "bytes"
+    tokenizer: Name | None = "bytes"  # None suits Megatron data only
+    separator: Natural | None = None  # the end-of-document token, where there is no tokenizer to name it
     seq_length: _Length = 1024
     validation_fraction: Rate = 0.02
 
@@ -82,6 +109,13 @@ class TrainConfig(Checked):
     clip_grad: Positive | None = 1.0
     eval_every: Count = 100
     eval_batches: Count = 8
+    checkpoint_every: Count | None = None  # None saves on SIGTERM only
+    checkpoint_dir: Name | None = None  # a folder or an fsspec URL; None is output_dir/checkpoints
+    keep_checkpoints: Count = 2
+
+    @property
+    def part_size(self) -> int:
+        return self.batch_size // self.accumulation_steps
 
 
 @dataclass(frozen=True)
@@ -97,16 +131,30 @@ class MeshConfig(Checked):
     fsdp: Count = 1
     tensor: Count = 1
     context: Count = 1
+    context_strategy: Literal["all_gather", "ring", "ulysses"] = "all_gather"
+    sequence_parallel: bool = False  # the tensor axis also splits the tokens between the projections
+    slices: Count = 1  # of a TPU multi-slice job; the data axis spans them
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.context > 1:
-            raise ValueError(f"context is {self.context}, but context parallelism is not supported yet: set it to 1")
+        if self.data is not None and self.data % self.slices:
+            raise ValueError(f"slices {self.slices} must divide mesh.data {self.data}, the only axis that spans slices")
+
+    def __str__(self) -> str:
+        return " ".join(f"{axis}={self.shape[axis]}" for axis in ("data", "fsdp", "tensor", "context"))
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """The least that this mesh needs. The axes that talk most come last, where devices are nearest."""
+        return {"data": self.data or self.slices, "fsdp": self.fsdp, "context": self.context, "tensor": self.tensor}
 
     @property
     def size(self) -> int:
-        """The fewest devices that this mesh needs."""
-        return (self.data or 1) * self.fsdp * self.tensor * self.context
+        return math.prod(self.shape.values())
+
+    @property
+    def row_shards(self) -> int:
+        return self.shape["data"] * self.fsdp
 
 
 @dataclass(frozen=True)
@@ -122,19 +170,60 @@ class RunConfig(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if "://" in self.output_dir:
+            raise ValueError(f"output_dir {self.output_dir} must be a local folder: a URL goes in train.checkpoint_dir")
         self._check_batch()
-        tensor = self.mesh.tensor
-        for layer in self.model.layers():
-            if layer.num_attention_heads % tensor or (layer.kv_heads % tensor and tensor % layer.kv_heads):
-                raise ValueError(
-                    f"mesh.tensor {tensor} must divide num_attention_heads {layer.num_attention_heads}, "
-                    f"and divide or be a multiple of num_query_groups {layer.kv_heads}"
-                )
+        self._check_heads()
+        self._check_tokenizer()
+
+    def on_devices(self, count: int, what: str) -> RunConfig:
+        """This config, with `mesh.data` settled for so many devices."""
+        mesh = self.mesh
+        data = mesh.data or max(count // mesh.size, 1) * mesh.slices
+        if (size := data * mesh.fsdp * mesh.tensor * mesh.context) != count:
+            raise InputError(
+                f"mesh.data {data} x mesh.fsdp {mesh.fsdp} x mesh.tensor {mesh.tensor} x mesh.context {mesh.context} "
+                f"is {size}, but must equal the {count} {what}: change an axis, or set mesh.data=null"
+            )
+        try:
+            return dataclasses.replace(self, mesh=dataclasses.replace(mesh, data=data))
+        except ValueError as error:
+            raise InputError(str(error)) from None
 
     def _check_batch(self) -> None:
-        data, fsdp, parts = self.mesh.data or 1, self.mesh.fsdp, self.train.accumulation_steps
+        data, fsdp, parts = self.mesh.shape["data"], self.mesh.fsdp, self.train.accumulation_steps
         if self.train.batch_size % (data * fsdp * parts):
             raise ValueError(
                 f"train.batch_size {self.train.batch_size} must be a multiple of {data * fsdp * parts}, which is "
                 f"mesh.data {data} x mesh.fsdp {fsdp} x train.accumulation_steps {parts}"
             )
+
+    def _check_heads(self) -> None:
+        tensor, context = self.mesh.tensor, self.mesh.context
+        for layer in self.model.pattern():
+            if layer.num_attention_heads % tensor or (layer.kv_heads % tensor and tensor % layer.kv_heads):
+                raise ValueError(
+                    f"mesh.tensor {tensor} must divide num_attention_heads {layer.num_attention_heads}, "
+                    f"and divide or be a multiple of num_query_groups {layer.kv_heads}"
+                )
+            if self.mesh.context_strategy == "ulysses" and layer.num_attention_heads % (tensor * context):
+                raise ValueError(
+                    f"mesh.context_strategy ulysses needs mesh.tensor {tensor} x mesh.context {context} to divide "
+                    f"num_attention_heads {layer.num_attention_heads}: use ring or all_gather"
+                )
+
+    def _check_tokenizer(self) -> None:
+        separator, vocab_size = self.data.separator, self.model.vocab_size
+        if self.data.tokenizer is not None:
+            if separator is not None:
+                raise ValueError(
+                    f"data.separator is {separator}, but data.tokenizer {self.data.tokenizer} has its own: "
+                    "set one of them to null"
+                )
+        elif separator is None or vocab_size is None or separator >= vocab_size:
+            raise ValueError(
+                f"data.tokenizer is null, so data.separator ({separator}) must be the end-of-document token, "
+                f"below model.vocab_size ({vocab_size})"
+            )
+        elif self.sample.tokens:
+            raise ValueError(f"sample.tokens is {self.sample.tokens}, but data.tokenizer is null: set sample.tokens=0")

@@ -1,5 +1,6 @@
 import pytest
 
+from megattn import Tiles, Tiling
 from megattn._errors import InputError
 from megattn.training.loader import dump_config, load_config, shipped_configs
 
@@ -20,6 +21,14 @@ def test_shipped_configs_load_by_name_and_survive_a_round_trip(name, tmp_path):
     assert dump_config(config).startswith("version: 1\n")
     assert dump_config(load_config("saved.yaml")) == dump_config(config)
     assert load_config("saved.yaml").model.layers() == config.model.layers()
+
+
+def test_tiling_is_set_from_yaml_and_survives_a_round_trip(tmp_path):
+    (tmp_path / "run.yaml").write_text(
+        "extends: tiny\nmodel: {attention: {tiling: {backward: {query: 128, key: 256, heads: 2}}}}"
+    )
+    (tmp_path / "saved.yaml").write_text(dump_config(load_config("run.yaml")))
+    assert load_config("saved.yaml").model.layers()[1].tiling == Tiling(backward=Tiles(128, 256, 2))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -91,7 +100,14 @@ def test_a_bad_file_gets_one_line(text, message, tmp_path):
         ("model.layer_pattern.1.num_query_groups=3", "model.layer_pattern.1.num_query_groups 3 must divide"),
         ("model.layer_pattern.1.hidden_size=64", "layer_pattern.1.hidden_size is 64.*128"),
         ("model.layer_pattern.7.softcap=1", "out of range"),
-        ("mesh.context=2", "mesh.context is 2.*not supported"),
+        ("mesh.context=8 mesh.context_strategy=ulysses", "ulysses needs mesh.tensor 1 x mesh.context 8 to divide"),
+        ("mesh.slices=2 mesh.data=1", "mesh.slices 2 must divide mesh.data 1"),
+        ("model.scan_layers=true model.num_layers=3", "its 2 entries do not divide num_layers 3"),
+        ("model.attention.tiling.forward.query=128", "model.attention.tiling must map"),
+        ("model.attention.tiling.forward=4", "model.attention.tiling must map"),
+        ("data.tokenizer=null", r"data.separator \(None\) must be"),
+        ("data.separator=3", "data.separator is 3, but data.tokenizer bytes has its own"),
+        ("output_dir=gs://bucket/run", "a URL goes in train.checkpoint_dir"),
         ("mesh.tensor=3", "mesh.tensor 3 must divide num_attention_heads 4"),
         ("mesh.data=4 train.batch_size=3", "train.batch_size 3 must be a multiple of 4"),
     ],

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megattn._errors import InputError
-from megattn.training import corpus
-from megattn.training.data import NO_TARGET, PackedRows, TokenStore, tokenize
+from megattn.training.data import corpus
+from megattn.training.data.rows import NO_TARGET, PackedRows
+from megattn.training.data.store import TokenStore, tokenize
+from megattn.training.data.tokenizer import load_tokenizer
 from megattn.training.schema import DataConfig
-from megattn.training.tokenizer import load_tokenizer
 
 TEXTS = ["déjà vu\nline two\n", "a line separator \u2028 is no new record"]
 
@@ -49,6 +50,27 @@ def test_rows_depend_on_the_seed_and_index_alone():
     assert (whole[:28] != whole[28:56]).any()  # an epoch is 28 rows
 
 
+def test_two_hosts_read_only_their_own_rows_and_together_each_token_once():
+    class Watched:
+        def __getitem__(self, span):
+            seen.update(range(span.start, span.stop))
+            return np.arange(span.start, span.stop)
+
+    shares = []
+    for held in (np.arange(8) < 4, np.arange(8) >= 4):
+        seen, rows = Counter(), PackedRows(TokenStore(Watched(), np.arange(64) * 5, np.full(64, 5), 0), 5, seed=2)
+        targets = np.concatenate([rows.batch(first, 8, held=held).targets[held] for first in range(0, 64, 8)])
+        assert seen == Counter(targets.ravel().tolist())
+        shares.append(seen)
+    assert shares[0] + shares[1] == Counter(range(320))
+
+
+def test_targets_are_counted_without_reading_them():
+    rows = PackedRows(numbered_store([7, 30, 2]), 8, seed=0)
+    for first in range(12):
+        assert rows.count_targets(first, 3) == (rows.batch(first, 3).targets != NO_TARGET).sum()
+
+
 @pytest.mark.parametrize("lengths", [[1000], [10] * 100, [1, 700, 299]])
 def test_validation_takes_its_share_and_nothing_that_is_trained_on(lengths):
     parts = [PackedRows(part, 1000, 0).batch(0, 1).targets for part in numbered_store(lengths).split(0.125)]
@@ -79,7 +101,7 @@ def test_files_read_the_same_however_they_were_saved(encoding, tmp_path):
         ("a.txt", "fine\ncafé\n".encode("latin-1"), "a.txt, line 2: not utf-8 text"),
         ("a.txt", "cut short".encode("utf-16")[:-1], "not utf-16 text"),
         ("a.txt", b" \n", "corpus is empty"),
-        ("a.bin", b"a\0b\0", ".bin files are not supported"),
+        ("a.npy", b"a\0b\0", ".npy files are not supported"),
     ],
 )
 def test_a_bad_file_is_named(name, content, message, tmp_path):

@@ -1,4 +1,3 @@
-import json
 import math
 import re
 
@@ -6,31 +5,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from runs import SENTENCE, SMALL, column
 
 from megattn.cli import main
-from megattn.training.data import PackedRows, tokenize
+from megattn.training.data.rows import PackedRows
+from megattn.training.data.store import tokenize
+from megattn.training.data.tokenizer import load_tokenizer
 from megattn.training.loader import load_config
-from megattn.training.loop import learning_rate, make_optimizer, train_step
-from megattn.training.model import GPT
-from megattn.training.runtime import Runtime
+from megattn.training.runtimes.base import Runtime
 from megattn.training.schema import TrainConfig
-from megattn.training.tokenizer import load_tokenizer
-
-SENTENCE = "the quick brown fox jumps"
-SMALL = ["device=cpu", "model.num_layers=2", "model.attention.hidden_size=32", "data.seq_length=48", "train.steps=3"]
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    """Runs the command on a small model and corpus, and returns its exit code."""
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "text.jsonl").write_text((json.dumps({"text": SENTENCE}) + "\n") * 100)
-    fixed = [*SMALL, "data.path=text.jsonl", "output_dir=out", "sample.tokens=0", "train.warmup_steps=2"]
-    return lambda *overrides: main(["train", "tiny", *fixed, *overrides])
-
-
-def column(folder, key):
-    return [json.loads(line).get(key) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+from megattn.training.step import learning_rate, make_optimizer, read_parts, set_steps_done, train_step
 
 
 def test_a_run_learns_its_text_and_writes_its_files(run, tmp_path):
@@ -62,10 +46,12 @@ def test_accumulation_and_bfloat16_keep_the_losses(run, tmp_path, override, tole
 
 
 def test_a_packed_step_equals_its_documents_run_one_by_one():
-    config = load_config("tiny", [*SMALL, "train.accumulation_steps=2", "train.clip_grad=0.01", "model.init_std=0.3"])
+    config = load_config(
+        "tiny",
+        [*SMALL, "train.accumulation_steps=2", "train.clip_grad=0.01", "model.init_std=0.3", "train.batch_size=2"],
+    )
     runtime, texts = Runtime(torch.device("cpu"), config), ["one", "a second document", "3", "and the fourth"]
-    torch.manual_seed(0)
-    model = GPT(config.model, 257)
+    model = runtime.build_model(257)
 
     losses = []
     for text in texts:
@@ -76,20 +62,50 @@ def test_a_packed_step_equals_its_documents_run_one_by_one():
     gradient = torch.cat([part.flatten() for part in torch.autograd.grad(want, list(model.parameters()))])
 
     before = torch.nn.utils.parameters_to_vector(model.parameters())
-    batch = PackedRows(tokenize(texts, load_tokenizer("bytes")), 48, 0).batch(0, 2, stop=1)
-    loss, norm = train_step(model, torch.optim.SGD(model.parameters(), lr=100), batch, config.train, runtime)
+    rows = PackedRows(tokenize(texts, load_tokenizer("bytes")), 48, 0)  # one row an epoch, so two epochs a step
+    optimizer = torch.optim.SGD(model.parameters(), lr=100)
+    loss, norm = train_step(model, optimizer, read_parts(rows, 0, runtime), rows.count_targets(0, 2), runtime)
     torch.testing.assert_close((loss, norm), (want, gradient.norm()))
     moved = before - torch.nn.utils.parameters_to_vector(model.parameters())
     torch.testing.assert_close(moved, gradient / gradient.norm())  # lr x clip_grad is 1
 
 
+def test_recomputing_keeps_the_run_and_its_dropout_masks(run, tmp_path):
+    dropout = ["model.attention.attention_dropout=0.2", "model.attention.output_dropout=0.2"]
+    assert run(*dropout, "output_dir=plain") == run(*dropout, "model.recompute=true") == 0
+    assert column(tmp_path / "out", "grad_norm") == column(tmp_path / "plain", "grad_norm")
+
+
+def test_the_gemma_config_is_hugging_faces_gemma_2():
+    transformers = pytest.importorskip("transformers")
+    sizes = ["num_layers=2", "ffn_hidden_size=24", "attention.hidden_size=16", "attention.num_attention_heads=2"]
+    sizes += ["attention.num_query_groups=1", "attention.kv_channels=8", "attention.softmax_scale=0.25"]
+    sizes += ["layer_pattern.0.window_size=[4,0]", "init_std=1", "scan_layers=false", "vocab_size=50"]
+    config = load_config("gemma2_9b", [f"model.{size}" for size in sizes])
+    ours = Runtime(torch.device("cpu"), config).build_model(50)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 50, "head_dim": 8}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "query_pre_attn_scalar": 16, "sliding_window": 5}
+    theirs = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**sizes, attn_implementation="eager"))
+    theirs.model.embed_tokens.weight.data.copy_(ours.embedding.weight)
+    for block, layer in zip(ours.blocks, theirs.model.layers, strict=True):
+        weights = [*block.attention.linear_qkv.weight.split([16, 8, 8]), block.attention.linear_proj.weight]
+        weights += [block.gate.weight, block.up.weight, block.down.weight]
+        for target, weight in zip([*layer.self_attn.parameters(), *layer.mlp.parameters()], weights, strict=True):
+            target.data.copy_(weight)
+    tokens, positions = torch.randint(50, (1, 20), generator=torch.Generator().manual_seed(0)), torch.arange(20)[None]
+    torch.testing.assert_close(ours(tokens, positions * 0, positions), theirs(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_only_matrices_decay():
     config = load_config("tiny", [*SMALL, "train.lr=0.5", "train.weight_decay=0.2"])
-    model = GPT(config.model, 257)
+    runtime = Runtime(torch.device("cpu"), config)
+    model = runtime.build_model(257)
     before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    make_optimizer(model, config.train, Runtime(torch.device("cpu"), config)).step()
+    optimizer = make_optimizer(model, runtime)
+    set_steps_done(optimizer, 0, runtime)
+    optimizer.step()
     for name, parameter in model.named_parameters():
         torch.testing.assert_close(parameter, before[name] * (1 if "norm" in name else 0.9))
 
@@ -122,5 +138,8 @@ def test_a_bad_run_gives_one_message_and_leaves_earlier_output_alone(run, tmp_pa
     check_refusal("device=cuda", "no such device")
     check_refusal("output_dir=out/loss.png/x", "no writable folder")
     check_refusal("model.init_std=1e38", "is nan at step 1")
+    check_refusal("model.scan_layers=true", "needs device xla")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    check_refusal("seed=0", "torchrun is not supported")
+    check_refusal("mesh.fsdp=4", "is 4, but must equal the 2 ranks")
+    check_refusal("mesh.context_strategy=ring", "ring needs device=xla")
+    check_refusal("device=xla", "torchrun trains on device cpu or cuda")

@@ -15,7 +15,7 @@ from megattn.training.textfile import read_lines, read_text
 
 _JSONL = (".jsonl", ".ndjson")
 _IN_FOLDERS = (".txt", ".md", *_JSONL)
-_UNREAD = (".bin", ".idx", ".npy", ".parquet", ".arrow", ".gz", ".zst", ".zip", ".pdf")
+_UNREAD = (".npy", ".parquet", ".arrow", ".gz", ".zst", ".zip", ".pdf")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -32,7 +32,7 @@ def documents(config: DataConfig, output_dir: Path) -> Iterator[str]:
 def _files(path: Path, output_dir: Path) -> list[Path]:
     if path.is_file():
         if path.suffix.lower() in _UNREAD:
-            raise InputError(f"data.path {path}: {path.suffix} files are not supported; give plain text or JSONL")
+            raise InputError(f"data.path {path}: {path.suffix} files are not supported; give text, JSONL or .bin")
         return [path]
     if not path.is_dir():
         raise InputError(f"data.path {path} is no file or folder (relative paths start at {Path.cwd()})")

@@ -1,0 +1,15 @@
+# Llama 3 8B on rows of 131,072 tokens, for 64 v6e chips: megattn check llama3_8b_128k --topology v6e:8x8
+version: 1
+extends: llama3_8b
+output_dir: runs/llama3_8b_128k
+
+data:
+  seq_length: 131072
+
+mesh:
+  fsdp: 4
+  context: 16                 # 8,192 tokens a chip
+  context_strategy: ring
+
+train:
+  batch_size: 16

@@ -1,0 +1,28 @@
+"""Where a layer's weights and activations lie on a mesh: Megatron's column and row parallelism."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from megattn._layout.base import Layout, Spec
+
+if TYPE_CHECKING:
+    from megattn.parallel import Sharding
+
+__all__ = ["Layout", "Spec", "is_xla", "layout_for"]
+
+
+def is_xla(sharding: Sharding) -> bool:
+    return hasattr(sharding.mesh, "device_ids")
+
+
+def layout_for(sharding: Sharding | None, fsdp: tuple[str, ...] = (), sequence_parallel: bool = False) -> Layout:
+    if sharding is None:
+        return Layout()
+    if is_xla(sharding):
+        from megattn._layout.xla import XlaLayout
+
+        return XlaLayout(sharding, fsdp, sequence_parallel)
+    from megattn._layout.dtensor import DTensorLayout
+
+    return DTensorLayout(sharding, sequence_parallel)

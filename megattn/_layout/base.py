@@ -1,0 +1,78 @@
+"""The steps of a layer that depend on the mesh, in their form for one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Spec = tuple[tuple[str, ...], ...]  # for each dimension, the mesh axes that split it
+Kind = Literal["column", "row"]  # whether the tensor axes split a projection's outputs or its inputs
+Rotation = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Layout:
+    """Activations are [B, S, features], and weights [out, in]."""
+
+    heads: tuple[str, ...] = ()
+    fsdp: tuple[str, ...] = ()
+
+    def projection(self, kind: Kind, inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+        return nn.Linear(inputs, outputs, bias)
+
+    def specs(self, **kinds: Kind) -> dict[str, Spec]:
+        """How the parameters of the submodules with these names are split."""
+        specs: dict[str, Spec] = {}
+        for name, kind in kinds.items():
+            if kind == "column":
+                specs |= {f"{name}.weight": (self.heads, self.fsdp), f"{name}.bias": (self.heads,)}
+            else:
+                specs[f"{name}.weight"] = (self.fsdp, self.heads)
+        return specs
+
+    def shard(self, module: nn.Module, specs: Mapping[str, Spec]) -> None:
+        """Splits the module's parameters in place. Those with no spec are replicated."""
+
+    def linear(self, kind: Kind, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
+        return F.embedding(tokens, table)
+
+    def stream(self, hidden: Tensor) -> Tensor:
+        """Lays out the residual stream: by rows and tokens, and whole along its features."""
+        return hidden
+
+    def whole_groups(self, qkv: Tensor, groups: int) -> Tensor:
+        """Makes sure that no shard of the features cuts one of `groups` equal parts."""
+        return qkv
+
+    def rotate(self, rotation: Rotation, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return rotation(q, k, positions)
+
+    def dropout(self, hidden: Tensor, rate: float) -> Tensor:
+        return F.dropout(hidden, rate)
+
+    def whole(self, x: Tensor) -> Tensor:
+        """An ordinary tensor that holds all of x."""
+        return x
+
+    def like(self, given: Tensor, result: Tensor) -> Tensor:
+        """The result as the kind of tensor that the caller gave."""
+        return result
+
+
+class ParallelLinear(nn.Linear):
+    def __init__(self, layout: Layout, kind: Kind, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.layout, self.kind = layout, kind
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.layout.linear(self.kind, input, self.weight, self.bias)
+
+
+class MeshLayout(Layout):
+    def projection(self, kind: Kind, inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+        return ParallelLinear(self, kind, inputs, outputs, bias)

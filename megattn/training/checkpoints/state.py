@@ -1,0 +1,59 @@
+"""What a checkpoint holds."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megattn.training.data import Data
+from megattn.training.schema import RunConfig
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_FREE = {"backend", "tiling", "recompute", "scan_layers"}  # these change how a step is computed, and not its result
+
+
+class Progress(NamedTuple):
+    """With the seed, these fix every later row and every later random number."""
+
+    step: int = 0  # steps done
+    rows: int = 0  # rows read
+
+
+def tensors_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """The live tensors, so that loading into them restores the run."""
+    tensors: dict[str, Tensor] = {}
+    for name, parameter in model.named_parameters():
+        tensors[f"model.{name}"] = parameter
+        tensors |= {f"optimizer.{name}.{moment}": optimizer.state[parameter][moment] for moment in MOMENTS}
+    return tensors
+
+
+def identity_of(config: RunConfig, data: Data) -> dict[str, Any]:
+    """The settings that a resumed run must share with the saved one, as JSON reads them back."""
+    model = {name: value for name, value in dataclasses.asdict(config.model).items() if name != "layer_pattern"}
+    model["vocab_size"] = data.vocab_size
+    identity = {"seed": config.seed, **dict(_leaves(model, "model"))}
+    for number, layer in enumerate(config.model.pattern()):
+        identity |= _leaves(dataclasses.asdict(layer), f"model.layer_pattern.{number}")
+    store = data.rows.store
+    identity |= {
+        "the length of model.layer_pattern": len(config.model.pattern()),
+        "data.seq_length": config.data.seq_length,
+        "data.validation_fraction": config.data.validation_fraction,
+        "data.separator": store.separator,
+        "data.path": f"{store.size} tokens in documents of checksum {zlib.crc32(store.lengths.astype('<i8').data):08x}",
+    }
+    return dict(json.loads(json.dumps(identity)))
+
+
+def _leaves(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if name not in _FREE:
+            key = f"{prefix}.{name}"
+            yield from _leaves(value, key) if isinstance(value, dict) else [(key, value)]

@@ -1,0 +1,191 @@
+"""The stored form of one checkpoint, as a storage layer of torch.distributed.checkpoint.
+
+torch's own layer pickles its index, and unpickling runs code. Here each process writes raw little-endian tensors into
+one file, and the index is JSON. The index is written last: a folder without one is an unfinished save.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+import torch
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from torch import Tensor
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from megattn._errors import InputError
+
+FORMAT_VERSION = 1
+INDEX = "index.json"
+
+
+class Damaged(Exception):
+    """The stored bytes are not those that were written. A failure to reach them is an OSError instead."""
+
+
+class Chunk(NamedTuple):
+    """A box of one float32 tensor, and where its bytes lie."""
+
+    offsets: list[int]
+    sizes: list[int]
+    file: str
+    start: int
+    crc32: int
+
+
+class Folder(NamedTuple):
+    fs: AbstractFileSystem
+    path: str
+
+    def file(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[IO[bytes]]:
+        """A file that is on the disk, and not only in its cache, once the block ends."""
+        with self.fs.open(self.file(name), "wb") as file:
+            yield file
+            if isinstance(self.fs, LocalFileSystem):
+                file.flush()
+                os.fsync(file.fileno())
+
+    def commit(self, content: bytes) -> None:
+        """Makes the index appear whole or not at all."""
+        with self.create(f"{INDEX}.partial") as file:
+            file.write(content)
+        self.fs.mv(self.file(f"{INDEX}.partial"), self.file(INDEX))
+        if isinstance(self.fs, LocalFileSystem) and os.name == "posix":
+            for path in (self.path, os.path.dirname(self.path)):
+                descriptor = os.open(path, os.O_RDONLY)
+                os.fsync(descriptor)
+                os.close(descriptor)
+
+
+def read_index(folder: Folder) -> dict[str, Any]:
+    try:
+        index = json.loads(folder.fs.cat_file(folder.file(INDEX)))
+        version, checksum = int(index["version"]), index.pop("crc32", None)
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
+        raise Damaged(f"{INDEX} is not readable as an index") from None
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder.path} has format version {version}, but this megattn reads up to {FORMAT_VERSION}: upgrade it"
+        )
+    if checksum != _checksum(index):
+        raise Damaged(f"{INDEX} fails its checksum")
+    return dict(index)
+
+
+class _Storage:
+    """What the two interfaces ask for beyond reading and writing."""
+
+    def reset(self, checkpoint_id: str | os.PathLike | None = None) -> None:
+        pass
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike) -> bool:
+        return False  # never chosen from a path
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        return plans
+
+
+class Writer(_Storage, dcp.StorageWriter):
+    def __init__(self, folder: Folder, process: int, facts: dict[str, Any]) -> None:
+        self._folder, self._file, self._facts = folder, f"shard-{process:05}.bin", facts
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if is_coordinator and self._folder.fs.exists(self._folder.path):
+            self._folder.fs.rm(self._folder.path, recursive=True)  # unfinished or damaged; no process writes yet
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        results, start = [], 0
+        self._folder.fs.makedirs(self._folder.path, exist_ok=True)
+        with self._folder.create(self._file) as file:
+            for item in plan.items:
+                tensor = planner.resolve_data(item)
+                assert isinstance(tensor, Tensor) and tensor.dtype == torch.float32 and item.tensor_data
+                tensor, box = tensor.detach().cpu(), item.tensor_data.chunk
+                if not tensor.isfinite().all():
+                    raise InputError(f"{item.index.fqn} is not finite: lower train.lr, or warm up for longer")
+                content = tensor.numpy().tobytes()
+                file.write(content)
+                chunk = Chunk(list(box.offsets), list(box.sizes), self._file, start, zlib.crc32(content))
+                results.append(WriteResult(item.index, len(content), chunk))
+                start += len(content)
+        return _done(results)
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        entries: dict[str, Any] = metadata.state_dict_metadata
+        tensors: dict[str, Any] = {name: {"shape": list(entry.size), "chunks": []} for name, entry in entries.items()}
+        for result in (result for process in results for result in process if result.size_in_bytes):
+            tensors[result.index.fqn]["chunks"].append(result.storage_data._asdict())
+        for name, tensor in tensors.items():
+            if sum(math.prod(chunk["sizes"]) for chunk in tensor["chunks"]) != math.prod(tensor["shape"]):
+                raise RuntimeError(f"the shards that were written do not add up to {name}")
+        index = {"version": FORMAT_VERSION, **self._facts, "tensors": tensors}
+        self._folder.commit(json.dumps(index | {"crc32": _checksum(index)}).encode())
+
+
+class Reader(_Storage, dcp.StorageReader):
+    def __init__(self, folder: Folder, index: dict[str, Any]) -> None:
+        self._folder = folder
+        self._shapes = {name: torch.Size(tensor["shape"]) for name, tensor in index["tensors"].items()}
+        self._chunks = {
+            name: {torch.Size(chunk["offsets"]): Chunk(**chunk) for chunk in tensor["chunks"]}
+            for name, tensor in index["tensors"].items()
+        }
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        def describe(name: str) -> dcp.TensorStorageMetadata:
+            boxes = [dcp.ChunkStorageMetadata(at, torch.Size(chunk.sizes)) for at, chunk in self._chunks[name].items()]
+            return dcp.TensorStorageMetadata(TensorProperties(torch.float32), self._shapes[name], boxes)
+
+        return dcp.Metadata({name: describe(name) for name in self._shapes})
+
+    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        read = functools.lru_cache(maxsize=1)(self._read)  # a chunk may serve several of this process's shards
+        for item in sorted(plan.items, key=lambda item: (item.storage_index.fqn, item.storage_index.offset)):
+            box = tuple(slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths, strict=True))
+            target = planner.resolve_tensor(item).detach()
+            target.copy_(read(item.storage_index.fqn, item.storage_index.offset)[box])
+            planner.commit_tensor(item, target)
+        return _done(None)
+
+    def _read(self, name: str, offsets: torch.Size) -> Tensor:
+        chunk = self._chunks[name][offsets]
+        size = 4 * math.prod(chunk.sizes)
+        try:
+            content = self._folder.fs.cat_file(self._folder.file(chunk.file), chunk.start, chunk.start + size)
+        except FileNotFoundError:
+            raise Damaged(f"{chunk.file} is missing") from None
+        if len(content) != size or zlib.crc32(content) != chunk.crc32:
+            raise Damaged(f"{chunk.file} {'fails its checksum' if len(content) == size else 'is cut short'} at {name}")
+        return torch.frombuffer(bytearray(content), dtype=torch.float32).view(chunk.sizes)
+
+
+def _checksum(index: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(index, sort_keys=True).encode())
+
+
+def _done(value: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future

@@ -1,0 +1,110 @@
+"""Reads Megatron's indexed datasets: tokens in PREFIX.bin, which is memory-mapped, and their spans in PREFIX.idx."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from megattn._errors import InputError
+from megattn.training.data.store import TokenStore
+
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_SUFFIXES = (".bin", ".idx")
+
+
+class _File(NamedTuple):
+    path: Path
+    tokens: np.ndarray
+    bounds: np.ndarray  # document i is tokens[bounds[i]:bounds[i + 1]]
+
+
+def find_prefixes(names: Sequence[str]) -> list[Path]:
+    """The datasets that `data.path` names by prefix, by either file or by folder. Empty if it names only text."""
+    found = {name: _prefixes(Path(name).expanduser()) for name in names}
+    prefixes = list(dict.fromkeys(itertools.chain(*found.values())))
+    if prefixes and (others := [name for name, part in found.items() if not part]):
+        raise InputError(f"data.path names Megatron data, but {others[0]} is none: give .bin and .idx, or text, alone")
+    return prefixes
+
+
+def open_store(prefixes: Sequence[Path], separator: int, vocab_size: int) -> TokenStore:
+    tokens = _Tokens([_open(prefix) for prefix in prefixes], vocab_size)
+    starts = np.concatenate([file.bounds[:-1] + first for file, first in zip(tokens.files, tokens.firsts, strict=True)])
+    lengths = np.concatenate([np.diff(file.bounds) for file in tokens.files])
+    return TokenStore(tokens, starts[lengths > 0], lengths[lengths > 0], separator)
+
+
+class _Tokens:
+    """The files laid end to end. Tokens are checked as they are read, since no host reads them all."""
+
+    def __init__(self, files: list[_File], vocab_size: int) -> None:
+        self.files, self._vocab_size = files, vocab_size
+        self.firsts = [0, *itertools.accumulate(len(file.tokens) for file in files[:-1])]
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        number = bisect.bisect_right(self.firsts, span.start) - 1
+        file, start = self.files[number], span.start - self.firsts[number]
+        tokens = file.tokens[start : start + span.stop - span.start].astype(np.int64)
+        if len(bad := np.flatnonzero((tokens < 0) | (tokens >= self._vocab_size))):
+            raise InputError(
+                f"{file.path}: token {start + bad[0]} is {tokens[bad[0]]}, outside the vocabulary of "
+                f"{self._vocab_size}: set data.tokenizer or model.vocab_size to what the file was made with"
+            )
+        return tokens
+
+
+def _prefixes(path: Path) -> list[Path]:
+    if path.is_dir():
+        files = (file for file in sorted(path.rglob("*")) if file.suffix.lower() == ".idx")
+        return [file.with_suffix("") for file in files if not _hidden(file.relative_to(path))]
+    if path.suffix.lower() in _SUFFIXES and path.is_file():
+        return [path.with_suffix("")]
+    return [path] if not path.exists() and any(_with(path, suffix) for suffix in _SUFFIXES) else []
+
+
+def _hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
+
+
+def _with(prefix: Path, suffix: str) -> Path | None:
+    return next(filter(Path.is_file, (Path(f"{prefix}{suffix}"), Path(f"{prefix}{suffix.upper()}"))), None)
+
+
+def _open(prefix: Path) -> _File:
+    data, index = (_with(prefix, suffix) for suffix in _SUFFIXES)
+    if data is None or index is None:
+        raise InputError(f"{prefix}{'.idx' if data else '.bin'} is missing: Megatron data needs a .bin and its .idx")
+    dtype, bounds = _read_index(index)
+    if not bounds[-1]:
+        raise InputError(f"{index} lists no tokens: remove it from data.path")
+    if (size := data.stat().st_size) != (wanted := int(bounds[-1]) * dtype.itemsize):
+        raise InputError(f"{data} has {size} bytes, but {index.name} describes {wanted}: copy both files again")
+    return _File(data, np.memmap(data, dtype, "r"), bounds)
+
+
+def _read_index(path: Path) -> tuple[np.dtype, np.ndarray]:
+    with path.open("rb") as file:
+        header = file.read(_HEADER.size)
+    if not _MAGIC.startswith(header[: len(_MAGIC)]):
+        raise InputError(f"{path} is no Megatron index, which starts with MMIDIDX: make it with preprocess_data.py")
+    _, version, code, sequences, edges = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+    if (size := path.stat().st_size) < (wanted := _HEADER.size + 12 * sequences + 8 * edges):
+        raise InputError(f"{path} is truncated, with {size} of {wanted} bytes: copy it again")
+    if version != 1 or code not in _DTYPES:
+        raise InputError(f"{path} has version {version} and dtype code {code}; only version 1 with integers is read")
+
+    dtype, body = np.dtype(_DTYPES[code]), np.memmap(path, np.uint8, "r")[_HEADER.size : wanted]
+    lengths, offsets = body[: 4 * sequences].view("<i4"), body[4 * sequences : 12 * sequences].view("<i8")
+    documents, starts = body[12 * sequences :].view("<i8"), np.r_[0, lengths.cumsum(dtype=np.int64)]
+    in_order = edges and documents[0] == 0 and documents[-1] == sequences and (np.diff(documents) >= 0).all()
+    if not in_order or (lengths < 0).any() or (offsets != starts[:-1] * dtype.itemsize).any():
+        raise InputError(f"{path} is damaged, since its lengths, offsets and documents disagree: copy it again")
+    return dtype, starts[documents]

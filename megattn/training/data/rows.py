@@ -1,0 +1,78 @@
+"""Documents packed into rows. Any row is a pure function of the seed and its index, and reads only its own tokens."""
+
+from __future__ import annotations
+
+import functools
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from megattn.training.data.store import TokenStore
+
+NO_TARGET = -100
+Array = TypeVar("Array")
+
+
+class Batch(NamedTuple, Generic[Array]):
+    """int32 arrays [rows, length]. Padding has segment id -1 and the target NO_TARGET."""
+
+    inputs: Array
+    targets: Array
+    segment_ids: Array
+    position_ids: Array
+
+
+class _Epoch(NamedTuple):
+    documents: np.ndarray  # in the order in which they are laid end to end
+    ends: np.ndarray  # of each, along that stream
+    rows: np.ndarray  # the order in which the stream's rows are served
+
+
+class PackedRows:
+    """An endless sequence of rows. Each epoch shuffles anew, and holds every token as a target exactly once."""
+
+    def __init__(self, store: TokenStore, length: int, seed: int) -> None:
+        self.store, self.length, self.seed = store, length, seed
+        self.per_epoch = -(-store.size // length)
+        self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
+
+    def batch(self, first: int, count: int, *, held: np.ndarray | None = None) -> Batch[np.ndarray]:
+        """Rows `first` to `first + count`. Where `held` is false a row is not read, and is padding."""
+        fills = (self.store.separator, NO_TARGET, -1, 0)
+        batch = Batch(*(np.full((count, self.length), fill, np.int32) for fill in fills))
+        for row in range(count) if held is None else np.flatnonzero(held).tolist():
+            self._fill(Batch(*(field[row] for field in batch)), first + row)
+        return batch
+
+    def count_targets(self, first: int, count: int) -> int:
+        """Those of `batch(first, count)`, without reading it."""
+        starts = (self._start(index) for index in range(first, first + count))
+        return sum(min(self.length, self.store.size - start) for start in starts)
+
+    def _start(self, index: int) -> int:
+        """Where the row starts along its epoch's stream of documents."""
+        return int(self._epoch(index // self.per_epoch).rows[index % self.per_epoch]) * self.length
+
+    def _shuffle(self, number: int) -> _Epoch:
+        random = np.random.default_rng([self.seed, number])
+        documents = random.permutation(len(self.store.starts))
+        return _Epoch(documents, self.store.lengths[documents].cumsum(), random.permutation(self.per_epoch))
+
+    def _fill(self, row: Batch[np.ndarray], index: int) -> None:
+        """Each target's input is the token before it in its own document, so no loss crosses a boundary."""
+        store, epoch = self.store, self._epoch(index // self.per_epoch)
+        row_start = self._start(index)
+        first = int(np.searchsorted(epoch.ends, row_start, side="right"))
+        column = 0
+        for segment, (document, end) in enumerate(zip(epoch.documents[first:], epoch.ends[first:], strict=True)):
+            left = int(end) - row_start - column
+            skipped, count = int(store.lengths[document]) - left, min(left, self.length - column)
+            source, piece = int(store.starts[document]) + skipped, slice(column, column + count)
+            row.targets[piece] = store.tokens[source : source + count]
+            row.inputs[column] = store.tokens[source - 1 : source][0] if skipped else store.separator
+            row.inputs[piece][1:] = row.targets[piece][:-1]
+            row.segment_ids[piece] = segment
+            row.position_ids[piece] = np.arange(count)
+            column += count
+            if column == self.length:
+                break

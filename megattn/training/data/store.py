@@ -1,0 +1,64 @@
+"""A corpus as tokens on disk, and the spans of its documents."""
+
+from __future__ import annotations
+
+import array
+import functools
+import itertools
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from megattn._errors import InputError
+from megattn.training.data.tokenizer import Tokenizer
+
+_DOCUMENTS_AT_ONCE = 256
+
+
+class Tokens(Protocol):
+    def __getitem__(self, span: slice, /) -> np.ndarray:
+        """A span within one document."""
+
+
+@dataclass(frozen=True)
+class TokenStore:
+    """Documents as spans of one flat array, which may be memory-mapped."""
+
+    tokens: Tokens
+    starts: np.ndarray
+    lengths: np.ndarray
+    separator: int
+
+    @functools.cached_property
+    def size(self) -> int:
+        return int(self.lengths.sum())
+
+    def split(self, fraction: float) -> tuple[TokenStore, TokenStore]:
+        """The rest, and `fraction` of the tokens. At most one document is cut, and no seed changes the choice."""
+        order = np.random.default_rng(0).permutation(len(self.starts))
+        starts, lengths = self.starts[order], self.lengths[order]
+        wanted = max(int(self.size * fraction), 1) if fraction else 0
+        kept = (self.size - wanted - (lengths.cumsum() - lengths)).clip(0, lengths)
+        return self._spans(starts, kept), self._spans(starts + kept, lengths - kept)
+
+    def _spans(self, starts: np.ndarray, lengths: np.ndarray) -> TokenStore:
+        return TokenStore(self.tokens, starts[lengths > 0], lengths[lengths > 0], self.separator)
+
+
+def tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> TokenStore:
+    """Streams the tokens into a temporary file, and maps it."""
+    dtype = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.int32
+    documents, sizes = iter(documents), array.array("q")
+    with tempfile.TemporaryFile() as file:
+        while texts := list(itertools.islice(documents, _DOCUMENTS_AT_ONCE)):
+            for tokens in tokenizer.encode(texts):
+                file.write(np.concatenate([tokens.astype(dtype), np.array([tokenizer.separator], dtype)]).data)
+                sizes.append(len(tokens) + 1)
+        if not sizes:
+            raise InputError("the corpus is empty: set data.path to files that hold some text")
+        file.flush()
+        lengths = np.array(sizes)
+        return TokenStore(np.memmap(file, dtype, "r"), lengths.cumsum() - lengths, lengths, tokenizer.separator)

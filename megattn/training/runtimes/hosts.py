@@ -1,0 +1,44 @@
+"""The processes of a run, and the few things that they must agree on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+Value = TypeVar("Value")
+
+
+class Hosts:
+    """Those of torch.distributed's default group, or this one alone. Nothing here waits for an accelerator."""
+
+    def __init__(self) -> None:
+        self.index, self.count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.is_first = self.index == 0  # the one that logs
+        self._group = dist.new_group(backend="gloo") if self.count > 1 else None
+
+    def any(self, flag: bool) -> bool:
+        votes = torch.tensor(int(flag))
+        if self.count > 1:
+            dist.all_reduce(votes, group=self._group)
+        return bool(votes)
+
+    def from_first(self, compute: Callable[[], Value]) -> Value:
+        """Runs `compute` on the first process. All return its result, or raise its error."""
+        outcome: list[Any] = [None, None]
+        if self.is_first:
+            try:
+                outcome[0] = compute()
+            except Exception as error:
+                outcome[1] = error
+        if self.count > 1:
+            dist.broadcast_object_list(outcome, src=0, group=self._group)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def leave(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()

@@ -1,0 +1,121 @@
+"""The ranks that `torchrun` starts, on CPUs or GPUs: FSDP2 over data x fsdp, and DTensors over context x tensor."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from megattn._errors import InputError
+from megattn._layout.dtensor import DTensorLayout
+from megattn.parallel import Sharding
+from megattn.training.model import GPT
+from megattn.training.runtimes.base import Runtime
+from megattn.training.schema import RunConfig
+
+
+class RanksRuntime(Runtime):
+    """Each data rank passes its own rows through the model, whose mesh holds only the context and tensor axes."""
+
+    def __init__(self, kind: str, config: RunConfig) -> None:
+        config = config.on_devices(int(os.environ["WORLD_SIZE"]), "ranks")
+        _check_supported(kind, config)
+        device = torch.device(kind, int(os.environ["LOCAL_RANK"]) if kind == "cuda" else None)
+        if kind == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo")
+        super().__init__(device, config)
+
+        axes = {axis: size for axis, size in config.mesh.shape.items() if size > 1 or axis == "fsdp"}
+        mesh = init_device_mesh(kind, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        self._row_mesh = mesh[tuple(axis for axis in axes if axis in ("data", "fsdp"))]
+        self.row_shards = self._row_mesh.size()
+        self._row_shard = self.hosts.index // (self.hosts.count // self.row_shards)
+        if inner := tuple(axis for axis in axes if axis in ("context", "tensor")):
+            heads, sequence = (axis if axis in inner else None for axis in ("tensor", "context"))
+            self.sharding = Sharding(mesh[inner], heads=heads, sequence=sequence, balanced=sequence is not None)
+
+    def __str__(self) -> str:
+        return f"{self.device.type} ({self.hosts.count} ranks, {self.config.mesh})"
+
+    def place_weights(self, model: GPT) -> None:
+        model.layout.shard(model, model.weight_specs())
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=self._row_mesh, shard_placement_fn=_unsplit_dimension)
+        model.to_empty(device=self.device)
+        for name, values in model.initial_weights(self.config.seed):
+            weight = model.get_parameter(name).detach()
+            assert isinstance(weight, DTensor)
+            weight.copy_(distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None))
+
+    def held_rows(self, count: int) -> np.ndarray:
+        return np.arange(count) // (count // self.row_shards) == self._row_shard
+
+    def place_rows(self, rows: np.ndarray) -> Tensor:
+        return super().place_rows(rows[self.held_rows(len(rows))])
+
+    def seed_step(self, step: int, stream: int = 0) -> int:
+        return super().seed_step(step, self._row_shard)
+
+    def summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self.sharding is not None:
+            layout, tokens = DTensorLayout(self.sharding, False), ((), self.sharding.sequence)
+            logits, targets = layout.local(logits, tokens), layout.local(targets, tokens)
+        return super().summed_loss(logits, targets)
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * self.row_shards).backward()  # FSDP averages the gradients, and the parts must be summed
+
+    def total(self, part: Tensor) -> Tensor:
+        return _sum_over_ranks(part / self.config.mesh.tensor)  # each tensor rank has the same part
+
+    def norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        return _sum_over_ranks(torch.stack([_squares_per_copy(gradient) for gradient in gradients]).sum()).sqrt()
+
+
+def _sum_over_ranks(x: Tensor) -> Tensor:
+    dist.all_reduce(x)
+    return x
+
+
+def _squares_per_copy(x: Tensor) -> Tensor:
+    assert isinstance(x, DTensor)
+    copies = math.prod(
+        n for n, placement in zip(x.device_mesh.shape, x.placements, strict=True) if not placement.is_shard()
+    )
+    return x.to_local().square().sum() / copies
+
+
+def _unsplit_dimension(weight: nn.Parameter) -> Shard:
+    """FSDP takes the dimension that the tensor axis leaves: two splits of one dimension would have to be even."""
+    return Shard(1 if isinstance(weight, DTensor) and weight.dim() == 2 and Shard(0) in weight.placements else 0)
+
+
+def _check_supported(kind: str, config: RunConfig) -> None:
+    mesh = config.mesh
+    if kind == "cuda" and int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
+        raise InputError(
+            f"torchrun started more ranks than the {torch.cuda.device_count()} GPUs: lower --nproc-per-node"
+        )
+    if mesh.context_strategy != "all_gather":
+        raise InputError(
+            f"mesh.context_strategy {mesh.context_strategy} needs device=xla: with torchrun use all_gather"
+        )
+    if mesh.slices > 1:
+        raise InputError(f"mesh.slices {mesh.slices} counts TPU slices: with torchrun set it to 1")
+    if mesh.tensor > 1:
+        sizes = {"model.attention.hidden_size": (config.model.hidden_size, mesh.fsdp)}
+        for layer in config.model.pattern():
+            shards = mesh.tensor * (mesh.fsdp if layer.add_qkv_bias or layer.add_bias_linear else 1)
+            sizes[f"linear_qkv's width with {layer.num_attention_heads} heads"] = (layer.qkv_size, shards)
+        for name, (size, shards) in sizes.items():
+            if size % shards:
+                raise InputError(f"{name}, {size}, must be a multiple of {shards} with torchrun on the mesh {mesh}")
