@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from megattn import masks
+from megattn import _transformers_hook, masks
 
 if TYPE_CHECKING:
     from megattn.config import AttentionConfig
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from megattn.module import SparseSelfAttention
     from megattn.parallel import Sharding
     from megattn.schedule import cache_clear, cache_info
+    from megattn.swap import swap_attention
     from megattn.tiling import Tiles, Tiling
 
 __version__ = "0.1.0"
@@ -31,6 +32,7 @@ __all__ = [
     "cache_clear",
     "cache_info",
     "masks",
+    "swap_attention",
 ]
 
 _HOMES = {
@@ -43,10 +45,13 @@ _HOMES = {
     "attention_with_stats": "functional",
     "cache_clear": "schedule",
     "cache_info": "schedule",
+    "swap_attention": "swap",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "swap":
+        return importlib.import_module("megattn.swap")
     if name not in _HOMES:
         raise AttributeError(f"module 'megattn' has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(f"megattn.{_HOMES[name]}"), name)
@@ -55,3 +60,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+_transformers_hook.register_when_loaded()

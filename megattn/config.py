@@ -7,7 +7,7 @@ import operator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from megattn import masks
+from megattn import _megatron_settings, masks
 from megattn._fields import Checked, Count, Positive, Rate, Rule, Share
 from megattn.backends import check_backend
 from megattn.masks._base import MAX_LENGTH
@@ -73,6 +73,17 @@ class AttentionConfig(Checked):
             )
         if self.mask is not None:
             self.mask._check(self.num_attention_heads, 0, 0)
+
+    @classmethod
+    def from_megatron(cls, settings: Any, layer_number: int | None = None, **changes: Any) -> AttentionConfig:
+        """From a Megatron TransformerConfig, or a Megatron or NeMo YAML file or block of one.
+
+        Args:
+            settings: The config object, a mapping, or a file's path.
+            layer_number: Counted from 1. Needed when only some layers have a window or RoPE.
+            **changes: Fields of this class, and `position_embedding_type`, which a TransformerConfig lacks.
+        """
+        return cls(**_megatron_settings.fields(settings, layer_number, changes))
 
     def _check_heads(self) -> None:
         if self.kv_channels is None and self.hidden_size % self.num_attention_heads:

@@ -1,0 +1,96 @@
+"""Swaps a module by giving the instance a new `forward`, which leaves its class and its parameters alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from megattn import _spec
+from megattn.masks import Mask
+from megattn.swap import _documents
+from megattn.swap._layer import layer_of
+from megattn.swap._request import Request
+
+Forward = Callable[..., Any]
+_registered: dict[type, Forward] = {}
+
+
+def register(cls: type[nn.Module], forward: Forward) -> None:
+    """Teaches `swap_attention` a class of attention module.
+
+    Args:
+        cls: The class. A subclass is covered too, unless it has a `forward` of its own.
+        forward: Replaces the module's, as `forward(module, attend, *args, **kwargs)`. `attend` is `megattn.attention`
+            with the swap's overrides and the model's segment ids filled in, and with no dropout in eval mode.
+    """
+    if not isinstance(cls, type) or not issubclass(cls, nn.Module):
+        raise TypeError(f"register takes a subclass of torch.nn.Module, got {cls!r}")
+    if not callable(forward):
+        raise TypeError(f"forward must be a function of (module, attend, ...), got {forward!r}")
+    _registered[cls] = forward
+
+
+def registered_for(module: nn.Module) -> Forward | None:
+    for cls in type(module).__mro__:
+        if cls in _registered and cls.forward is type(module).forward:  # type: ignore[attr-defined]
+            return functools.partial(with_attend, _registered[cls])
+    return None
+
+
+def with_attend(forward: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(module, functools.partial(attend, module), *args, **kwargs)
+
+
+def attend(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None = None,
+    segment_ids: Any = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    score_mod: Any = None,
+) -> Tensor:
+    _spec.check_shapes(q.shape, k.shape, v.shape)
+    ids = None if segment_ids is None else _spec.split_segment_ids(segment_ids, q.shape, k.shape)
+    request = Request(q, k, v, mask, ids, scale, softcap, sinks, dropout, score_mod, cross=q.shape[2] > k.shape[2])
+    return answer(module, request)
+
+
+def answer(module: nn.Module, request: Request) -> Tensor:
+    """Runs the request with the module's overrides and the segment ids that its model was called with."""
+    layer = layer_of(module)
+    assert layer is not None
+    if layer.segment_ids is not None:
+        if request.ids is not None or request.cross:
+            raise ValueError(
+                f"the model got segment_ids, but {type(module).__name__} attends across sequences or has documents "
+                "or padding of its own: give only one description"
+            )
+        batch, _, q_len, _ = request.q.shape
+        ids = _documents.check_ids("segment_ids", layer.segment_ids, batch, request.k.shape[2]).to(request.q.device)
+        request = replace(request, ids=(ids[:, ids.shape[1] - q_len :], ids))
+    return layer.attend(request, module.training)
+
+
+class _Swapped(functools.partial[Any]):
+    """A `forward` bound to its module, which copies and pickles along with it."""
+
+
+def check_replaceable(name: str, module: nn.Module) -> None:
+    if not isinstance(vars(module).get("forward"), _Swapped | None):
+        raise ValueError(f"another library has wrapped the forward of {name}: swap the model first, then wrap it")
+
+
+def set_forward(module: nn.Module, forward: Forward | None) -> None:
+    if forward is not None:
+        vars(module)["forward"] = _Swapped(forward, module)
+    elif isinstance(vars(module).get("forward"), _Swapped):
+        del vars(module)["forward"]

@@ -1,0 +1,72 @@
+"""Segment ids from the other ways in which models describe documents. Shapes are static throughout."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Ids = tuple[Tensor, Tensor]  # of the queries and of the keys
+
+
+def readable(x: Tensor) -> bool:
+    """Whether looking at the values cuts no graph in two."""
+    return x.device.type not in ("xla", "meta") and not torch.compiler.is_compiling()
+
+
+def check_ids(name: str, ids: object, batch: int, length: int) -> Tensor:
+    if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dtype == torch.bool:
+        raise TypeError(f"{name} must be a tensor of integers, got {getattr(ids, 'dtype', type(ids).__name__)}")
+    if ids.dim() != 2 or ids.shape[0] not in (1, batch) or ids.shape[1] != length:
+        raise ValueError(f"{name} must have shape {(batch, length)}, cached tokens included, got {tuple(ids.shape)}")
+    return ids
+
+
+def from_offsets(name: str, offsets: Tensor, length: int, lengths: Tensor | None = None) -> Tensor:
+    """[length] ids from cumulative lengths. Tokens past the last offset or their document's `lengths` are padding."""
+    if offsets.dim() != 1 or len(offsets) < 2:
+        raise ValueError(f"{name} must list 0 and then each document's end, got shape {tuple(offsets.shape)}")
+    if readable(offsets) and (offsets[0] != 0 or offsets[-1] > length or (offsets.diff() < 0).any()):
+        raise ValueError(f"{name} must rise from 0 to at most the {length} tokens, got {offsets.tolist()}")
+    starts, ends = offsets[:-1], offsets[1:] if lengths is None else offsets[:-1] + lengths
+    if readable(offsets) and (ends > offsets[1:]).any():
+        raise ValueError(f"{name} {offsets.tolist()} leaves no room for documents of {(ends - starts).tolist()} tokens")
+    index = torch.arange(length, device=offsets.device)[:, None]
+    begun, ended = ((index >= edges).sum(1, dtype=torch.int32) for edges in (starts, ends))
+    return torch.where(begun > ended, ended, -1)
+
+
+def from_positions(positions: Tensor, real: Tensor | None) -> Tensor:
+    """Starts a document where the position fails to rise. Padding, whose positions mean nothing, starts none."""
+    if real is not None:
+        positions = carry_forward(torch.where(real, positions, -1))
+    restarts = (positions[:, 1:] <= positions[:, :-1]) & (positions[:, :-1] >= 0)
+    if real is not None:
+        restarts = restarts & real[:, 1:]
+    return F.pad(restarts.to(torch.int32).cumsum(1, dtype=torch.int32), (1, 0))
+
+
+def carry_forward(x: Tensor) -> Tensor:
+    """Replaces each negative value by the last one before it that is not, in log2(S) steps."""
+    shift = 1
+    while shift < x.shape[1]:
+        x = torch.where(x >= 0, x, F.pad(x[:, :-shift], (shift, 0), value=-1))
+        shift *= 2
+    return x
+
+
+def both(first: Ids | None, second: Ids | None) -> Ids | None:
+    """Ids under which two tokens attend only if they do under both of these. `second` stays below its length."""
+    if first is None or second is None:
+        return second if first is None else first
+    span = max(ids.shape[1] for ids in second)
+    q_ids, k_ids = (torch.where(b < 0, -1, a.long() * span + b) for a, b in zip(first, second, strict=True))
+    return q_ids, k_ids
+
+
+def unless_uniform(ids: Ids | None) -> Ids | None:
+    """None in place of ids that hide nothing, since calls without ids take faster paths."""
+    if ids is None or not readable(ids[0]) or not ids[0].numel():
+        return ids
+    first = ids[0][:, :1]
+    return None if ((ids[0] == first).all() & (ids[1] == first).all() & (first >= 0).all()) else ids

@@ -1,0 +1,172 @@
+"""The function that transformers calls in place of its own attention."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.masking_utils import sdpa_mask
+from transformers.utils.output_capturing import _active_collector
+
+from megattn.swap import _dense, _documents
+from megattn.swap._hf import _ids
+from megattn.swap._hf._mask import Description, description_of
+from megattn.swap._hf._rules import Rules
+from megattn.swap._layer import Layer, layer_of
+from megattn.swap._request import Request
+
+# Models hand their keyword arguments all the way down. These say nothing about attention's result.
+_IDLE = (
+    "cache_position",
+    "deterministic",
+    "labels",
+    "logits_to_keep",
+    "max_length_k",
+    "max_length_q",
+    "num_items_in_batch",
+    "return_dict",
+    "shift_labels",
+    "token_type_ids",
+    "use_cache",
+)
+_UNCHANGED = Layer()
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    **given: Any,
+) -> tuple[Tensor, None]:
+    """As in eager attention, the mask says who sees whom. `is_causal` and `sliding_window` count when there is none."""
+    _check_keywords(module, given)
+    layer = layer_of(module) or _UNCHANGED
+    if given.get("segment_ids") is None:
+        given["segment_ids"] = layer.segment_ids
+    request = Request(
+        query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout, bias=position_bias
+    )
+    if position_bias is not None:
+        _dense.check_shape("position_bias", position_bias, request)
+
+    if (description := description_of(attention_mask)) is not None:
+        request = _described(request, module, description, given, "mask" in layer.overrides)
+    elif attention_mask is None:
+        request = _unmasked(request, module, is_causal, sliding_window, given)
+    else:
+        request = _densely_masked(request, module, attention_mask, given, layer)
+    return layer.attend(request, module.training).transpose(1, 2).contiguous(), None
+
+
+def _check_keywords(module: nn.Module, given: dict[str, Any]) -> None:
+    # Some models drop output_attentions on the way, and only this private variable shows that it was asked for.
+    if given.get("output_attentions") or "attentions" in (_active_collector.get() or ()):
+        raise ValueError(
+            "output_attentions needs the attention weights, which megattn never holds: "
+            "leave it out, or call megattn.swap.restore(model) and use eager attention"
+        )
+    for name, value in given.items():
+        if value is not None and name not in _IDLE and name not in _ids.SOURCES and not name.startswith("output_"):
+            raise ValueError(
+                f"{type(module).__name__} passed {name} to its attention, and megattn does not know what it means: "
+                "leave it out of the model's arguments if it is yours, or else leave this layer unswapped"
+            )
+
+
+def is_cross(module: nn.Module) -> bool:
+    """No one attribute says so in every family."""
+    in_decoder = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
+    return bool(getattr(module, "is_cross_attention", False) or in_decoder or "CrossAtt" in type(module).__name__)
+
+
+def frame_of(description: Description, module: nn.Module, device: torch.device) -> _ids.Frame:
+    batch, q_len, k_len = (description.arguments[name] for name in ("batch_size", "q_length", "kv_length"))
+    rules, slot, real = description.rules, description.slot, description.real
+    if isinstance(slot, Tensor):
+        slot, apart = slot.to(device), False
+    else:
+        apart = slot + q_len != k_len
+    cross = rules is not None and not rules.banded and (apart or is_cross(module))
+    real = None if real is None else real.to(device)
+    return _ids.Frame(batch, q_len, k_len, device, slot, description.dropped, real, cross)
+
+
+def _described(
+    request: Request, module: nn.Module, description: Description, given: dict[str, Any], overridden: bool
+) -> Request:
+    frame, rules = frame_of(description, module, request.q.device), description.rules or Rules()
+    if (frame.q_len, frame.k_len) != (request.q.shape[2], request.k.shape[2]):
+        if rules.banded or frame.real is not None or description.rules is None:
+            raise ValueError(
+                f"{type(module).__name__} has {request.q.shape[2]} queries and {request.k.shape[2]} keys, but its "
+                f"mask is for {frame.q_len} and {frame.k_len}: attention_mask must cover cached and new tokens"
+            )
+        return _unmasked(request, module, False, None, given)
+
+    def find_ids() -> _documents.Ids | None:
+        ids = _ids.documents(frame, rules, given)
+        return _documents.both(_ids.with_padding(frame, ids), None if overridden else _ids.chunks(frame, rules, ids))
+
+    ids = remembered(description, f"ids {frame.device} {frame.cross} {overridden}", given, find_ids)
+    request = replace(request, mask=rules.mask(), ids=ids, slot=frame.slot, dropped=frame.dropped, cross=frame.cross)
+    if description.rules is not None:
+        return request
+    arguments = description.arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    dense = remembered(description, "dense", {}, lambda: sdpa_mask(**arguments))
+    return _dense.with_dense_mask(request, dense.to(frame.device))
+
+
+def remembered(description: Description, name: str, given: dict[str, Any], work_out: Any) -> Any:
+    """Works it out for the first layer, and again only for one that got other tensors."""
+    if torch.compiler.is_compiling():
+        return work_out()
+    sources, known = [given.get(source) for source in _ids.SOURCES], description.memo.get(name)
+    if known is None or any(old is not new for old, new in zip(known[0], sources, strict=True)):
+        known = description.memo[name] = sources, work_out()
+    return known[1]
+
+
+def _bare_frame(request: Request, cross: bool) -> _ids.Frame:
+    (batch, _, q_len, _), k_len = request.q.shape, request.k.shape[2]
+    return _ids.Frame(batch, q_len, k_len, request.q.device, k_len - q_len, 0, None, cross)
+
+
+def _unmasked(
+    request: Request, module: nn.Module, is_causal: bool | None, window: int | None, given: dict[str, Any]
+) -> Request:
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    q_len, k_len = request.q.shape[2], request.k.shape[2]
+    if causal and q_len not in (1, k_len):
+        raise ValueError(
+            f"{type(module).__name__} has {q_len} queries, {k_len} keys and no mask that says where the queries sit: "
+            "swap the whole model, not a part of it"
+        )
+    side = window - 1 if window else None
+    rules = Rules(side, 0 if causal else side)
+    frame = _bare_frame(request, not rules.banded and (q_len != k_len or is_cross(module)))
+    return replace(request, mask=rules.mask(), ids=_ids.documents(frame, rules, given), cross=frame.cross)
+
+
+def _densely_masked(request: Request, module: nn.Module, dense: Any, given: dict[str, Any], layer: Layer) -> Request:
+    """The caller's own 4-D mask. Positions may repeat under it, as in a tree of drafts, so they start no documents."""
+    if request.q.shape[2] != request.k.shape[2]:
+        for name in ("mask", "score_mod"):
+            if name in layer.overrides:
+                raise ValueError(
+                    f"a 4-D attention_mask does not say where the queries sit in the cache, which the {name} override "
+                    "must know: pass a [batch, length] mask, and swap the whole model"
+                )
+    frame = _bare_frame(request, is_cross(module))
+    ids = _ids.documents(frame, Rules(), {name: given.get(name) for name in _ids.EXPLICIT})
+    return _dense.with_dense_mask(replace(request, ids=ids, cross=frame.cross), dense)

@@ -1,0 +1,146 @@
+"""Segment ids for one call, from its padding, its cache, and whatever describes its documents."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megattn.swap import _documents
+from megattn.swap._documents import Ids
+from megattn.swap._hf._rules import Rules
+
+EXPLICIT = ("segment_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
+SOURCES = (*EXPLICIT, "position_ids")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Where a call's queries lie among its keys."""
+
+    batch: int
+    q_len: int
+    k_len: int
+    device: torch.device
+    slot: int | Tensor
+    dropped: int
+    real: Tensor | None
+    cross: bool
+
+    def keys(self) -> Tensor:
+        return torch.arange(self.k_len, device=self.device)[None]
+
+    def of_queries(self, x: Tensor) -> Tensor:
+        """The queries' entries of [B, Sk]."""
+        if self.q_len == self.k_len:
+            return x
+        return x.index_select(1, torch.arange(self.q_len, device=self.device) + self.slot)
+
+    def of_keys(self, x: Tensor) -> Tensor:
+        """[B, Sq] as [B, Sk], in which cached keys repeat the first entry."""
+        if self.q_len == self.k_len:
+            return x
+        return x.index_select(1, (self.keys()[0] - self.slot).clamp(0, self.q_len - 1))
+
+
+def documents(frame: Frame, rules: Rules, given: Mapping[str, Any]) -> Ids | None:
+    """Which tokens belong together, padding aside."""
+    if any(given.get(name) is not None for name in EXPLICIT):
+        return _documents.unless_uniform(_explicit(frame, given))
+    if rules.documents is not None and not frame.cross:
+        return rules.documents.to(frame.device, torch.int32), rules.documents.to(frame.device, torch.int32)
+    positions = given.get("position_ids")
+    if frame.cross or not _counts_tokens(positions, frame):
+        return None
+    return _documents.unless_uniform(_from_positions(frame, positions.to(frame.device, torch.int32)))  # type: ignore[union-attr]
+
+
+def with_padding(frame: Frame, ids: Ids | None) -> Ids | None:
+    """Padding hides keys only, so a padded query gives what it gives in the model's own attention."""
+    if frame.real is None:
+        return ids
+    q_ids, k_ids = ids or (torch.zeros(1, frame.q_len, dtype=torch.int32, device=frame.device), 0)
+    return _documents.unless_uniform((q_ids, torch.where(frame.real, k_ids, -1).to(q_ids.dtype)))
+
+
+def chunks(frame: Frame, rules: Rules, ids: Ids | None) -> Ids | None:
+    """Chunks begin at each row's first real token and at each document, so no static mask describes them."""
+    if rules.chunk_size is None or rules.chunk_start is None:
+        return None
+    index, start = frame.keys() + frame.dropped, rules.chunk_start.to(frame.device)[:, None]
+    if rules.positions is not None:
+        index = rules.positions.to(frame.device)
+    elif ids is not None:
+        begins = (ids[1] != ids[1].roll(1, 1)) & (frame.keys() > 0)
+        start = torch.maximum(start, _documents.carry_forward(torch.where(begins, index, -1)))
+    chunk = ((index - start) // rules.chunk_size % frame.k_len).to(torch.int32)
+    return frame.of_queries(chunk), chunk
+
+
+def _counts_tokens(positions: Any, frame: Frame) -> bool:
+    """Images and audio have positions of other shapes and types, which say nothing about documents."""
+    if not isinstance(positions, Tensor) or positions.is_floating_point() or positions.dim() != 2:
+        return False
+    return positions.shape[0] in (1, frame.batch) and positions.shape[1] == frame.q_len
+
+
+def _from_positions(frame: Frame, positions: Tensor) -> Ids:
+    real = None if frame.real is None else frame.of_queries(frame.real)
+    q_ids = _documents.from_positions(positions, real)
+    if frame.q_len == frame.k_len:
+        return q_ids, q_ids
+    return q_ids, torch.where(_of_earlier_documents(frame, positions[:, :1], real), -1, frame.of_keys(q_ids))
+
+
+def _of_earlier_documents(frame: Frame, position: Tensor, real_queries: Tensor | None) -> Tensor:
+    """A query at position p continues a document that holds the last p cached tokens, and none before them."""
+    keys = frame.keys()
+    if frame.real is None or real_queries is None:
+        return keys < frame.slot - position
+    cached = (frame.real & (keys < frame.slot)).to(torch.int32)
+    later = cached.sum(1, keepdim=True) - cached.cumsum(1)
+    # After right padding, generate() counts on from the last pad's position, which starts no document.
+    counts_from_padding = (~frame.real & (keys == frame.slot - position)).any(1, keepdim=True)
+    return (later >= position) & (cached > 0) & real_queries[:, :1] & ~counts_from_padding
+
+
+def _explicit(frame: Frame, given: Mapping[str, Any]) -> Ids:
+    segment_ids, offsets = given.get("segment_ids"), (given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k"))
+    has_offsets = offsets[0] is not None or offsets[1] is not None
+    if segment_ids is not None and (has_offsets or given.get("seq_idx") is not None):
+        raise ValueError("segment_ids and cu_seq_lens_q or seq_idx each describe the documents: pass only one")
+    if has_offsets:
+        return _from_offsets(frame, *offsets)
+    name = "seq_idx" if segment_ids is None else "segment_ids"
+    if frame.cross:
+        raise ValueError(f"{name} describe one sequence, but cross-attention joins two: leave them out")
+    length = frame.dropped + int(frame.slot) + frame.q_len
+    ids = _documents.check_ids(name, given[name], frame.batch, length).to(frame.device)[:, frame.dropped :]
+    k_ids = (
+        ids if ids.shape[1] == frame.k_len else torch.nn.functional.pad(ids, (0, frame.k_len - ids.shape[1]), value=-1)
+    )
+    return ids[:, ids.shape[1] - frame.q_len :], k_ids
+
+
+def _from_offsets(frame: Frame, q_offsets: Tensor | None, k_offsets: Tensor | None) -> Ids:
+    """The offsets count through the batch, row after row."""
+
+    def ids(name: str, offsets: Tensor | None, length: int) -> Tensor:
+        if offsets is None:
+            raise ValueError(f"{name} is missing: pass both cu_seq_lens_q and cu_seq_lens_k")
+        return _documents.from_offsets(name, offsets, frame.batch * length).view(-1, length).to(frame.device)
+
+    q_ids = ids("cu_seq_lens_q", q_offsets, frame.q_len)
+    if frame.cross:
+        return q_ids, ids("cu_seq_lens_k", k_offsets, frame.k_len)
+    if frame.q_len != frame.k_len and int(frame.slot) + frame.dropped:
+        raise ValueError(
+            "cu_seq_lens_q cannot describe cached tokens: pass position_ids, or segment_ids for all tokens"
+        )
+    k_ids = ids("cu_seq_lens_k", k_offsets, frame.q_len)
+    if _documents.readable(q_ids) and not torch.equal(q_ids, k_ids):
+        raise ValueError(f"in self-attention cu_seq_lens_q {q_offsets} must equal cu_seq_lens_k {k_offsets}")
+    return q_ids, frame.of_keys(k_ids)

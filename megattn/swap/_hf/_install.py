@@ -1,0 +1,107 @@
+"""Switches a model's layers between megattn and the implementation that they had.
+
+One config names the implementation for the masks and for all layers. It is set to ours, and each layer that is to stay
+as it was gets a view of the config with the old name, and a hook that builds the old kind of mask for it.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.configuration_utils import PreTrainedConfig
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks
+
+from megattn.swap._hf import _ids
+from megattn.swap._hf._attention import frame_of, remembered
+from megattn.swap._hf._mask import Description, description_of
+from megattn.swap._hf._rules import Rules
+from megattn.swap._layer import layer_of
+from megattn.swap._sites import IMPLEMENTATION
+
+
+class _StockView:
+    def __init__(self, config: Any, stock: str) -> None:
+        self.viewed, self.stock = config, stock
+
+    @property
+    def _attn_implementation(self) -> str:
+        current: str = self.viewed._attn_implementation
+        return self.stock if current == IMPLEMENTATION else current
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "viewed":  # copy and pickle ask before __init__ has run
+            raise AttributeError(name)
+        return getattr(self.viewed, name)
+
+
+def install(model: nn.Module, modules: list[Any], swapped: list[Any]) -> None:
+    """Afterwards `swapped` use megattn, and the rest of `modules` their own attention."""
+    stock = {module: _release(module) for module in modules}
+    ours = {id(module.config) for module in swapped}
+    wanted = {module: IMPLEMENTATION if id(module.config) in ours else stock[module] for module in modules}
+    if any(module.config._attn_implementation != name for module, name in wanted.items()):
+        _copy_configs(model)
+    for module, name in wanted.items():
+        module.config._attn_implementation_internal = name  # the public setter would change the sub-configs too
+        if name == IMPLEMENTATION:
+            module._megattn_stock = stock[module], module.register_forward_pre_hook(_prepare, with_kwargs=True)
+            if module not in swapped:
+                module.config = _StockView(module.config, stock[module])
+
+
+def _release(module: Any) -> str:
+    """Takes the view and the hook away, and returns the implementation that the module has without megattn."""
+    stock, hook = vars(module).pop("_megattn_stock", ("eager", None))
+    if hook is not None:
+        hook.remove()
+    if isinstance(module.config, _StockView):
+        module.config = module.config.viewed
+    current: str = module.config._attn_implementation
+    return stock if current == IMPLEMENTATION else current
+
+
+def _copy_configs(model: nn.Module) -> None:
+    """Another model may have been built from the same config object, and must not change with this one."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        configs = {name: value for name, value in vars(module).items() if isinstance(value, PreTrainedConfig)}
+        vars(module).update({name: copy.deepcopy(config, memo) for name, config in configs.items()})
+
+
+def _prepare(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    name, layer = module.config._attn_implementation, layer_of(module)
+    if name == IMPLEMENTATION:
+        return args, kwargs
+    if layer is not None and layer.overrides:
+        raise ValueError(
+            f"the model was switched to {name!r} attention, which would ignore the overrides "
+            f"{', '.join(layer.overrides)}: call megattn.swap.restore(model), or swap it again"
+        )
+
+    def own(value: Any) -> Any:
+        description = description_of(value)
+        if description is None:
+            return value
+        return remembered(description, name, kwargs, lambda: _stock_mask(module, name, description, value, kwargs))
+
+    return tuple(own(value) for value in args), {key: own(value) for key, value in kwargs.items()}
+
+
+def _stock_mask(module: nn.Module, name: str, description: Description, carrier: Tensor, given: dict[str, Any]) -> Any:
+    """The mask that the model would have built, except that it keeps the documents apart as the swapped layers do."""
+    arguments, frame = dict(description.arguments), frame_of(description, module, carrier.device)
+    if name not in ("eager", "sdpa", "flex_attention"):  # the others find documents in positions and offsets alone
+        if given.get("segment_ids") is not None:
+            raise ValueError(f"segment_ids would not reach the layers that keep {name}: swap those layers too")
+    elif (ids := _ids.documents(frame, description.rules or Rules(), given)) is not None:
+        q_ids, k_ids = (x.expand(frame.batch, -1) for x in ids)
+        q_offset, kv_offset = arguments["q_offset"], arguments["kv_offset"]
+
+        def together(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+            return (q_ids[b, q - q_offset] == k_ids[b, k - kv_offset]) & (k_ids[b, k - kv_offset] >= 0)
+
+        arguments["mask_function"] = and_masks(arguments["mask_function"], together)
+        arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return ALL_MASK_ATTENTION_FUNCTIONS[name](**arguments) if name in ALL_MASK_ATTENTION_FUNCTIONS else None

@@ -1,0 +1,81 @@
+"""The mask that a swapped model builds: an empty 4-D tensor that carries a description.
+
+It has to be a tensor of four dimensions, since `generate()` and the models pass only those on unchanged.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, prepare_padding_mask
+
+from megattn.swap._hf import _rules
+
+
+@dataclass(eq=False)
+class Description:
+    arguments: dict[str, Any]  # those of the mask interface, from which the model's own mask can still be built
+    rules: _rules.Rules | None  # None for a mask function that could not be read
+    real: Tensor | None  # [B, Sk], False for padding
+    slot: int | Tensor  # the first query's index among the keys
+    dropped: int
+    memo: dict[str, Any] = field(default_factory=dict)  # what the layers work out from it alike
+
+
+class _Carrier(Tensor):
+    """Keeps its description when checkpointing detaches it or a hook moves it, and refuses to be computed with."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def _itself(self, *args: Any, **kwargs: Any) -> _Carrier:
+        return self
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise ValueError(
+            "this model computes with its dense attention mask, which megattn does not build: "
+            "use megattn.swap.restore(model), or another attn_implementation"
+        )
+
+    to = clone = contiguous = detach = _itself  # type: ignore[assignment]
+    __add__ = __radd__ = __and__ = __rand__ = __invert__ = __getitem__ = _refuse  # type: ignore[assignment]
+
+
+def describe_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Any = causal_mask_function,
+    attention_mask: Tensor | None = None,
+    **rest: Any,
+) -> Tensor:
+    """Has the signature of transformers' mask interface."""
+    if attention_mask is not None and attention_mask.dim() != 2:
+        raise ValueError(f"attention_mask must be [batch, length] or 4-D, got shape {tuple(attention_mask.shape)}")
+    if isinstance(q_offset, Tensor):
+        q_offset = q_offset.clone()  # a static cache advances it in place
+    real = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if real is not None:
+        real = real[:, kv_offset : kv_offset + kv_length].bool()
+    arguments = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "q_offset": q_offset}
+    arguments |= {"kv_offset": kv_offset, "mask_function": mask_function, "attention_mask": attention_mask, **rest}
+
+    carrier = torch.empty(batch_size, 0, q_length, kv_length, dtype=rest.get("dtype"), device=rest.get("device"))
+    if not torch.compiler.is_compiling():
+        carrier = carrier.as_subclass(_Carrier)
+    description = Description(arguments, _rules.read(mask_function), real, q_offset - kv_offset, kv_offset)
+    carrier.megattn_description = description  # type: ignore[attr-defined]
+    return carrier
+
+
+def description_of(mask: Any) -> Description | None:
+    if not isinstance(mask, Tensor) or mask.dim() != 4 or mask.shape[1]:
+        return None
+    if not hasattr(mask, "megattn_description"):
+        _Carrier._refuse(mask)  # type: ignore[arg-type]
+    description: Description = mask.megattn_description  # type: ignore[attr-defined]
+    return description

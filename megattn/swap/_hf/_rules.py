@@ -1,0 +1,123 @@
+"""Reads a transformers mask function by calling it on symbols, which works under torch.compile too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from megattn import masks
+from megattn.masks._base import MAX_LENGTH
+
+
+@dataclass
+class Rules:
+    """A query sees the keys that all of these allow."""
+
+    left: int | None = None
+    right: int | None = None
+    documents: Tensor | None = None  # [B, S]
+    chunk_size: int | None = None
+    chunk_start: Tensor | None = None  # [B]: where each row's first chunk begins
+    positions: Tensor | None = None  # [B, S]: they stand in for the indices, in a packed batch
+
+    @property
+    def banded(self) -> bool:
+        return self.left is not None or self.right is not None
+
+    def mask(self) -> masks.Mask | None:
+        if self.left is None and self.right == 0:
+            return masks.causal()
+        left, right = (MAX_LENGTH if side is None else side for side in (self.left, self.right))
+        return masks.window(left, right) if self.banded else None
+
+
+def _records(operation: str) -> Any:
+    return lambda self, *others: _Symbol(operation, self, *others)
+
+
+class _Symbol:
+    """An index, or an operation on indices. It has only the operations that transformers' own masks use."""
+
+    device = None
+
+    def __init__(self, operation: str, *operands: Any) -> None:
+        self.operation, self.operands = operation, operands
+
+    __le__, __gt__, __ge__, __eq__ = _records("<="), _records(">"), _records(">="), _records("==")
+    __and__, __sub__, __floordiv__, __abs__ = _records("&"), _records("-"), _records("//"), _records("abs")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a symbol has no truth value")
+
+    def new_ones(self, *args: Any, **kwargs: Any) -> _Symbol:
+        return _Symbol("true")
+
+    def to(self, device: None) -> _Symbol:
+        return self if device is None else _Symbol("cast", self)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> _Symbol:
+        if function is not Tensor.__getitem__:
+            raise TypeError("a symbol can only index a tensor")
+        table, index = args
+        return _Symbol("lookup", table, *(index if isinstance(index, tuple) else (index,)))
+
+
+def read(mask_function: Callable[..., Any]) -> Rules | None:
+    """None for a function with any part that is not known here."""
+    try:
+        result = mask_function(_Symbol("b"), _Symbol("h"), _Symbol("q"), _Symbol("k"))
+    except Exception:  # a model's or a user's own function, which can fail in any way on a symbol
+        return None
+    rules = Rules()
+    if not isinstance(result, _Symbol) or not _add(rules, result):
+        return None
+    return rules if rules.positions is None or rules.documents is not None else None
+
+
+def _add(rules: Rules, term: Any) -> bool:
+    if isinstance(term, _Symbol) and term.operation == "&":
+        return _add(rules, term.operands[0]) and _add(rules, term.operands[1])
+    values: list[Any] = []
+    text = _spell(term, values)
+    if text == "==(lookup(T,b,q),lookup(T,b,k))" and values[0] is values[1] and rules.documents is None:
+        rules.documents = values[0]
+        return True
+    values = []
+    text = _spell(term, values, rules)
+    if text == "<=(k,q)":
+        rules.right = 0
+    elif text == ">(k,-(q,N))" and values[0] > 0:
+        rules.left = _least(rules.left, values[0] - 1)
+    elif text == "<=(abs(-(q,k)),N)" and values[0] >= 0:
+        rules.left, rules.right = _least(rules.left, values[0]), _least(rules.right, values[0])
+    elif text == "==(//(-(k,lookup(T,b)),N),//(-(q,lookup(T,b)),N))" and rules.chunk_size is None:
+        rules.chunk_start, rules.chunk_size = values[:2]
+        return values[0] is values[2] and values[1] == values[3]
+    else:
+        return text == "true" or (text == ">=(q,N)" and values[0] == 0)
+    return True
+
+
+def _spell(term: Any, values: list[Any], rules: Rules | None = None) -> str:
+    """The term as text, with T for each tensor and N for each integer, which go into `values`.
+
+    With `rules`, a lookup of an index in the packed positions is noted there, and spelt as the index.
+    """
+    if not isinstance(term, _Symbol):
+        values.append(term)
+        return "T" if isinstance(term, Tensor) else "N" if isinstance(term, int) else "?"
+    if rules is not None and _spell(term, []) in ("lookup(T,b,q)", "lookup(T,b,k)"):
+        if rules.positions is not None and rules.positions is not term.operands[0]:
+            return "?"
+        rules.positions = term.operands[0]
+        return str(term.operands[2].operation)
+    operands = [_spell(operand, values, rules) for operand in term.operands]
+    return term.operation + "(" + ",".join(operands) + ")" if operands else term.operation
+
+
+def _least(old: int | None, new: int) -> int:
+    return new if old is None else min(old, new)

@@ -1,0 +1,53 @@
+"""The settings that a swap may put in place of a model's own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from megattn import _spec
+from megattn._errors import suggest
+from megattn.backends import check_backend
+from megattn.masks import Mask
+from megattn.parallel import Sharding
+
+Overrides = Mapping[str, Any]
+KEEP_THE_RESULT = ("backend", "sharding", "tiling")
+_NAMES = ("mask", "scale", "softcap", "dropout", "score_mod", *KEEP_THE_RESULT)
+
+
+def merged(old: Overrides, new: Overrides) -> dict[str, Any]:
+    """`new` over `old`, checked. None gives a setting back to the model."""
+    for name in new:
+        if name not in _NAMES:
+            raise TypeError(f"{name} is no setting that a swap can override; {suggest(name, _NAMES)}")
+    overrides = {name: value for name, value in {**old, **new}.items() if value is not None}
+    _check(**overrides)
+    return overrides
+
+
+def _check(
+    mask: Any = None,
+    scale: Any = None,
+    softcap: Any = None,
+    dropout: Any = 0.0,
+    score_mod: Any = None,
+    backend: Any = "auto",
+    sharding: Any = None,
+    tiling: Any = None,
+) -> None:
+    if mask is not None and not isinstance(mask, Mask):
+        raise TypeError(f"mask must come from megattn.masks, such as masks.window(127), got {type(mask).__name__}")
+    _spec.check_scale(scale, 1)
+    _spec.check_softcap(None if softcap == math.inf else softcap)
+    _spec.check_dropout(dropout)
+    if score_mod is not None and not callable(score_mod):
+        raise TypeError(f"score_mod must be a function of (score, b, h, q_idx, kv_idx), got {score_mod!r}")
+    check_backend(backend)
+    if _spec.check_tiling(tiling) is not None and backend not in ("auto", "pallas"):
+        raise ValueError(f"tiling sets the Pallas kernel's tiles, but backend is {backend!r}: remove it")
+    if sharding is not None and not isinstance(sharding, Sharding):
+        raise TypeError(f"sharding must be a megattn.Sharding(mesh, ...), got {type(sharding).__name__}")
+    if sharding is not None and sharding.balanced:
+        raise ValueError("a swapped model keeps its tokens in their natural order: make the Sharding balanced=False")

@@ -1,0 +1,120 @@
+"""What a model asks of one attention call, and how cached keys are lined up with it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megattn.masks import Mask
+from megattn.masks._bands import Causal, Chunked, Window
+from megattn.masks._base import Both, Either, Not, Pairs
+from megattn.masks._heads import PerHead
+from megattn.swap._documents import Ids
+
+
+@dataclass(frozen=True)
+class Request:
+    q: Tensor  # [B, H, Sq, D]
+    k: Tensor
+    v: Tensor
+    mask: Mask | None = None
+    ids: Ids | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    dropout: float = 0.0
+    score_mod: Any = None
+    bias: Tensor | None = None  # added to the scores; broadcasts to [B, H, Sq, Sk]
+    visible: Tensor | None = None  # a boolean mask of that shape, which `mask` and `ids` cannot express
+    slot: int | Tensor | None = None  # the first query's index among the keys; None puts the last at the last key
+    dropped: int = 0  # keys before the first, which a sliding cache has forgotten
+    cross: bool = False  # the queries have no place among the keys
+
+    @property
+    def first_query(self) -> int | Tensor:
+        return self.k.shape[2] - self.q.shape[2] if self.slot is None else self.slot
+
+    def ids_or_zeros(self) -> Ids:
+        if self.ids is not None:
+            return self.ids
+        q_ids, k_ids = (x.new_zeros(1, x.shape[2], dtype=torch.int32) for x in (self.q, self.k))
+        return q_ids, k_ids
+
+
+def is_relative(mask: Mask | None) -> bool:
+    """Whether only the distance between a query and a key matters."""
+    if isinstance(mask, Both | Either | Not | PerHead):
+        return all(is_relative(child) for child in mask._children())
+    return mask is None or isinstance(mask, Causal | Window)
+
+
+def reach(mask: Mask | None) -> float:
+    """How many keys a query may look back, at most."""
+    if isinstance(mask, Window):
+        return mask.left
+    if isinstance(mask, Chunked):
+        return mask.size - 1
+    if isinstance(mask, Both | Either | PerHead):
+        reaches = [reach(child) for child in mask._children()]
+        return min(reaches) if isinstance(mask, Both) else max(reaches)
+    return math.inf
+
+
+def lined_up(request: Request, absolute: bool) -> tuple[Request, Tensor | None]:
+    """The same request with its last query at its last key, and which rows of the output to keep, if not all.
+
+    With `absolute`, indices also become positions in the whole sequence. No offset is read back from the device.
+    """
+    mask, slot, q_len = request.mask, request.first_query, request.q.shape[2]
+    if request.cross or (mask is None and not absolute):
+        return request, None
+    if absolute and q_len == request.k.shape[2] and not request.dropped:
+        return request, None
+    if not absolute and not isinstance(slot, Tensor):
+        return _without_keys_from(request, slot + q_len), None
+    if not absolute and q_len == 1 and mask is not None and not mask._varies_by_head():
+        return _with_mask_in_ids(request, mask), None
+    return _squared(request)
+
+
+def _without_keys_from(request: Request, end: int) -> Request:
+    """Leaves out the slots that a static cache has yet to fill."""
+    if end >= request.k.shape[2]:
+        return request
+    ids = request.ids and (request.ids[0], request.ids[1][:, :end])
+    bias, visible = (None if x is None else x[..., :end] for x in (request.bias, request.visible))
+    return replace(request, k=request.k[:, :, :end], v=request.v[:, :, :end], ids=ids, bias=bias, visible=visible)
+
+
+def _with_mask_in_ids(request: Request, mask: Mask) -> Request:
+    """For a single query, the keys that the mask hides can become padding."""
+    q_ids, k_ids = request.ids_or_zeros()
+    keys = torch.arange(k_ids.shape[1], device=k_ids.device)
+    seen = mask._allows(Pairs(0, 0, request.first_query, keys, 0)) & (keys <= request.first_query)
+    return replace(request, mask=None, ids=(q_ids, torch.where(seen, k_ids, -1)))
+
+
+def _squared(request: Request) -> tuple[Request, Tensor]:
+    """One query and one key for each position. Those that the call lacks are padding, whose tiles are skipped."""
+    (q_ids, k_ids), dropped = request.ids_or_zeros(), request.dropped
+    length = dropped + k_ids.shape[1]
+    rows = torch.arange(q_ids.shape[1], device=q_ids.device) + request.first_query + dropped
+
+    def spread(x: Tensor, dim: int, fill: int) -> Tensor:
+        return x.new_full((*x.shape[:dim], length, *x.shape[dim + 1 :]), fill).index_copy(dim, rows, x)
+
+    def dense(x: Tensor | None) -> Tensor | None:
+        if x is not None and x.shape[3] > 1:
+            x = F.pad(x, (dropped, 0))
+        return x if x is None or x.shape[2] == 1 else spread(x, 2, 0)
+
+    k_ids = F.pad(k_ids, (dropped, 0), value=-1)
+    ids = spread(q_ids, 1, -1), torch.where(torch.arange(length, device=rows.device) <= rows[-1], k_ids, -1)
+    k, v = (F.pad(x, (0, 0, dropped, 0)) if dropped else x for x in (request.k, request.v))
+    bias, visible = dense(request.bias), dense(request.visible)
+    return replace(request, q=spread(request.q, 2, 0), k=k, v=v, ids=ids, bias=bias, visible=visible), rows
