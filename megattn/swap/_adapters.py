@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from megattn import _spec
 from megattn.masks import Mask
-from megattn.swap import _documents
+from megattn.swap import _documents, _segments
 from megattn.swap._layer import layer_of
 from megattn.swap._request import Request
 
@@ -68,14 +68,14 @@ def answer(module: nn.Module, request: Request) -> Tensor:
     """Runs the request with the module's overrides and the segment ids that its model was called with."""
     layer = layer_of(module)
     assert layer is not None
-    if layer.segment_ids is not None:
-        if request.ids is not None or request.cross:
+    if (segment_ids := _segments.received(module).get("segment_ids")) is not None:
+        if request.cross or (request.ids is not None and request.ids[1] is not segment_ids):
             raise ValueError(
                 f"the model got segment_ids, but {type(module).__name__} attends across sequences or has documents "
                 "or padding of its own: give only one description"
             )
         batch, _, q_len, _ = request.q.shape
-        ids = _documents.check_ids("segment_ids", layer.segment_ids, batch, request.k.shape[2]).to(request.q.device)
+        ids = _documents.check_ids("segment_ids", segment_ids, batch, request.k.shape[2]).to(request.q.device)
         request = replace(request, ids=(ids[:, ids.shape[1] - q_len :], ids))
     return layer.attend(request, module.training)
 

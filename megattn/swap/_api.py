@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from megattn.swap import _adapters, _megatron, _nanogpt, _overrides, _parity, _segments, _sites
-from megattn.swap._layer import layer_of, set_layer
+from megattn.swap._layer import set_layer
 from megattn.swap._report import report
 from megattn.swap._sites import Layers, Site
 
@@ -108,16 +108,15 @@ def _apply(model: nn.Module, sites: list[Site], plan: _Plan) -> None:
         else:
             set_layer(site.module, plan.get(site.name))
             _adapters.set_forward(site.module, site.forward if site.name in plan else None)
-    for name, module in model.named_modules():
-        if module is model or _segments.listens(module) or name == "_orig_mod":
+    for module in model.modules():
+        if module is model or _segments.listens(module):
             _listen(module, sites if module is model else _sites.find(module))
 
 
 def _listen(model: nn.Module, sites: list[Site]) -> None:
-    layers = [layer for site in sites if (layer := layer_of(site.module))]
-    deaf = [site.label for site in sites if layer_of(site.module) is None]
-    passes_on = "segment_ids" in inspect.signature(model.forward).parameters
+    parameters = inspect.signature(model.forward).parameters
+    passes_on = "segment_ids" in parameters
     if all(site.family == "transformers" for site in sites):
-        parameters = inspect.signature(model.forward).parameters.values()
-        passes_on |= any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    _segments.listen(model, layers, deaf, passes_on)
+        passes_on |= any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    hearing = [site.module for site in sites if site.hears_segment_ids]
+    _segments.listen(model, hearing, {s.label: s.module for s in sites if not s.hears_segment_ids}, passes_on)

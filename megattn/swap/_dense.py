@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from megattn import masks
 from megattn.swap import _documents
 from megattn.swap._request import Request
 
-_MASKED = -1e4  # the mildest value that models add to hide a key; its exponential is 0 in every float type
+_HIDDEN = -9e3  # models hide a key by adding -10,000 or less, which bfloat16 rounds to -9,984
 _readings = WeakIdKeyDictionary()  # so that a mask is read once, not once a layer
 
 
@@ -24,18 +25,26 @@ class _Reading(NamedTuple):
     is_bias: bool = False
 
 
+class _Question(NamedTuple):
+    true_hides: bool
+    q_len: int
+    k_len: int
+    diagonal: int  # the last key that a causal mask shows to the first query
+
+
 def with_dense_mask(request: Request, dense: Any, true_hides: bool = False) -> Request:
     """Narrows the request by a boolean or additive mask that broadcasts to [B, H, Sq, Sk]."""
     check_shape("attention_mask", dense, request)
     if dense.dtype != torch.bool and not dense.is_floating_point():
         raise TypeError(f"a 4-D attention_mask must be boolean or additive floats, got {dense.dtype}")
-    reading = _reading(dense, true_hides, request.q.shape[2], request.k.shape[2])
+    q_len, k_len = request.q.shape[2], request.k.shape[2]
+    diagonal = k_len - q_len if request.cross else min(int(request.first_query), k_len - q_len)
+    reading = _reading(dense, _Question(true_hides, q_len, k_len, diagonal))
     if reading.is_bias:
-        return replace(request, bias=dense if request.bias is None else request.bias + dense)
-    mask = (
-        reading.mask if request.mask is None else request.mask if reading.mask is None else request.mask & reading.mask
-    )
-    return replace(request, mask=mask, ids=_documents.both(request.ids, reading.ids), visible=reading.visible)
+        bias = dense.masked_fill(dense <= _HIDDEN, 0)
+        request = replace(request, bias=bias if request.bias is None else request.bias + bias)
+    ids = _documents.both(request.ids, reading.ids)
+    return replace(request, mask=_both(request.mask, reading.mask), ids=ids, visible=reading.visible)
 
 
 def check_shape(name: str, dense: Any, request: Request) -> None:
@@ -47,34 +56,58 @@ def check_shape(name: str, dense: Any, request: Request) -> None:
 
 def as_mods(request: Request) -> tuple[masks.Mask | None, Any]:
     """The request's mask and score_mod, with its dense tensors in them."""
-    if request.bias is not None or request.visible is not None:
-        raise ValueError("an irregular dense attention_mask or a position bias cannot be honoured")
-    return request.mask, request.score_mod
+    mask = request.mask if request.visible is None else _both(request.mask, masks.from_mod(_lookup(request.visible)))
+    if request.bias is None:
+        return mask, request.score_mod
+    bias, then = _lookup(request.bias), request.score_mod
+
+    def score_mod(score: Tensor, *indices: Tensor) -> Any:
+        biased = score + bias(*indices)
+        return biased if then is None else then(biased, *indices)
+
+    return mask, score_mod
+
+
+def _lookup(dense: Tensor) -> Callable[..., Tensor]:
+    """`dense[b, h, q_idx, kv_idx]`, with broadcasting."""
+    full = [dim for dim in range(4) if dense.shape[dim] > 1]
+    table = dense.squeeze()
+    return lambda *indices: table[tuple(indices[dim] for dim in full)]
+
+
+def _both(first: masks.Mask | None, second: masks.Mask | None) -> masks.Mask | None:
+    return second if first is None else first if second is None else first & second
 
 
 @torch.compiler.disable
-def _reading(dense: Tensor, true_hides: bool, q_len: int, k_len: int) -> _Reading:
+def _reading(dense: Tensor, question: _Question) -> _Reading:
     if dense.is_inference():  # it has no version, so a change in place would go unnoticed
-        return _read(dense, true_hides, q_len, k_len)
-    key = dense._version, true_hides, q_len, k_len
+        return _read(dense, question)
+    key = dense._version, dense.requires_grad, question
     if dense not in _readings or _readings[dense][0] != key:
-        _readings[dense] = key, _read(dense, true_hides, q_len, k_len)
+        _readings[dense] = key, _read(dense, question)
     reading: _Reading = _readings[dense][1]
     return reading
 
 
-def _read(dense: Tensor, true_hides: bool, q_len: int, k_len: int) -> _Reading:
-    if dense.is_floating_point() and (dense.requires_grad or not ((dense == 0) | (dense <= _MASKED)).all()):
-        return _Reading(is_bias=True)
-    visible = dense == 0 if true_hides or dense.is_floating_point() else dense.clone()
+def _read(dense: Tensor, question: _Question) -> _Reading:
+    if not dense.is_floating_point():
+        return _read_visible(dense != question.true_hides, question)
+    visible = ~(dense <= _HIDDEN)
+    is_bias = dense.requires_grad or bool((visible & (dense != 0)).any())
+    return _read_visible(visible, question)._replace(is_bias=is_bias)
+
+
+def _read_visible(visible: Tensor, question: _Question) -> _Reading:
     if (visible == visible[:, :1]).all():
-        rows = visible[:, 0].expand(-1, -1, k_len)
+        visible = visible[:, :1]
+        rows = visible[:, 0].expand(-1, -1, question.k_len)
         q_ids, k_ids = _guess_ids(rows)
         together = (q_ids[:, :, None] == k_ids[:, None]) & (k_ids[:, None] >= 0)
-        ids = _documents.unless_uniform((q_ids.expand(-1, q_len), k_ids))
+        ids = _documents.unless_uniform((q_ids.expand(-1, question.q_len), k_ids))
         if (together == rows).all():
             return _Reading(None, ids)
-        if rows.shape[1] == q_len and (together.tril(k_len - q_len) == rows).all():
+        if rows.shape[1] == question.q_len and (together.tril(question.diagonal) == rows).all():
             return _Reading(masks.causal(), ids)
     return _Reading(visible=visible)
 

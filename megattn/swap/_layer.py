@@ -18,7 +18,6 @@ class Layer:
     """It is no module, so the model's parameters and state dict know nothing of it."""
 
     overrides: Overrides = field(default_factory=dict)
-    segment_ids: Tensor | None = None  # of the model's current call
 
     def attend(self, request: Request, training: bool) -> Tensor:
         """[B, H, Sq, Dv]."""

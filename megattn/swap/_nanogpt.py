@@ -98,7 +98,7 @@ def _numerical_fault(module: nn.Module) -> str | None:
 
 
 def _width(module: Any) -> int:
-    sizes = getattr(module.c_attn, "in_features", None), getattr(module.c_attn, "out_features", None)
+    sizes: Any = getattr(module.c_attn, "in_features", None), getattr(module.c_attn, "out_features", None)
     width, qkv = sorted(module.c_attn.weight.shape) if None in sizes else sizes
     if qkv != 3 * width:
         raise ValueError(f"c_attn maps {width} features to {qkv}, not to three times as many")

@@ -48,9 +48,9 @@ class Request:
 
 def is_relative(mask: Mask | None) -> bool:
     """Whether only the distance between a query and a key matters."""
-    if isinstance(mask, Both | Either | Not | PerHead):
+    if isinstance(mask, (Both, Either, Not, PerHead)):
         return all(is_relative(child) for child in mask._children())
-    return mask is None or isinstance(mask, Causal | Window)
+    return mask is None or isinstance(mask, (Causal, Window))
 
 
 def reach(mask: Mask | None) -> float:
@@ -59,7 +59,7 @@ def reach(mask: Mask | None) -> float:
         return mask.left
     if isinstance(mask, Chunked):
         return mask.size - 1
-    if isinstance(mask, Both | Either | PerHead):
+    if isinstance(mask, (Both, Either, PerHead)):
         reaches = [reach(child) for child in mask._children()]
         return min(reaches) if isinstance(mask, Both) else max(reaches)
     return math.inf

@@ -33,6 +33,11 @@ class Site:
     def label(self) -> str:
         return self.name or "the model"
 
+    @property
+    def hears_segment_ids(self) -> bool:
+        """A transformers layer does so as soon as any layer with its config is swapped, by way of its mask."""
+        return layer_of(self.module) is not None or hasattr(self.module, "_megattn_stock")
+
     def overrides(self) -> Overrides | None:
         """None unless the layer is swapped."""
         layer = layer_of(self.module)

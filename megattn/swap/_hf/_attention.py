@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.masking_utils import sdpa_mask
 from transformers.utils.output_capturing import _active_collector
 
-from megattn.swap import _dense, _documents
+from megattn.swap import _dense, _documents, _segments
 from megattn.swap._hf import _ids
 from megattn.swap._hf._mask import Description, description_of
 from megattn.swap._hf._rules import Rules
@@ -32,6 +32,7 @@ _IDLE = (
     "use_cache",
 )
 _UNCHANGED = Layer()
+NEVER_SKIP: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
 def attention_forward(
@@ -52,15 +53,15 @@ def attention_forward(
     """As in eager attention, the mask says who sees whom. `is_causal` and `sliding_window` count when there is none."""
     _check_keywords(module, given)
     layer = layer_of(module) or _UNCHANGED
-    if given.get("segment_ids") is None:
-        given["segment_ids"] = layer.segment_ids
+    description = description_of(attention_mask)
+    given = with_received(module, given, description)
     request = Request(
         query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout, bias=position_bias
     )
     if position_bias is not None:
         _dense.check_shape("position_bias", position_bias, request)
 
-    if (description := description_of(attention_mask)) is not None:
+    if description is not None:
         request = _described(request, module, description, given, "mask" in layer.overrides)
     elif attention_mask is None:
         request = _unmasked(request, module, is_causal, sliding_window, given)
@@ -84,6 +85,14 @@ def _check_keywords(module: nn.Module, given: dict[str, Any]) -> None:
             )
 
 
+def with_received(module: nn.Module, given: dict[str, Any], description: Description | None) -> dict[str, Any]:
+    """Adds what the model was called with but did not hand down. Its positions are for its text, which is causal."""
+    received = _segments.received(module)
+    causal = description is not None and (description.rules is None or description.rules.right == 0)
+    missing = [name for name in received if given.get(name) is None and (causal or name == "segment_ids")]
+    return {**given, **{name: received[name] for name in missing}}
+
+
 def is_cross(module: nn.Module) -> bool:
     """No one attribute says so in every family."""
     in_decoder = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
@@ -97,7 +106,7 @@ def frame_of(description: Description, module: nn.Module, device: torch.device) 
         slot, apart = slot.to(device), False
     else:
         apart = slot + q_len != k_len
-    cross = rules is not None and not rules.banded and (apart or is_cross(module))
+    cross = is_cross(module) if rules is None else not rules.banded and (apart or is_cross(module))
     real = None if real is None else real.to(device)
     return _ids.Frame(batch, q_len, k_len, device, slot, description.dropped, real, cross)
 
@@ -122,8 +131,7 @@ def _described(
     request = replace(request, mask=rules.mask(), ids=ids, slot=frame.slot, dropped=frame.dropped, cross=frame.cross)
     if description.rules is not None:
         return request
-    arguments = description.arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    dense = remembered(description, "dense", {}, lambda: sdpa_mask(**arguments))
+    dense = remembered(description, "dense", {}, lambda: sdpa_mask(**{**description.arguments, **NEVER_SKIP}))
     return _dense.with_dense_mask(request, dense.to(frame.device))
 
 

@@ -11,10 +11,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.configuration_utils import PreTrainedConfig
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks, causal_mask_function
 
+from megattn.swap import _documents
 from megattn.swap._hf import _ids
-from megattn.swap._hf._attention import frame_of, remembered
+from megattn.swap._hf._attention import NEVER_SKIP, frame_of, remembered, with_received
 from megattn.swap._hf._mask import Description, description_of
 from megattn.swap._hf._rules import Rules
 from megattn.swap._layer import layer_of
@@ -84,7 +85,8 @@ def _prepare(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
         description = description_of(value)
         if description is None:
             return value
-        return remembered(description, name, kwargs, lambda: _stock_mask(module, name, description, value, kwargs))
+        given = with_received(module, kwargs, description)
+        return remembered(description, name, given, lambda: _stock_mask(module, name, description, value, given))
 
     return tuple(own(value) for value in args), {key: own(value) for key, value in kwargs.items()}
 
@@ -92,10 +94,14 @@ def _prepare(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
 def _stock_mask(module: nn.Module, name: str, description: Description, carrier: Tensor, given: dict[str, Any]) -> Any:
     """The mask that the model would have built, except that it keeps the documents apart as the swapped layers do."""
     arguments, frame = dict(description.arguments), frame_of(description, module, carrier.device)
+    rules = description.rules or Rules()
     if name not in ("eager", "sdpa", "flex_attention"):  # the others find documents in positions and offsets alone
         if given.get("segment_ids") is not None:
             raise ValueError(f"segment_ids would not reach the layers that keep {name}: swap those layers too")
-    elif (ids := _ids.documents(frame, description.rules or Rules(), given)) is not None:
+    elif (ids := _ids.documents(frame, rules, given)) is not None:
+        if rules.chunk_size and (rules.left, rules.right) == (None, 0):  # each document begins its own chunks
+            ids = _documents.both(ids, _ids.chunks(frame, rules, ids)) or ids
+            arguments["mask_function"] = causal_mask_function
         q_ids, k_ids = (x.expand(frame.batch, -1) for x in ids)
         q_offset, kv_offset = arguments["q_offset"], arguments["kv_offset"]
 
@@ -103,5 +109,5 @@ def _stock_mask(module: nn.Module, name: str, description: Description, carrier:
             return (q_ids[b, q - q_offset] == k_ids[b, k - kv_offset]) & (k_ids[b, k - kv_offset] >= 0)
 
         arguments["mask_function"] = and_masks(arguments["mask_function"], together)
-        arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        arguments.update(NEVER_SKIP)
     return ALL_MASK_ATTENTION_FUNCTIONS[name](**arguments) if name in ALL_MASK_ATTENTION_FUNCTIONS else None

@@ -61,8 +61,9 @@ def describe_mask(
     real = prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if real is not None:
         real = real[:, kv_offset : kv_offset + kv_length].bool()
-    arguments = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "q_offset": q_offset}
-    arguments |= {"kv_offset": kv_offset, "mask_function": mask_function, "attention_mask": attention_mask, **rest}
+    sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
+    offsets = {"q_offset": q_offset, "kv_offset": kv_offset}
+    arguments = {**sizes, **offsets, "mask_function": mask_function, "attention_mask": attention_mask, **rest}
 
     carrier = torch.empty(batch_size, 0, q_length, kv_length, dtype=rest.get("dtype"), device=rest.get("device"))
     if not torch.compiler.is_compiling():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from megattn import masks
 from megattn.masks._base import MAX_LENGTH
@@ -58,18 +59,23 @@ class _Symbol:
     def to(self, device: None) -> _Symbol:
         return self if device is None else _Symbol("cast", self)
 
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> _Symbol:
-        if function is not Tensor.__getitem__:
-            raise TypeError("a symbol can only index a tensor")
-        table, index = args
-        return _Symbol("lookup", table, *(index if isinstance(index, tuple) else (index,)))
+
+class _RecordLookups(TorchFunctionMode):
+    """A mode, since torch.compile does not ask an index for its `__torch_function__`."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(isinstance(index, _Symbol) for index in indices):
+                return _Symbol("lookup", args[0], *indices)
+        return function(*args, **(kwargs or {}))
 
 
 def read(mask_function: Callable[..., Any]) -> Rules | None:
     """None for a function with any part that is not known here."""
     try:
-        result = mask_function(_Symbol("b"), _Symbol("h"), _Symbol("q"), _Symbol("k"))
+        with _RecordLookups():
+            result = mask_function(_Symbol("b"), _Symbol("h"), _Symbol("q"), _Symbol("k"))
     except Exception:  # a model's or a user's own function, which can fail in any way on a symbol
         return None
     rules = Rules()

@@ -1,0 +1,189 @@
+"""Models in the style of nanoGPT and minGPT, and classes that the user describes."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny_models import assert_same, differ, swapped
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import megattn
+from megattn import masks
+
+TOKENS = torch.randint(32, (2, 12), generator=torch.Generator().manual_seed(0))
+IDS = torch.tensor([[0] * 5 + [1] * 7] * 2)
+
+
+class CausalSelfAttention(nn.Module):
+    """Has nanoGPT's attributes. Without `flash` it works as minGPT's does."""
+
+    def __init__(self, flash=True, rate=0.0):
+        super().__init__()
+        self.c_attn, self.c_proj = nn.Linear(16, 48), nn.Linear(16, 16)
+        self.attn_dropout, self.resid_dropout = nn.Dropout(rate), nn.Dropout(0.0)
+        self.n_head, self.n_embd, self.dropout, self.flash = 2, 16, rate, flash
+        if not flash:
+            self.register_buffer("bias", torch.ones(1, 1, 12, 12).tril())
+
+    def forward(self, x, mask=None):
+        q, k, v = (part.unflatten(2, (self.n_head, -1)).transpose(1, 2) for part in self.c_attn(x).chunk(3, 2))
+        return self.resid_dropout(self.c_proj(self.mix(q, k, v).transpose(1, 2).flatten(2)))
+
+    def mix(self, q, k, v):
+        if self.flash:
+            return F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout * self.training, is_causal=True)
+        hidden = self.bias[..., : q.shape[2], : q.shape[2]] == 0
+        return self.attn_dropout((q @ k.mT / math.sqrt(8)).masked_fill(hidden, -math.inf).softmax(-1)) @ v
+
+
+class GPT(nn.Module):
+    """It has no position embedding, so a packed document can be compared with its run alone."""
+
+    def __init__(self, attention=CausalSelfAttention, reentrant=None, **options):
+        super().__init__()
+        torch.manual_seed(0)
+        self.wte, self.reentrant = nn.Embedding(32, 16), reentrant
+        self.h = nn.ModuleList(attention(**options) for _ in range(2))
+
+    def forward(self, idx):
+        x = 3 * self.wte(idx)
+        for layer in self.h:
+            x = x + (layer(x) if self.reentrant is None else checkpoint(layer, x, use_reentrant=self.reentrant))
+        return x, x.sin().mean()
+
+
+def results(model, *calls):
+    model.zero_grad()
+    outputs = [model(TOKENS, **call) for call in calls or [{}]]
+    sum(loss for _, loss in outputs).backward()
+    return {"out": outputs[0][0].detach()} | {name: p.grad for name, p in model.named_parameters()}
+
+
+@pytest.mark.parametrize("flash", [False, True])
+@pytest.mark.parametrize("layers", [None, [1]])
+def test_a_swap_changes_nothing_and_can_be_undone(flash, layers):
+    stock = GPT(flash=flash)
+    generator = torch.get_rng_state()
+    model = swapped(stock, layers, check=TOKENS)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert list(model.state_dict()) == list(stock.state_dict())
+    assert_same(results(model), results(stock))
+    assert differ(megattn.swap_attention(model, layers, mask=masks.window(1))(TOKENS)[0], stock(TOKENS)[0])
+    megattn.swap.restore(model)
+    assert [sorted(vars(module)) for module in model.modules()] == [sorted(vars(module)) for module in stock.modules()]
+    assert torch.equal(model(TOKENS)[0], stock(TOKENS)[0])
+
+
+@pytest.mark.parametrize("flash", [False, True])
+def test_the_modules_own_dropout_applies(flash):
+    model, want = swapped(GPT(flash=flash, rate=0.5)), GPT()(TOKENS)[0]
+    assert differ(model(TOKENS)[0], want)
+    assert_same(model.eval()(TOKENS)[0], want)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        lambda model: model,
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        lambda model: torch.compile(model, backend="eager", fullgraph=True),
+        lambda model: megattn.swap_attention(torch.compile(megattn.swap.restore(model), backend="eager")),
+    ],
+    ids=["itself", "copy", "pickle", "compiled", "compiled first"],
+)
+def test_segment_ids_reach_the_layers_and_last_for_one_call(duplicate):
+    stock = GPT()
+    model = duplicate(swapped(stock))
+    assert_same(model(TOKENS, segment_ids=IDS)[0], torch.cat([stock(x)[0] for x in TOKENS.split([5, 7], 1)], 1))
+    assert_same(model(TOKENS)[0], stock(TOKENS)[0])
+
+
+def test_a_copy_uses_its_own_weights():
+    model = swapped(GPT())
+    twin, want = copy.deepcopy(model), model(TOKENS)[0]
+    nn.init.zeros_(model.h[0].c_attn.weight)
+    assert torch.equal(twin(TOKENS)[0], want)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_recomputes_each_call_with_its_own_ids(reentrant):
+    calls = [{"segment_ids": IDS}, {}, {"segment_ids": IDS.flip(1)}]
+    model = swapped(GPT(reentrant=reentrant))
+    assert_same(results(model, *calls), results(swapped(GPT()), *calls))
+    assert_same(model.forward(TOKENS)[0], GPT()(TOKENS)[0])  # this call passes no hook, so it would find stale ids
+
+
+def test_what_a_call_cannot_honour_is_refused():
+    with pytest.raises(ValueError, match=r"segment_ids would not reach h\.1"):
+        swapped(GPT(), [0])(TOKENS, segment_ids=IDS)
+    with pytest.raises(ValueError, match=r"segment_ids must have shape \(2, 12\)"):
+        swapped(GPT())(TOKENS, segment_ids=IDS[:, :5])
+    with pytest.raises(TypeError, match=r"takes only its input, got \['mask'\]"):
+        swapped(GPT()).h[0](torch.zeros(1, 2, 16), mask=torch.ones(2, 2))
+
+
+class Unscaled(CausalSelfAttention):
+    def mix(self, q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1.0)
+
+
+class Windowed(CausalSelfAttention):
+    def __init__(self):
+        super().__init__()
+        self.span = 300
+
+    def mix(self, q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, torch.ones(q.shape[2], q.shape[2]).tril().triu(-self.span) > 0)
+
+
+class Normed(CausalSelfAttention):
+    def __init__(self):
+        super().__init__()
+        self.q_norm = nn.LayerNorm(8)
+
+
+@pytest.mark.parametrize(
+    ("attention", "words"),
+    [(Unscaled, "computes more than"), (Windowed, "computes more than"), (Normed, "also q_norm")],
+)
+def test_a_look_alike_is_refused_even_while_its_output_weights_are_zero(attention, words):
+    model = GPT(attention)
+    nn.init.zeros_(model.h[0].c_proj.weight)
+    with pytest.raises(ValueError, match=rf"h\.0 has c_attn and c_proj, but.*{words}.*register\({attention.__name__}"):
+        megattn.swap_attention(model)
+    assert not any(layer.swapped for layer in megattn.swap.report(model).layers)
+
+
+def test_a_model_on_the_meta_device_can_be_swapped():
+    with torch.device("meta"):
+        model = megattn.swap_attention(GPT(flash=False))
+    stock = GPT(flash=False)
+    model.load_state_dict(stock.state_dict(), assign=True)
+    assert_same(model(TOKENS)[0], stock(TOKENS)[0])
+
+
+class OneHeadAttention(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x.roll(1, -1), x, is_causal=True, scale=0.05)
+
+
+def test_teaching_the_swap_a_class(monkeypatch):
+    def forward(module, attend, x, scale=0.05):
+        return attend(x[:, None], x.roll(1, -1)[:, None], x[:, None], masks.causal(), scale=scale)[:, 0]
+
+    monkeypatch.setattr("megattn.swap._adapters._registered", {})
+    stock = GPT(OneHeadAttention)
+    with pytest.raises(ValueError, match=r"h\.0 is a OneHeadAttention.*register"):
+        swapped(stock)
+    megattn.swap.register(OneHeadAttention, lambda *args: forward(*args, scale=1.0))
+    with pytest.raises(ValueError, match="the swap changes the outputs"):
+        swapped(stock, check=TOKENS)
+    megattn.swap.register(OneHeadAttention, forward)
+    model = swapped(stock, check=TOKENS)
+    assert_same(results(model), results(stock))
+    assert_same(model(TOKENS, segment_ids=IDS)[0][:, 5:], stock(TOKENS[:, 5:])[0])

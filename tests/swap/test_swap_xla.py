@@ -1,0 +1,61 @@
+"""A swapped model trains on a real torch_xla SPMD mesh. The function without `test_` runs in that process."""
+
+import numpy as np
+import pytest
+import torch
+from tiny_models import build, swapped
+
+import megattn
+
+torch_xla = pytest.importorskip("torch_xla")
+xs = pytest.importorskip("torch_xla.distributed.spmd")
+metrics = pytest.importorskip("torch_xla.debug.metrics")
+
+
+def batch(step):
+    """Other documents and other padding in each row and step, and the dense mask that says the same."""
+    tokens = torch.randint(3, 64, (4, 32), generator=torch.Generator().manual_seed(step))
+    index, sizes = torch.arange(32), torch.arange(4)[:, None] * 3 + 5 + step
+    real, documents = index < 33 - sizes // 2, index // sizes
+    visible = (documents[:, :, None] == documents[:, None]) & (index <= index[:, None])
+    inputs = {"input_ids": tokens, "position_ids": index % sizes, "labels": tokens.masked_fill(~real, -100)}
+    return inputs, real.long(), torch.where(visible, 0.0, -1e30)[:, None]
+
+
+def step(model, inputs):
+    model.zero_grad()
+    loss = model(**inputs, use_cache=False).loss
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.3).step()
+    return loss.detach()
+
+
+def train_on_the_mesh():
+    mesh, eager = xs.Mesh(np.arange(8), (4, 2), ("data", "tensor")), build("llama").train()
+    sharding = megattn.Sharding(mesh, batch="data", heads="tensor")
+    model, got, want = swapped(eager, backend="pallas", sharding=sharding).to("xla"), [], []
+    for number in range(5):
+        if number == 2:
+            assert metrics.counter_value("UncachedCompile") > 0
+            metrics.clear_all()
+        inputs, real, dense = batch(number)
+        want.append(step(eager, inputs | {"attention_mask": dense}))
+        inputs = {name: x.to("xla") for name, x in (inputs | {"attention_mask": real}).items()}
+        for x in inputs.values():
+            xs.mark_sharding(x, mesh, ("data", None))
+        got.append(step(model, inputs))
+        if number == 0:
+            assert "megattn" in torch_xla._XLAC._get_xla_tensors_hlo(got)
+        torch_xla.sync(wait=True)
+    assert metrics.counter_value("CachedCompile") == 3
+    assert metrics.counter_value("UncachedCompile") is None
+    assert metrics.metric_data("TransferFromDeviceTime") is None
+    assert not metrics.executed_fallback_ops()
+    torch.testing.assert_close([x.cpu() for x in got], want, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        {name: x.cpu() for name, x in model.state_dict().items()}, eager.state_dict(), atol=1e-4, rtol=0
+    )
+
+
+def test_training_on_packed_rows_follows_eager_and_compiles_only_while_warming_up(spmd):
+    spmd(train_on_the_mesh)
