@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from megattn import _transformers_hook, masks
 
 if TYPE_CHECKING:
+    from megattn import mods
     from megattn.config import AttentionConfig
     from megattn.functional import attention, attention_with_stats
     from megattn.module import SparseSelfAttention
@@ -32,6 +33,7 @@ __all__ = [
     "cache_clear",
     "cache_info",
     "masks",
+    "mods",
     "swap_attention",
 ]
 
@@ -52,6 +54,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "swap":
         return importlib.import_module("megattn.swap")
+    if name == "mods":
+        return importlib.import_module("megattn.mods")
     if name not in _HOMES:
         raise AttributeError(f"module 'megattn' has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(f"megattn.{_HOMES[name]}"), name)

@@ -33,6 +33,7 @@ _PLAIN = {
     float: "a finite number",
     str: "a string (quote it if it looks like a number)",
     dict: "a mapping",
+    Callable: "a function",
 }
 
 

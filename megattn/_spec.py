@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from megattn._formula.graph import Captured, Formula
 from megattn.masks._base import MAX_LENGTH, Mask
 from megattn.tiling import Tiling
 
@@ -38,6 +39,8 @@ class Spec:
     needs_max: bool = False
     tiling: Tiling | None = None
     shard: Shard | None = None
+    score_mod: Formula | None = None
+    captured: tuple[Captured, ...] = ()  # the inputs that the formulas of score_mod and the mask read
 
     def placed(self, q: Shape) -> Shard:
         return self.shard or Shard(0, 0, 0, q[1], q[2])
@@ -45,7 +48,13 @@ class Spec:
     @property
     def tracks_peak(self) -> bool:
         """Whether the softmax must subtract a running maximum. Under a small cap, exp stays within float32 as it is."""
-        return self.needs_max or self.softcap is None or self.softcap > _LARGEST_SAFE_CAP
+        bounded = self.softcap is not None and self.softcap <= _LARGEST_SAFE_CAP and self.score_mod is None
+        return self.needs_max or not bounded
+
+    @property
+    def trained(self) -> list[int]:
+        """The captured inputs that get a gradient."""
+        return [place for place, each in enumerate(self.captured) if each.trained]
 
 
 def check_shapes(q: Shape, k: Shape, v: Shape) -> None:
@@ -94,9 +103,10 @@ def check_mask(mask: Any, q: Shape, k: Shape) -> Mask | None:
     if not isinstance(mask, Mask):
         raise TypeError(
             f"mask must come from megattn.masks, such as masks.causal(), got {type(mask).__name__}; "
-            "give padding as negative segment_ids, and a boolean array as masks.blocks(array, 1)"
+            "give padding as negative segment_ids, a boolean array as masks.blocks(array, 1), "
+            "a function as masks.from_mod(function), and a BlockMask as masks.from_block_mask(block_mask)"
         )
-    mask._check(q[1], q[2], k[2])
+    mask._check(q[1], q[2], k[2], q[0])
     return mask
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from megattn import _megatron_settings, masks
 from megattn._fields import Checked, Count, Positive, Rate, Rule, Share
+from megattn._named import FORMS, is_reference, load_function
 from megattn.backends import check_backend
 from megattn.masks._base import MAX_LENGTH
 from megattn.tiling import Tiles, Tiling
 
+_Reference = Annotated[str, Rule(is_reference, f"a function named as {FORMS}")]
 _Window = Annotated[
     tuple[int, int], Rule(lambda x: min(x) >= -1, "a pair [left, right] of key counts, -1 for no limit")
 ]
@@ -22,7 +25,7 @@ _Window = Annotated[
 class AttentionConfig(Checked):
     """The settings of a `SparseSelfAttention`, under Megatron's names where Megatron has one.
 
-    A query sees the keys that `causal`, `window_size`, `chunk_size` and `mask` all allow.
+    A query sees the keys that `causal`, `window_size`, `chunk_size`, `mask` and `mask_mod` all allow.
     """
 
     hidden_size: Count
@@ -34,9 +37,13 @@ class AttentionConfig(Checked):
     window_size: _Window | None = None  # Hugging Face's sliding_window W is (W - 1, 0)
     chunk_size: Count | None = None
     mask: masks.Mask | None = None
+    mask_mod: _Reference | None = None
 
     softmax_scale: float | None = None  # None is 1 / sqrt(head size)
     softcap: Positive | None = None
+    score_mod: Literal["alibi", "relative_bias"] | _Reference | Callable[..., Any] | None = None
+    relative_attention_num_buckets: Count | None = None  # these two are for relative_bias; None is 32 and 128
+    relative_attention_max_distance: Count | None = None
     learnable_sinks: bool = False
     attention_dropout: Rate = 0.0
     output_dropout: Rate = 0.0
@@ -61,6 +68,7 @@ class AttentionConfig(Checked):
         if self.tiling is not None and self.backend not in ("auto", "pallas"):
             raise ValueError(f"tiling sets the Pallas kernel's tiles, but backend is {self.backend}: remove it")
         self._check_heads()
+        self._check_buckets()
         if self.is_causal and self.window_size and self.window_size[1] > 0:
             raise ValueError(
                 f"window_size {list(self.window_size)} looks {self.window_size[1]} keys ahead, which a causal layer "
@@ -84,6 +92,24 @@ class AttentionConfig(Checked):
             **changes: Fields of this class, and `position_embedding_type`, which a TransformerConfig lacks.
         """
         return cls(**_megatron_settings.fields(settings, layer_number, changes))
+
+    def _check_buckets(self) -> None:
+        buckets, distance = self.relative_attention_num_buckets, self.relative_attention_max_distance
+        if (buckets or distance) and self.score_mod != "relative_bias":
+            raise ValueError(
+                "relative_attention_num_buckets and relative_attention_max_distance are for score_mod relative_bias, "
+                f"but score_mod is {self.score_mod}: set it, or remove them"
+            )
+        buckets, distance = self.relative_buckets
+        if not 4 <= buckets < 2 * distance:
+            raise ValueError(
+                f"relative_attention_num_buckets {buckets} must be at least 4, and below twice "
+                f"relative_attention_max_distance {distance}"
+            )
+
+    @property
+    def relative_buckets(self) -> tuple[int, int]:
+        return self.relative_attention_num_buckets or 32, self.relative_attention_max_distance or 128
 
     def _check_heads(self) -> None:
         if self.kv_channels is None and self.hidden_size % self.num_attention_heads:
@@ -128,6 +154,8 @@ class AttentionConfig(Checked):
             parts.append(masks.window(*(MAX_LENGTH if side == -1 else side for side in (left, right))))
         if self.chunk_size:
             parts.append(masks.chunked(self.chunk_size))
+        if self.mask_mod:
+            parts.append(masks.from_mod(load_function("mask_mod", self.mask_mod)))
         return functools.reduce(operator.and_, parts) if parts else None
 
 

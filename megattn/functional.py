@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megattn import _spec
+from megattn._tracing.binding import Binding
 from megattn.backends import _dispatch, check_backend
 from megattn.backends._call import Call, Result
 from megattn.masks import Mask
 from megattn.parallel import Sharding
 from megattn.tiling import Tiling
 
+ScoreMod = Callable[..., Any]
 SegmentIds = Tensor | tuple[Tensor, Tensor]
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64)
@@ -30,12 +34,13 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    score_mod: ScoreMod | None = None,
     *,
     sharding: Sharding | None = None,
     backend: str = "auto",
     tiling: Tiling | None = None,
 ) -> Tensor:
-    """Grouped-query attention. Returns [B, H, Sq, Dv]; a query that sees no key gives zeros.
+    """Grouped-query attention. Returns [B, H, Sq, Dv], laid out like q. A query that sees no key gives zeros.
 
     Args:
         q: [B, H, Sq, D].
@@ -48,11 +53,13 @@ def attention(
         softcap: Bounds the scaled scores by `softcap * tanh(score / softcap)`.
         sinks: [H], one more logit in each head's softmax that has no value.
         dropout: The share of attention weights to drop, drawn from torch's generator for the device.
+        score_mod: FlexAttention's `score_mod(score, b, h, q_idx, kv_idx)`, applied after the softcap. Tensors that it
+            captured get gradients.
         sharding: How to split the work over a device mesh. The result equals the unsharded one.
         backend: "auto", "pallas", "blockwise" or "reference". One that is named never falls back.
         tiling: Overrides the Pallas kernel's tile sizes.
     """
-    settings = _Settings(mask, scale, softcap, dropout, tiling, stats=False)
+    settings = _Settings(mask, scale, softcap, dropout, score_mod, tiling, stats=False)
     return _attend(q, k, v, segment_ids, sinks, settings, sharding, backend).out
 
 
@@ -66,6 +73,7 @@ def attention_with_stats(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    score_mod: ScoreMod | None = None,
     *,
     sharding: Sharding | None = None,
     backend: str = "auto",
@@ -76,7 +84,7 @@ def attention_with_stats(
     `lse` is the log of the softmax's denominator, sink included, and is differentiable. `max_logit` is the greatest
     score of a visible key, and has no gradient. Both are float32 [B, H, Sq], and -inf for a query that sees no key.
     """
-    settings = _Settings(mask, scale, softcap, dropout, tiling, stats=True)
+    settings = _Settings(mask, scale, softcap, dropout, score_mod, tiling, stats=True)
     out, lse, max_logit = _attend(q, k, v, segment_ids, sinks, settings, sharding, backend)
     assert lse is not None and max_logit is not None
     return out, lse, max_logit
@@ -89,6 +97,7 @@ class _Settings(NamedTuple):
     scale: Any
     softcap: Any
     dropout: Any
+    score_mod: Any
     tiling: Any
     stats: bool
 
@@ -120,7 +129,36 @@ def _attend(
     seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=q.device) if spec.dropout else None
 
     with torch.autocast(q.device.type, enabled=False) if _autocasting(q) else contextlib.nullcontext():
-        return _dispatch.attend(backend, Call(q, k, v, spec, q_ids, k_ids, seed, sharding, sinks))
+        call = Call(q, k, v, spec, q_ids, k_ids, seed, sharding, sinks)
+        if settings.score_mod is not None or (spec.mask is not None and spec.mask._has_mods()):
+            call = _with_mods(call, settings.score_mod)
+        result = _dispatch.attend(backend, call)
+    return Result(_laid_out_like(q, result.out), result.lse, result.max_logit)
+
+
+@torch.compiler.disable
+def _with_mods(call: Call, score_mod: Any) -> Call:
+    if score_mod is not None and not callable(score_mod):
+        raise TypeError(f"score_mod must be a function (score, b, h, q_idx, kv_idx), got {type(score_mod).__name__}")
+    q, mask = call.q, call.spec.mask
+    if not (q.numel() and call.k.numel()):
+        return call
+    binding = Binding((*q.shape[:3], call.k.shape[2]), q.device, torch.promote_types(q.dtype, torch.float32))
+    mask = None if mask is None else mask._bound(binding.mask_mod)
+    formula = None if score_mod is None else binding.score_mod(score_mod)
+    spec = replace(call.spec, mask=mask, score_mod=formula, captured=tuple(binding.captured))
+    return replace(call, v=binding.checks.spoiling(call.v), spec=spec, captured=tuple(binding.tensors))
+
+
+def _laid_out_like(q: Tensor, out: Tensor) -> Tensor:
+    """XLA chooses its own layouts, and a DTensor's is that of its shards."""
+    if q.device.type == "xla":
+        return out
+    if hasattr(q, "device_mesh") or q.is_contiguous():
+        return out.contiguous()
+    strides = torch.empty_like(q, device="meta").stride()  # those of a dense tensor in q's order
+    ranks = [sum([strides[m] > strides[n] or (m < n and strides[m] == strides[n]) for m in range(4)]) for n in range(4)]
+    return out.permute([ranks.index(rank) for rank in range(4)]).contiguous().permute(ranks)
 
 
 def _autocasting(x: Tensor) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from megattn import _rotary
+from megattn import _rotary, mods
 from megattn._layout import Spec, is_xla, layout_for
+from megattn._named import load_function
 from megattn.config import AttentionConfig
 from megattn.functional import attention
 
@@ -53,6 +54,7 @@ class SparseSelfAttention(nn.Module):
         self.q_layernorm = nn.RMSNorm(size, config.layernorm_epsilon) if config.qk_layernorm else None
         self.k_layernorm = nn.RMSNorm(size, config.layernorm_epsilon) if config.qk_layernorm else None
         self.sinks = nn.Parameter(torch.zeros(heads)) if config.learnable_sinks else None
+        self.score_mod = _build_score_mod(config)
         self.layout.shard(self, self._weight_specs())
 
     def forward(self, hidden: Tensor, segment_ids: Tensor | None = None, position_ids: Tensor | None = None) -> Tensor:
@@ -84,6 +86,7 @@ class SparseSelfAttention(nn.Module):
             softcap=config.softcap,
             sinks=self.sinks,
             dropout=config.attention_dropout if self.training else 0.0,
+            score_mod=self.score_mod,
             sharding=self.sharding,
             backend=config.backend,
             tiling=config.tiling,
@@ -161,6 +164,15 @@ def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: t
     for axis in fsdp:
         if axis not in free_axes:
             raise ValueError(f"fsdp must be an axis of sharding's mesh that splits no heads, {free_axes}, got {axis!r}")
+
+
+def _build_score_mod(config: AttentionConfig) -> Callable[..., Any] | None:
+    """One that is a Module becomes a submodule of the layer, and so is trained and saved with it."""
+    if config.score_mod == "alibi":
+        return mods.Alibi(config.num_attention_heads)
+    if config.score_mod == "relative_bias":
+        return mods.RelativeBias(config.num_attention_heads, *config.relative_buckets, not config.is_causal)
+    return load_function("score_mod", config.score_mod) if isinstance(config.score_mod, str) else config.score_mod
 
 
 def _normalize(x: Tensor, norm: nn.RMSNorm | None) -> Tensor:

@@ -113,8 +113,7 @@ def _classify(mask: Mask | None, queries: Axis, keys: Axis, offset: int, heads: 
 def _bounds(mask: Mask | None, area: Rectangles, heads: range) -> Bounds:
     if mask is None:
         return Bounds(*np.ones((2, len(area.first_key)), bool))
-    some, full = zip(*(mask._bounds(area._replace(head=head)) for head in heads), strict=True)
-    return Bounds(np.logical_or.reduce(some), np.logical_and.reduce(full))
+    return Bounds.of_any(mask._bounds(area._replace(head=head)) for head in heads)
 
 
 def _join(row: np.ndarray, start: np.ndarray, stop: np.ndarray, full: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

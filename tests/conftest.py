@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import sys
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
 import pytest
@@ -14,6 +15,13 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _xla_before_autograd():
+    """Autograd counts devices at its first backward pass, and torch_xla has none until it is started."""
+    if "torch_xla" in sys.modules:
+        sys.modules["torch_xla"].device()
 
 
 def _enter_spmd(devices):

@@ -16,13 +16,36 @@ from megattn import masks
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
-def dense_attention(q, k, v, visible, scale=None, softcap=None, sinks=None, kept=None):
+class _IndexWithTensors(torch.overrides.TorchFunctionMode):
+    """`table[index]` would read an index of no dimensions as a Python number, which vmap forbids."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else args[1:]
+            if any(map(torch.is_tensor, indices)):
+                return torch.ops.aten.index(args[0], [torch.as_tensor(index) for index in indices])
+        return function(*args, **kwargs or {})
+
+
+def on_all_pairs(mod, sizes, *scores):
+    """A FlexAttention mod at every (b, h, q_idx, kv_idx), evaluated as eager FlexAttention does."""
+    for axis in reversed(range(4)):
+        mod = torch.vmap(mod, in_dims=(*[0] * len(scores), *(0 if n == axis else None for n in range(4))))
+    with _IndexWithTensors():
+        return mod(*scores, *map(torch.arange, sizes))
+
+
+def dense_attention(q, k, v, visible, scale=None, softcap=None, sinks=None, kept=None, score_mod=None):
     """`visible` broadcasts to [B, H, Sq, Sk]. `kept` multiplies the weights. Returns out, lse and max_logit."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     if softcap:
         scores = softcap * (scores / softcap).tanh()
     visible = visible.expand_as(scores)
+    if score_mod:
+        scores = on_all_pairs(score_mod, scores.shape, scores)
+        visible = visible & (scores != -math.inf)
+        scores = scores.where(visible, 0)
     sees = visible.any(-1)
     max_logit = scores.detach().masked_fill(~visible, -math.inf).amax(-1)
     logits = scores.masked_fill(~visible & sees[..., None], -math.inf)
@@ -90,6 +113,8 @@ class Case:
     stats: bool = True
     gain: float = 1.0  # on q
     options: dict = field(default_factory=dict)  # scale and softcap
+    captured: dict = field(default_factory=dict)  # tensors by name; the floating-point ones are trained
+    mods: object = None  # takes those by name, and gives a mask_mod and a score_mod, or None for either
 
     def visible(self):
         h, i, j = np.ogrid[: self.heads, : self.q_len, : self.k_len]
@@ -146,7 +171,9 @@ def _results(case, attend, place):
     q, k, v, d_out, d_lse = case.tensors()
     named = {"q": q, "k": k, "v": v} | ({} if case.sinks is None else {"sinks": case.sinks})
     leaves = {name: place(x).detach().requires_grad_() for name, x in named.items()}
-    out, lse, max_logit = attend(**leaves)
+    captured = {name: place(x).detach().requires_grad_(x.is_floating_point()) for name, x in case.captured.items()}
+    out, lse, max_logit = attend(*(case.mods(**captured) if case.mods else (None, None)), **leaves)
+    leaves |= {name: x for name, x in captured.items() if x.requires_grad}
     results, loss = {"out": out}, (out * place(d_out)).sum()
     if case.stats:
         results |= {"lse": lse, "max_logit": max_logit}
@@ -156,10 +183,11 @@ def _results(case, attend, place):
 
 
 def expected(case, kept=None):
-    def attend(q, k, v, sinks=None):
-        return dense_attention(q, k, v, case.visible(), sinks=sinks, kept=kept, **case.options)
+    def attend(mask_mod, score_mod, q, k, v, sinks=None):
+        visible = case.visible() & (on_all_pairs(mask_mod, (*q.shape[:3], case.k_len)) if mask_mod else True)
+        return dense_attention(q, k, v, visible, sinks=sinks, kept=kept, score_mod=score_mod, **case.options)
 
-    return _results(case, attend, torch.Tensor.double)
+    return _results(case, attend, lambda x: x.double() if x.is_floating_point() else x)
 
 
 def actual(case, device="cpu", **options):
@@ -172,9 +200,12 @@ def actual(case, device="cpu", **options):
 
     ids = None if case.ids is None else tuple(reordered(x, 1).to(device) for x in case.ids)
 
-    def attend(q, k, v, sinks=None):
+    def attend(mask_mod, score_mod, q, k, v, sinks=None):
         qkv = (reordered(x, 2) for x in (q, k, v))
         arguments = {"mask": case.mask, "segment_ids": ids, "sinks": sinks, **case.options, **options}
+        arguments["score_mod"] = score_mod
+        if mask_mod:
+            arguments["mask"] = masks.from_mod(mask_mod) if case.mask is None else case.mask & masks.from_mod(mask_mod)
         if case.stats:
             return [reordered(x, 2, back=True) for x in megattn.attention_with_stats(*qkv, **arguments)]
         return reordered(megattn.attention(*qkv, **arguments), 2, back=True), None, None

@@ -1,12 +1,13 @@
 """Context parallelism on torch_xla's virtual devices. The functions without `test_` run in the SPMD process."""
 
+import functools
 import random
-import re
 
 import numpy as np
 import oracle
 import pytest
 import torch
+from shared_cases import every_lookup, odd_lengths_and_every_mask
 from test_xla_sharding import SHUFFLED, kernel_operands, make_mesh, xs
 
 import megattn
@@ -19,24 +20,14 @@ from megattn.schedule import Axis, schedule
 
 def windowed_documents():
     ids = torch.tensor([[0] * 700 + [1] * 900 + [2] * 448, [4] * 30 + [2] * 1990 + [-1] * 28])
-    case = oracle.Case(q_len=2048, k_len=2048, head_size=16, value_size=16, ids=(ids, ids), options={"softcap": 20.0})
+    case = oracle.Case(2, 4, 2, 2048, 2048, head_size=16, value_size=16, ids=(ids, ids), options={"softcap": 20.0})
     case.mask, case.predicate = masks.window(199), lambda h, i, j: (j <= i) & (i - j < 200)
     return case
 
 
-def odd_lengths_and_every_mask():
-    layout = np.random.default_rng(0).random((15, 15)) < 0.5
-    kinds = [
-        (masks.causal() | masks.prefix(40), lambda i, j: (j <= i) | (j < 40)),
-        (masks.blocks(layout, 48), lambda i, j: layout[i // 48, j // 48]),
-        (~masks.chunked(100), lambda i, j: i // 100 != j // 100),
-        (masks.window(5, 300), lambda i, j: (i - j <= 5) & (j - i <= 300)),
-    ]
-    ids = oracle.random_ids(random.Random(3), 2, 701)
-    case = oracle.Case(q_len=577, k_len=701, head_size=16, value_size=8, ids=(ids[:, -577:], ids))
-    case.mask, case.sinks = masks.per_head([mask for mask, _ in kinds]), torch.linspace(-1, 1, 4)
-    case.predicate = lambda h, i, j: np.stack([predicate(i[0], j[0]) for _, predicate in kinds])
-    return case
+@functools.cache
+def expected(make_case):
+    return oracle.expected(make_case())
 
 
 def check_case(make_case, axes, strategy, backend="pallas", order=None, balanced=False):
@@ -45,7 +36,7 @@ def check_case(make_case, axes, strategy, backend="pallas", order=None, balanced
     sharding = megattn.Sharding(make_mesh(order, **axes), **roles, strategy=strategy, balanced=balanced)
     case = make_case()
     assert (sharding.token_order(case.q_len) != np.arange(case.q_len)).any() == balanced
-    oracle.check(case, "xla", backend=backend, sharding=sharding)
+    oracle.assert_close(oracle.actual(case, "xla", backend=backend, sharding=sharding), expected(make_case), case.dtype)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -58,6 +49,27 @@ def test_windows_and_documents(spmd, strategy, balanced):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_odd_lengths_and_every_mask_on_all_three_axes(spmd, strategy):
     spmd(check_case, odd_lengths_and_every_mask, {"context": 2, "data": 2, "tensor": 2}, strategy)
+
+
+def mods_and_documents():
+    case = every_lookup(q_len=300, k_len=530)
+    ids = oracle.random_ids(random.Random(3), 2, 530)
+    case.ids = ids[:, -300:], ids
+    return case
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_mods_see_global_indices_and_their_tensors_get_whole_gradients(spmd, strategy):
+    spmd(check_case, mods_and_documents, {"context": 2, "data": 2, "tensor": 2}, strategy, order=SHUFFLED)
+
+
+def causal_documents():
+    ids = torch.tensor([[0] * 1500 + [1] * 548])
+    return oracle.causal_case(batch=1, heads=2, kv_heads=1, q_len=2048, k_len=2048, head_size=16, ids=(ids, ids))
+
+
+def test_a_ring_of_eight_makes_every_hop(spmd):
+    spmd(check_case, causal_documents, {"context": 8}, "ring", order=SHUFFLED)
 
 
 def test_a_plain_torch_back_end_in_balanced_order(spmd):
@@ -75,20 +87,26 @@ def test_the_causal_load_is_balanced_over_eight_shards():
 
 def export_ring(mask):
     mesh = make_mesh(context=8)
-    q, k, v = (torch.zeros(1, 2, 2048, 128, dtype=torch.bfloat16).to("xla") for _ in range(3))
+    q, k, v = (torch.zeros(1, 2, 32768, 128, dtype=torch.bfloat16).to("xla") for _ in range(3))
     for x in (q, k, v):
         xs.mark_sharding(x, mesh, (None, None, "context", None))
+    tiling = megattn.Tiling(megattn.Tiles(256, 128, 1))  # small, to compile quickly
     with _devices.lowering_for("v5e"):
         sharding = megattn.Sharding(mesh, sequence="context", strategy="ring", balanced=True)
-        return _xla_compat.export_graph([megattn.attention(q, k, v, mask, sharding=sharding)])
+        return _xla_compat.export_graph([megattn.attention(q, k, v, mask, sharding=sharding, tiling=tiling)])
 
 
-def test_the_ring_overlaps_its_transfers_and_skips_hops_that_the_mask_rules_out(spmd):
+def test_the_ring_skips_hops_that_the_mask_rules_out(spmd):
     hlo = compile_graph(spmd(export_ring, masks.window(100)), "v5e:2x4").hlo
-    assert kernel_operands(hlo) == [["1,2,256,128"] * 3] * 3  # its own keys, and those of each neighbour
+    assert kernel_operands(hlo) == [["1,2,4096,128"] * 3] * 3  # its own keys, and those of each neighbour
+    assert hlo.count(" collective-permute-start(") == 4
+    assert " while(" not in hlo
+
+
+def test_the_ring_overlaps_its_transfers_and_gathers_nothing(spmd):
+    hlo = compile_graph(spmd(export_ring, masks.causal()), "v5e:2x4").hlo
     assert " all-gather" not in hlo
-    events = re.findall(
-        r" (collective-permute-start|collective-permute-done|conditional)\(", hlo[hlo.index("\nENTRY") :]
-    )
-    in_flight = np.cumsum([event.endswith("start") - event.endswith("done") for event in events])
-    assert [count for count, event in zip(in_flight, events, strict=True) if event == "conditional"] == [2, 2, 0]
+    (loop,) = (part for part in hlo.split("\n\n") if "tpu_custom_call" in part and "ENTRY" not in part)
+    before_the_kernel = loop[: loop.index("tpu_custom_call")]
+    assert before_the_kernel.count(" collective-permute-start(") == 2  # the next hop's k and v
+    assert " collective-permute-done(" not in before_the_kernel

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from test_context_parallel import odd_lengths_and_every_mask, windowed_documents
+from shared_cases import every_lookup, odd_lengths_and_every_mask
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
@@ -15,17 +15,16 @@ from megattn import masks
 
 
 def check_against_the_oracle(mesh):
-    for roles in [
-        {"batch": "a", "heads": "b"},
-        {"heads": ("b", "a")},  # more shards than KV heads
-        {"heads": "a", "sequence": "b"},
-        {"batch": "b"},
-    ]:
-        oracle.check(odd_lengths_and_every_mask(), backend="blockwise", sharding=megattn.Sharding(mesh, **roles))
-    oracle.check(windowed_documents(), sharding=megattn.Sharding(mesh, batch="a", sequence="b", balanced=True))
-    for backend in ("reference", "pallas"):
-        sharding = megattn.Sharding(mesh, heads="a", sequence="b")
-        oracle.check(odd_lengths_and_every_mask(), backend=backend, sharding=sharding)
+    for roles in [{"batch": "a", "heads": "b"}, {"heads": ("b", "a")}, {"heads": "a", "sequence": "b"}, {"batch": "b"}]:
+        for case in (odd_lengths_and_every_mask(), every_lookup()):
+            oracle.check(case, backend="blockwise", sharding=megattn.Sharding(mesh, **roles))
+    ids = torch.tensor([[0] * 300 + [1] * 212, [2] * 500 + [-1] * 12])
+    balanced = megattn.Sharding(mesh, batch="a", sequence="b", balanced=True)
+    oracle.check(oracle.causal_case(q_len=512, k_len=512, ids=(ids, ids)), sharding=balanced)
+    for backend in ("reference", "pallas"):  # the second shard's queries start inside a granule
+        case = every_lookup(batch=1, heads=2, kv_heads=1, q_len=90, k_len=120, mask=masks.causal())
+        case.predicate = lambda h, i, j: j <= i
+        oracle.check(case, backend=backend, sharding=megattn.Sharding(mesh, heads="a", sequence="b"))
 
 
 def check_dtensors(mesh):

@@ -61,7 +61,9 @@ def check_annotated_inputs():
     want = megattn.attention(x, x, x, backend="reference")
     for backend in ("pallas", "reference"):
         on_xla = xs.mark_sharding(x.to("xla"), mesh, (None, None, "data", None)).global_tensor
-        got = megattn.attention(on_xla, on_xla, on_xla, sharding=megattn.Sharding(mesh, "data", "tensor"), backend=backend)
+        got = megattn.attention(
+            on_xla, on_xla, on_xla, sharding=megattn.Sharding(mesh, "data", "tensor"), backend=backend
+        )
         torch.testing.assert_close(got.cpu(), want)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from megattn._formula.tensors import Block, captured_part, torch_library
 from megattn._spec import Spec
 from megattn._split import Split
 from megattn.masks._base import Pairs
@@ -31,6 +32,7 @@ class Call:
     seed: Tensor | None = None  # int32 [2], present when spec.dropout > 0
     sharding: Sharding | None = None
     sinks: Tensor | None = None  # [H]; they are applied to the back end's result
+    captured: tuple[Tensor, ...] = ()  # as spec.captured describes: of this shard's rows and heads, and of all tokens
 
     def pairs(self) -> Pairs:
         """Every pair, as int32 indices that broadcast to [B, H, Sq, Sk]."""
@@ -41,7 +43,19 @@ class Call:
             for first, size in zip(firsts, sizes, strict=True)
         )
         offset, asarray = self.k.shape[2] - shard.q_len, partial(torch.as_tensor, device=device)
-        return Pairs(batch[:, None, None, None], head[:, None, None], query[:, None], key, offset, asarray)
+        indices = batch[:, None, None, None], head[:, None, None], query[:, None], key
+        library = torch_library(device, torch.promote_types(self.q.dtype, torch.float32))
+        whole = slice(None), slice(None), slice(0, sizes[2]), slice(0, sizes[3])
+        return Pairs(*indices, offset, asarray, library, lambda place: self.captured_part(place, whole))
+
+    def captured_part(self, place: int, block: Block) -> Tensor:
+        return captured_part(self.captured[place], self.spec.captured[place], self.in_whole(block), self.k.shape[2])
+
+    def in_whole(self, block: Block) -> Block:
+        """With its queries counted from the first of the whole call."""
+        rows, heads, queries, keys = block
+        first = self.spec.placed(self.q.shape).first_query
+        return rows, heads, slice(first + queries.start, first + queries.stop), keys
 
 
 class Result(NamedTuple):
@@ -53,6 +67,12 @@ class Result(NamedTuple):
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Result:
         return Result(change(self.out), *(None if x is None else change(x) for x in self[1:]))
+
+
+def for_each_captured(spec: Spec, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+    """From the gradients of the trained inputs."""
+    remaining = iter(gradients)
+    return [next(remaining) if each.trained else None for each in spec.captured]
 
 
 def repeat_kv_heads(x: Tensor, split: Split) -> Tensor:

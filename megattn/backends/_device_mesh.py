@@ -27,9 +27,8 @@ def attend(backend: Callable[[Call], Result], call: Call, sharding: Sharding) ->
         q_ids = rank.part(q_ids, {0: split.batch, 1: split.sequence})
         k_ids = reordered(rank.part(k_ids, {0: split.batch}), 1, split, natural=True)
     sinks = None if call.sinks is None else rank.part(call.sinks, {0: split.heads})
-    local = replace(
-        call, q=rank.part(call.q, by_queries), k=k, v=v, q_ids=q_ids, k_ids=k_ids, sinks=sinks, sharding=None
-    )
+    captured = tuple(rank.part(x, {n: by_queries[n] for n in (0, 1) if x.shape[n] > 1}) for x in call.captured)
+    local = Call(rank.part(call.q, by_queries), k, v, call.spec, q_ids, k_ids, call.seed, None, sinks, captured)
 
     def attend_piece(own: slice, first_query: int) -> Result:
         shard = Shard(rank.first(batch, split.batch), rank.first(heads, split.heads), first_query, heads, q_len)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from megattn._dropout import keeps
+from megattn._formula.graph import Formula, Node
 from megattn.backends._call import Call, Result
+from megattn.masks._base import Pairs
 
 
 def attend(call: Call) -> Result:
@@ -19,11 +23,15 @@ def attend(call: Call) -> Result:
     scores = torch.einsum("bgnqd,bgkd->bgnqk", q.unflatten(1, grouped), k).flatten(1, 2) * spec.scale
     if spec.softcap is not None:
         scores = spec.softcap * torch.tanh(scores / spec.softcap)
-    if spec.mask is not None:
-        scores = torch.where(spec.mask._allows(pairs), scores, -math.inf)
+    visible = None if spec.mask is None else spec.mask._allows(pairs)
     if call.q_ids is not None and call.k_ids is not None:
         q_ids, k_ids = call.q_ids[:, None, :, None], call.k_ids[:, None, None, :]
-        scores = torch.where((q_ids == k_ids) & (q_ids >= 0), scores, -math.inf)
+        together = (q_ids == k_ids) & (q_ids >= 0)
+        visible = together if visible is None else visible & together
+    if spec.score_mod is not None:
+        scores = _modified(spec.score_mod, replace(pairs, score=scores), visible)
+    if visible is not None:
+        scores = torch.where(visible, scores, -math.inf)
 
     max_logit = scores.detach().amax(-1, keepdim=True)
     blind = (scores == -math.inf).all(-1, keepdim=True)  # on XLA the maximum of such a row is finite
@@ -35,3 +43,14 @@ def attend(call: Call) -> Result:
         weights = weights * keeps(pairs, call.seed, spec.dropout) / (1 - spec.dropout)
     out = torch.einsum("bgnqk,bgkd->bgnqd", weights.unflatten(1, grouped), v).flatten(1, 2)
     return Result(out.to(call.q.dtype), lse.squeeze(-1), max_logit.masked_fill(blind, -math.inf).squeeze(-1))
+
+
+def _modified(formula: Formula, pairs: Pairs, visible: Tensor | None) -> Tensor:
+    """A hidden pair sends no gradient, even where the formula's slope is not finite."""
+
+    def read(node: Node) -> Tensor:
+        x = pairs.read(node)
+        return torch.where(visible, x, x.detach()) if visible is not None and x.requires_grad else x
+
+    # Adding to zeros keeps the shape, and the link to q and k, of a formula that ignores the score.
+    return formula(pairs.library, read) + pairs.score * 0

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from megattn._formula.graph import Captured, Formula, Node
 from megattn._spec import Shard, Spec
 from megattn._split import Split
 from megattn.masks import Mask
@@ -26,7 +27,9 @@ def spell(settings: Any) -> str:
 
 @functools.lru_cache(CACHE_SIZE)
 def read(text: str) -> Any:
-    classes = {cls.__name__: cls for cls in (Shard, Spec, Split, Tiles, Tiling, *_subclasses(Mask))}
+    classes = {
+        cls.__name__: cls for cls in (Captured, Formula, Node, Shard, Spec, Split, Tiles, Tiling, *_subclasses(Mask))
+    }
 
     def build(value: Any) -> Any:
         if not isinstance(value, list):
@@ -58,5 +61,5 @@ def _plain(value: Any) -> Any:
     return (type(value).__name__, *[_plain(getattr(value, name)) for name in type(value).__match_args__])
 
 
-def _subclasses(cls: type) -> list[type]:
+def _subclasses(cls: Any) -> list[type]:
     return [each for child in cls.__subclasses__() for each in (child, *_subclasses(child))]

@@ -5,7 +5,9 @@ A mask holds no shape. When there are fewer or more queries than keys, the last 
 
 from megattn.masks._bands import causal, chunked, prefix, window
 from megattn.masks._base import Mask
+from megattn.masks._block_mask import from_block_mask
 from megattn.masks._blocks import blocks
 from megattn.masks._heads import per_head
+from megattn.masks._mods import from_mod
 
-__all__ = ["Mask", "blocks", "causal", "chunked", "per_head", "prefix", "window"]
+__all__ = ["Mask", "blocks", "causal", "chunked", "from_block_mask", "from_mod", "per_head", "prefix", "window"]

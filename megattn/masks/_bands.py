@@ -5,8 +5,6 @@ from __future__ import annotations
 from abc import abstractmethod
 from dataclasses import dataclass
 
-import numpy as np
-
 from megattn.masks._base import Array, Bounds, Mask, Pairs, Rectangles, whole_number
 
 
@@ -21,7 +19,7 @@ class _Band(Mask):
 
     def _bounds(self, area: Rectangles) -> Bounds:
         (top_first, top_last), (bottom_first, bottom_last) = map(self._range, area.positions)
-        some, every = np.less_equal(area.first_key, bottom_last), np.less_equal(area.last_key, top_last)
+        some, every = area.first_key <= bottom_last, area.last_key <= top_last
         if top_first is None:
             return Bounds(some, every)
         return Bounds(some & (area.last_key >= top_first), every & (area.first_key >= bottom_first))

@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-Array = Any  # of numpy, torch or JAX
+from megattn._formula.graph import NUMPY, Array, Formula, Library, Node
+from megattn._formula.intervals import Interval
+
 MAX_LENGTH = 1 << 29  # positions, and their sums with a mask's sizes, stay within int32
 
 
@@ -29,11 +32,18 @@ class Pairs:
     key: Array
     offset: int  # key length - query length
     asarray: Callable[[np.ndarray], Array] = np.asarray
+    library: Library = NUMPY
+    captured: Callable[[int], Array] = ().__getitem__  # the values of a call's captured input at these pairs
+    score: Array = None
 
     @property
     def position(self) -> Array:
         """Where each query sits among the keys."""
         return self.query + self.offset if self.offset else self.query
+
+    def read(self, node: Node) -> Array:
+        """The value of a formula's input."""
+        return self.captured(node.value) if node.op == "captured" else getattr(self, node.op)
 
     def lookup(self, owner: Mask, table: np.ndarray, row: Array, block_size: int) -> Array:
         """`table[row, key // block_size]`, for the table that `owner` holds."""
@@ -41,25 +51,34 @@ class Pairs:
 
 
 class Rectangles(NamedTuple):
-    """Rectangles of pairs for one head: arrays of their first and last query and key indices."""
+    """Rectangles of pairs: arrays of their first and last query and key indices, which broadcast together."""
 
-    head: int
-    first_query: np.ndarray
-    last_query: np.ndarray
-    first_key: np.ndarray
-    last_key: np.ndarray
+    head: int | None  # None stands for every head, and likewise for the batch row
+    first_query: Array
+    last_query: Array
+    first_key: Array
+    last_key: Array
     offset: int
+    batch: Array = None
+    library: Library = NUMPY
+    captured: Callable[[int], Interval | None] = lambda _: None  # the range of a captured input in each, if known
 
     @property
-    def positions(self) -> tuple[np.ndarray, np.ndarray]:
+    def positions(self) -> tuple[Array, Array]:
         return self.first_query + self.offset, self.last_query + self.offset
 
 
 class Bounds(NamedTuple):
     """Per rectangle. Either may err on the safe side: `some` towards True, `all` towards False."""
 
-    some: np.ndarray
-    all: np.ndarray
+    some: Array
+    all: Array
+
+    @classmethod
+    def of_any(cls, each: Iterable[Bounds]) -> Bounds:
+        """Bounds that hold for whichever of several masks applies."""
+        some, every = zip(*each, strict=True)
+        return cls(reduce(operator.or_, some), reduce(operator.and_, every))
 
 
 class Mask(ABC):
@@ -74,10 +93,18 @@ class Mask(ABC):
     def _children(self) -> tuple[Mask, ...]:
         return ()
 
-    def _check(self, heads: int, q_len: int, k_len: int) -> None:
-        """Raises if this mask does not fit the call."""
+    def _check(self, heads: int, q_len: int, k_len: int, batch: int = 0) -> None:
+        """Raises if this mask does not fit the call. A size of 0 is not yet known."""
         for child in self._children():
-            child._check(heads, q_len, k_len)
+            child._check(heads, q_len, k_len, batch)
+
+    def _has_mods(self) -> bool:
+        return any(child._has_mods() for child in self._children())
+
+    def _bound(self, trace: Callable[[Any], tuple[Formula, bool]]) -> Mask:
+        """This mask with each mask_mod in it traced."""
+        children = self._children()
+        return type(self)(*(child._bound(trace) for child in children)) if children else self
 
     def _varies_by_head(self) -> bool:
         return any(child._varies_by_head() for child in self._children())
@@ -87,11 +114,18 @@ class Mask(ABC):
         for child in self._children():
             yield from child._walk()
 
-    def to_dense(self, q_len: int, k_len: int | None = None, *, head: int = 0) -> np.ndarray:
+    def to_dense(self, q_len: int, k_len: int | None = None, *, head: int = 0, row: int = 0) -> np.ndarray:
         """A boolean [q_len, k_len] array, True where the query may see the key. For looking at small masks."""
         k_len = q_len if k_len is None else k_len
-        pairs = Pairs(np.array(0), np.array(head), np.arange(q_len)[:, None], np.arange(k_len), k_len - q_len)
-        return np.broadcast_to(self._allows(pairs), (q_len, k_len)).copy()
+        mask, captured = self, list[np.ndarray]()
+        if self._has_mods():
+            from megattn._tracing.binding import on_host  # it loads torch
+
+            mask, captured = on_host(self._bound, row, head, q_len, k_len)
+        b, h, query, key = (np.asarray(x, np.int32) for x in (row, head, np.arange(q_len)[:, None], np.arange(k_len)))
+        with np.errstate(all="ignore"):
+            allowed = mask._allows(Pairs(b, h, query, key, k_len - q_len, captured=captured.__getitem__))
+        return np.broadcast_to(allowed, (q_len, k_len)).copy()
 
     def __and__(self, other: Mask) -> Mask:
         return Both(self, other) if isinstance(other, Mask) else NotImplemented

@@ -39,13 +39,15 @@ class Blocks(Mask):
         return pairs.lookup(self, self.table, self.row(pairs.query, pairs.offset), self.block_size)
 
     def _bounds(self, area: Rectangles) -> Bounds:
+        if area.library.module is not np:  # on a device, where the static tables have the layout already
+            return Bounds(area.first_key >= 0, area.first_key < 0)
         top, bottom = self.row(area.first_query, area.offset), self.row(area.last_query, area.offset) + 1
         left, right = (np.minimum(key // self.block_size, self.shape[1] - 1) for key in (area.first_key, area.last_key))
         sums, right = self._summed_area, right + 1
         count = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
         return Bounds(count > 0, count == (bottom - top) * (right - left))
 
-    def _check(self, heads: int, q_len: int, k_len: int) -> None:
+    def _check(self, heads: int, q_len: int, k_len: int, batch: int = 0) -> None:
         rows, columns = (-(-length // self.block_size) for length in (q_len, k_len))
         if self.shape[1] < columns or (not self._square and self.shape[0] < rows):
             raise ValueError(

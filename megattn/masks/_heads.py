@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
+from megattn._formula.graph import Formula
 from megattn.masks._base import Array, Bounds, Mask, Pairs, Rectangles
 
 
@@ -21,7 +23,13 @@ class PerHead(Mask):
         return reduce(operator.or_, (uses(mask) & mask._allows(pairs) for mask in self._children()))
 
     def _bounds(self, area: Rectangles) -> Bounds:
+        if area.head is None:
+            return Bounds.of_any(mask._bounds(area) for mask in self._children())
         return self.masks[area.head]._bounds(area)
+
+    def _bound(self, trace: Callable[[Any], tuple[Formula, bool]]) -> Mask:
+        bound = {mask: mask._bound(trace) for mask in self._children()}
+        return PerHead(tuple(bound[mask] for mask in self.masks))
 
     def _children(self) -> tuple[Mask, ...]:
         return tuple(dict.fromkeys(self.masks))
@@ -29,10 +37,10 @@ class PerHead(Mask):
     def _varies_by_head(self) -> bool:
         return True
 
-    def _check(self, heads: int, q_len: int, k_len: int) -> None:
+    def _check(self, heads: int, q_len: int, k_len: int, batch: int = 0) -> None:
         if len(self.masks) != heads:
             raise ValueError(f"per_head has {len(self.masks)} masks for {heads} query heads: give one for each")
-        super()._check(heads, q_len, k_len)
+        super()._check(heads, q_len, k_len, batch)
 
     def __repr__(self) -> str:
         return f"per_head({list(self.masks)})"

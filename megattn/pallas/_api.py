@@ -48,33 +48,37 @@ def attention(
         _spec.check_softcap(softcap),
         tiling=_spec.check_tiling(tiling),
     )
+    if spec.mask is not None and spec.mask._has_mods():
+        raise TypeError(f"{spec.mask} holds a torch function, which only megattn.attention can trace")
     ids = () if segment_ids is None else id_words(*_spec.split_segment_ids(segment_ids, q.shape, k.shape))
     if not (q.size and k.size):
         return jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype)
-    operands = Operands(*(jnp.broadcast_to(x, (q.shape[0], *x.shape[1:])) for x in (q, k, v, *ids)))
+    arrays: list[Any] = [jnp.broadcast_to(x, (q.shape[0], *x.shape[1:])) for x in (q, k, v, *ids)]
 
     if chip is None and jax.default_backend() == "tpu":
         chip = jax.devices()[0].device_kind
     interpret = chip is None if interpret is None else interpret
     target = INTERPRETER if chip is None else find_chip(chip)
     prepare_lowering()
-    return _jitted(Problem(spec, target, q.shape[1], q.shape[2], k.shape[2], interpret=interpret), operands)
+    return _attend(Problem(spec, target, q.shape[1], q.shape[2], k.shape[2], interpret=interpret), Operands(*arrays))
+
+
+_forward, _backward = (jax.jit(one_pass, static_argnums=0) for one_pass in (forward, backward))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(problem: Problem, operands: Operands) -> jax.Array:
-    return forward(problem, operands).out
+    return _attend_forward(problem, operands)[0]
 
 
 def _attend_forward(problem: Problem, operands: Operands) -> tuple[jax.Array, tuple[Operands, Outputs]]:
-    outputs = forward(problem, operands)
+    outputs = _forward(problem, operands)
     return outputs.out, (operands, outputs)
 
 
 def _attend_backward(problem: Problem, saved: tuple[Operands, Outputs], d_out: jax.Array) -> tuple[Operands]:
     operands, outputs = saved
-    return (Operands(*backward(problem, operands, Saved(outputs.out, outputs.lse, d_out, None))),)
+    return (Operands(*_backward(problem, operands, Saved(outputs.out, outputs.lse, d_out, None))[:3]),)
 
 
 _attend.defvjp(_attend_forward, _attend_backward)
-_jitted = jax.jit(_attend, static_argnums=0)

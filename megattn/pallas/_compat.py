@@ -47,7 +47,7 @@ def renumber_devices(module: Any, devices: Sequence[int]) -> None:
             if name in attributes:
                 groups = np.array(ir.DenseIntElementsAttr(attributes[name]))
                 attributes[name] = ir.DenseIntElementsAttr.get(new[groups].astype(np.int64))
-        return ir.WalkResult.ADVANCE
+        return ir.WalkResult.ADVANCE  # type: ignore[attr-defined]
 
     with module.context:
         module.operation.walk(visit)

@@ -91,10 +91,10 @@ class AllGather(Context):
 
     def backward(self, operands: Operands, saved: Saved) -> Gradients:
         balance = partial(self.exchange, operands.shard[2], self.problem.q_len)
-        dq, *gathered = backward(*self._spread(operands), saved.map(balance))
+        dq, *gathered, captured = backward(*self._spread(operands), saved.map(balance))
         whole = (self.sort(self.problem.k_len, x, 2, back=True).astype(jnp.float32) for x in gathered)
         dk, dv = (lax.psum_scatter(x, self.axis, scatter_dimension=2, tiled=True) for x in whole)
-        return Gradients(balance(dq, 2, back=True), dk, dv)
+        return Gradients(balance(dq, 2, back=True), dk, dv, captured)
 
     def _spread(self, operands: Operands) -> tuple[Problem, Operands]:
         operands = operands.map_queries(partial(self.exchange, operands.shard[2], self.problem.q_len))
@@ -112,8 +112,9 @@ class Ulysses(Context):
 
     def backward(self, operands: Operands, saved: Saved) -> Gradients:
         q_len, k_len = self.problem.q_len, self.problem.k_len
-        dq, dk, dv = backward(self.problem, self._spread(operands), saved.map(partial(self._to_heads, q_len)))
-        return Gradients(self._to_tokens(q_len, dq, 2), self._to_tokens(k_len, dk, 2), self._to_tokens(k_len, dv, 2))
+        found = backward(self.problem, self._spread(operands), saved.map(partial(self._to_heads, q_len)))
+        dq, dk, dv = (self._to_tokens(length, x, 2) for length, x in zip((q_len, k_len, k_len), found[:3], strict=True))
+        return Gradients(dq, dk, dv, found.captured)
 
     def _spread(self, operands: Operands) -> Operands:
         def move(length: int, x: jax.Array, axis: int) -> jax.Array:

@@ -23,29 +23,30 @@ Arguments = Sequence[jax.ShapeDtypeStruct | None]
 
 
 def program(spec: Spec, split: Split | None, chip: str | None) -> Program:
-    """A function of (q, k, v, q_ids, k_ids, seed) that returns (out, lse) and, if needed, max_logit.
+    """A function of (q, k, v, q_ids, k_ids, seed, *captured) that returns (out, lse) and, if needed, max_logit.
 
-    Given (out, lse, d_out, d_lse) as well, it returns (dq, dk, dv). What is absent is None. Ids are int32 [B, S], or
-    the words of wider ones. Without a chip it runs in the interpreter.
+    Given (out, lse, d_out, d_lse) as well, it returns (dq, dk, dv) and the trained inputs' gradients. What is absent is
+    None. Ids are int32 [B, S], or the words of wider ones. Without a chip it runs in the interpreter.
     """
     target = INTERPRETER if chip is None else find_chip(chip)
 
-    def run(q: Any, k: Any, v: Any, q_ids: Any, k_ids: Any, seed: Any, *saved: Any) -> tuple[jax.Array, ...]:
-        shard = spec.placed(q.shape)
+    def run(q: Any, k: Any, v: Any, q_ids: Any, k_ids: Any, seed: Any, *rest: Any) -> tuple[jax.Array, ...]:
+        shard, captured, saved = spec.placed(q.shape), rest[: len(spec.captured)], rest[len(spec.captured) :]
         problem = Problem(spec, target, shard.heads, shard.q_len, k.shape[2], interpret=chip is None)
         operands = Operands(q, k, v, *(x if x is None or x.ndim == 3 else x[:, None] for x in (q_ids, k_ids)))
-        operands = operands._replace(seed=seed)
+        operands = operands._replace(seed=seed, captured=captured)
         if spec.shard is not None:
             place = Place((range(shard.first_query, shard.first_query + q.shape[2]),), (range(k.shape[2]),))
             problem = replace(problem, places=(place,))
             operands = operands._replace(shard=jnp.array([shard.first_row, shard.first_head, 0], jnp.int32))
 
-        if saved and split is None:
-            return tuple(backward(problem, operands, Saved(*saved)))
-        if saved and split is not None:
-            return tuple(sharded_backward(problem, split, operands, Saved(*saved)))
-        outputs = forward(problem, operands) if split is None else sharded_forward(problem, split, operands)
-        return tuple(x for x in outputs if x is not None)
+        if split is None:
+            results = backward(problem, operands, Saved(*saved)) if saved else forward(problem, operands)
+        elif saved:
+            results = sharded_backward(problem, split, operands, Saved(*saved))
+        else:
+            results = sharded_forward(problem, split, operands)
+        return tuple(jax.tree.leaves(results))
 
     return run
 

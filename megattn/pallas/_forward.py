@@ -12,7 +12,8 @@ from jax.experimental.pallas import tpu as pltpu
 from megattn.pallas._launch import Keys, Launch, Queries, Ref
 from megattn.pallas._plan import Tables
 from megattn.pallas._problem import Operands, Outputs, Problem
-from megattn.pallas._tile import LOG2_E, Position, Tile, Unit, Visit, dot, staggered
+from megattn.pallas._tile import LOG2_E, Position, Tile, Unit, dot, staggered
+from megattn.pallas._visit import Visit
 from megattn.pallas._walk import loop, walk
 
 _SUBLANES = 8
@@ -24,7 +25,7 @@ class Sums(NamedTuple):
 
     out: Ref  # [Dv, columns]
     weight: Ref  # [8, columns]: the sublanes are added up once, at the end
-    peak: Ref | None  # [1, columns]
+    peak: Ref  # [1, columns], or None
 
 
 def forward(problem: Problem, operands: Operands) -> Outputs:
@@ -64,7 +65,7 @@ def _accumulate(visit: Visit, sums: Sums) -> None:
     peaks: dict[range, jax.Array] = {}
 
     def score(unit: Unit) -> tuple[jax.Array, Any, Any]:
-        logits, _ = visit.logits(unit, visit.against(keys.k, tile.queries.q, unit))
+        logits = visit.logits(unit, visit.against(keys.k, tile.queries.q, unit)).values
         if sums.peak is None:
             return logits, None, None
         old = peaks[unit.heads] if unit.heads in peaks else sums.peak[:, tile.lanes(unit.heads)]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from megattn._formula.graph import Captured
 from megattn.pallas._compat import use_x64
 from megattn.pallas._layout import HEAD_MULTIPLE, STREAM_SLOTS, Layout, choose
 from megattn.pallas._lookup import layout_words
@@ -24,8 +25,9 @@ class Queries(NamedTuple):
     """The inputs that are cut into blocks of queries."""
 
     q: Ref
-    ids: Ref | None
+    ids: Ref  # or None
     words: tuple[Ref, ...]  # of each block layout in the mask
+    captured: tuple[Ref, ...]
 
 
 class Keys(NamedTuple):
@@ -33,9 +35,9 @@ class Keys(NamedTuple):
 
     k: Ref
     v: Ref
-    ids: Ref | None
-    dk: Ref | None = None
-    dv: Ref | None = None
+    ids: Ref  # or None
+    dk: Ref = None
+    dv: Ref = None
 
 
 class Blocked(NamedTuple):
@@ -128,12 +130,25 @@ class Launch:
             return Blocked(x, pl.BlockSpec(shape, lambda b, owner, turn, block, *_: (b if per_row else 0, 0, block)))
 
         ids = self.padded.q_ids
-        words = layout_words(self.problem, self.plan, self.padded.q.shape[2])
+        words = layout_words(self.problem, self.plan)
         return Queries(
             self.by_queries(self.padded.q),
             None if ids is None else rows(ids, True),
             tuple(rows(x[None], False) for x in words),
+            tuple(map(self.captured, self.plan.captured, self.problem.spec.captured)),
         )
+
+    def captured(self, x: Any, kind: Captured) -> Blocked:
+        """A captured input or its gradient. Only what runs along the queries is cut into blocks."""
+        (rows, heads, *shape), turns = x.shape, self.grid[2]
+        axis = {"pair": 0, "query": 1}.get(kind.along)
+
+        def index(b: Any, owner: Any, turn: Any, block: Any, *_: Any) -> tuple[Any, ...]:
+            outer = b if rows > 1 else 0, owner * turns + turn if heads > 1 else 0
+            return *outer, *(block if n == axis else 0 for n in range(2))
+
+        inner = (self.layout.block if n == axis else size for n, size in enumerate(shape))
+        return Blocked(x, pl.BlockSpec((None, min(heads, self.layout.heads), *inner), index))
 
     def keys(self) -> Keys:
         k, v = (self.by_keys(self.orient(x), self.layout.split) for x in (self.padded.k, self.padded.v))
@@ -179,6 +194,7 @@ class Launch:
             remaining = iter(refs)
             kernel(self, *(shape.unflatten([next(remaining) for _ in range(shape.num_leaves)]) for shape in shapes))
 
+        semantics: Any = ("parallel",) * (4 - ordered) + ("arbitrary",) * ordered
         run = pl.pallas_call(
             flat_kernel,
             out_shape=[x.array for x in outs],
@@ -187,7 +203,7 @@ class Launch:
             ),
             input_output_aliases={len(tables) + len(ins) - n: len(outs) - n for n in range(1, aliased + 1)},
             compiler_params=pltpu.CompilerParams(
-                dimension_semantics=("parallel",) * (4 - ordered) + ("arbitrary",) * ordered,
+                dimension_semantics=semantics,
                 vmem_limit_bytes=self.problem.chip.usable_vmem,
             ),
             interpret=self.problem.interpret,
@@ -197,7 +213,7 @@ class Launch:
             return shapes[2].unflatten(run(*tables, *(x.array for x in ins)))
 
 
-def pad(x: jax.Array, axis: int, multiple: int, value: int = 0) -> jax.Array:
+def pad(x: jax.Array, axis: int, multiple: int, value: float = 0) -> jax.Array:
     if not (missing := -x.shape[axis] % multiple):
         return x
     return jnp.pad(x, [(0, missing * (i == axis)) for i in range(x.ndim)], constant_values=value)

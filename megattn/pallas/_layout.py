@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from megattn.masks._blocks import layouts_in
 from megattn.pallas._chips import INTERPRETER, MIB
 from megattn.pallas._problem import GRANULE, Operands, Problem
 from megattn.tiling import Tiles
 
-HACK: dict = {}
 STREAM_SLOTS = 3  # one chunk is loading while another is used and a third is written back
 HEAD_MULTIPLE = 16  # head sizes are padded to whole packed registers
 _COLUMNS = 1024  # queries times heads in a tile: enough work to hide the filling of a step's pipeline
@@ -63,11 +62,12 @@ def choose(problem: Problem, operands: Operands, backward: bool) -> Layout:
         )
     for layout in _candidates(problem, operands, backward, asked):
         if (needed := _vmem_bytes(problem, operands, backward, layout)) <= chip.usable_vmem:
-            return replace(layout, **HACK.get(backward, {}))
+            return layout
     raise ValueError(
         f"{asked or 'even the smallest tile'} needs {needed / MIB:.0f} MiB of VMEM for head sizes "
         f"{operands.q.shape[3]} and {operands.v.shape[3]}, and {chip.name} has {chip.vmem // MIB}: "
         + ("choose smaller tiles" if asked else "use smaller heads, or backend='blockwise'")
+        + ". A mod's captured values count too, for all keys at once" * bool(operands.captured)
     )
 
 
@@ -157,7 +157,17 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, layout: La
         )
     unit = layout.unit_keys * min(layout.unit_heads, layout.heads) * layout.tile * 4
     spills = (layout.lookahead + 2) * unit * (2 + backward) * item // 2 + (layout.steps[0] + columns) * sizes * 2 * item
-    return 2 * layout.block * per_query + keys + columns * (sizes * 4 + 3 * row) + spills
+    captured = _captured_bytes(problem, operands, backward, layout)
+    return 2 * (layout.block * per_query + captured) + keys + columns * (sizes * 4 + 3 * row) + spills
+
+
+def _captured_bytes(problem: Problem, operands: Operands, backward: bool, layout: Layout) -> int:
+    keys = _round_up(operands.k.shape[2], layout.key_multiple)
+    words = {"query": layout.block, "key": keys, "pair": layout.block * keys, "diagonal": problem.q_len + problem.k_len}
+    return sum(
+        4 * words[kind.along] * (min(x.shape[1], layout.heads) + (backward and kind.trained) * layout.heads)
+        for x, kind in zip(operands.captured, problem.spec.captured, strict=True)
+    )
 
 
 def _round_up(number: int, multiple: int) -> int:

@@ -20,18 +20,13 @@ from megattn.pallas._plan import Plan
 from megattn.pallas._problem import GRANULE, Problem
 
 
-def layout_words(problem: Problem, plan: Plan, q_len: int) -> list[jax.Array]:
+def layout_words(problem: Problem, plan: Plan) -> list[jax.Array]:
     """For each layout in the mask, int32 [words, Sq]."""
-    query = jnp.arange(q_len, dtype=jnp.int32)
-    if plan.tables.origin is not None:
-        length = len(plan.place.queries[0])
-        piece = jnp.minimum(query // length, len(plan.place.queries) - 1)
-        query += plan.tables.origin[2 + piece] - piece * length
 
     def words(layout: Blocks) -> jax.Array:
         bits = np.pad(layout.table, [(0, 0), (0, -layout.shape[1] % 32)])
         packed = np.packbits(bits, axis=1, bitorder="little").view("<i4")
-        return jnp.asarray(packed)[layout.row(query, problem.k_len - problem.q_len)].T
+        return jnp.asarray(packed)[layout.row(plan.window.queries.indices(), problem.k_len - problem.q_len)].T
 
     return [words(layout) for layout in layouts_in(plan.mask)]
 

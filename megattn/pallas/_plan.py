@@ -1,7 +1,9 @@
-"""The scalar-prefetched tables that steer a kernel: static runs from the mask, and key ranges from the documents."""
+"""The scalar-prefetched tables that steer a kernel: static runs from the mask, and key ranges found on the device."""
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import NamedTuple
 
 import jax
@@ -9,8 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from megattn import masks
+from megattn.masks._base import Bounds
+from megattn.masks._mods import captured_by, first_queries
+from megattn.pallas._captured import Window, live_tiles
 from megattn.pallas._layout import Layout
 from megattn.pallas._problem import GRANULE, Operands, Place, Problem
+from megattn.pallas._tokens import Tokens
 from megattn.schedule import Axis, Schedule, coarsened, schedule
 
 SMEM_WORDS = 240 << 10  # of the 256 Ki that a core has
@@ -23,7 +29,7 @@ class Tables(NamedTuple):
     offsets: jax.Array  # per (schedule, query tile): where its runs start, and one more entry for the end
     runs: jax.Array  # per run: start, stop, full_start, full_stop
     schedule_of: jax.Array | None  # per tile of heads, if the mask differs among them
-    documents: jax.Array | None  # per (field of a run, batch row, query tile)
+    ranges: jax.Array | None  # per (field of a run, batch row, query tile): what documents and captured inputs leave
     origin: jax.Array | None  # for a shard: its first batch row and head, then the start of each piece of its Place
     seed: jax.Array | None
 
@@ -33,6 +39,8 @@ class Plan(NamedTuple):
     mask: masks.Mask | None  # the call's mask, narrowed to hide padded keys
     runs: np.ndarray  # every static run that some device walks
     place: Place  # of the first device; the others' pieces are as many and as long
+    window: Window
+    captured: list[jax.Array]  # this device's part of each
 
 
 def make_plan(problem: Problem, layout: Layout, padded: Operands) -> Plan:
@@ -41,48 +49,72 @@ def make_plan(problem: Problem, layout: Layout, padded: Operands) -> Plan:
         Place(_stretched(queries, q_len), _stretched(keys, k_len))
         for queries, keys in problem.places or [((range(q_len),), (range(k_len),))]
     ]
-    mask = problem.spec.mask
-    if any(place.keys[-1].stop > problem.k_len for place in places):
-        mask = masks.prefix(problem.k_len) if mask is None else mask & masks.prefix(problem.k_len)
+    mask, index = _without_padding(problem, places), 0 if padded.shard is None else padded.shard[2]
+    origin, window = _locate(places, padded.shard)
+    inputs = zip(padded.captured, problem.spec.captured, strict=True)
+    captured = [window.take(problem, x, each.along) for x, each in inputs]
 
-    documents, words = None, SMEM_WORDS
+    narrowed = []
     if padded.q_ids is not None and padded.k_ids is not None:
-        documents = document_ranges(padded.q_ids, padded.k_ids, layout.tile, GRANULE).reshape(-1)
-        words -= documents.size
+        narrowed.append(shared_documents(padded.q_ids, padded.k_ids, layout.tile))
+    if mask is not None and captured_by(mask):
+        rows = jnp.arange(batch, dtype=jnp.int32) + (0 if origin is None else origin[0])
+        narrowed.append(live_tiles(problem, mask, window, rows, captured, layout.tile))
+    ranges = key_ranges(narrowed).reshape(-1) if narrowed else None
+
+    words = SMEM_WORDS - (0 if ranges is None else ranges.size)
     offsets, runs, schedule_of = _stack([_schedules(problem, layout, mask, place) for place in places], words)
     if offsets[0].size + runs[0].size > words:
         raise ValueError(
             f"the tile tables of {batch} rows of {q_len} queries, in tiles of {layout.tile}, do not fit scalar memory: "
             f"shard the batch or the sequence, or set tiling to query tiles of {2 * layout.tile} or more"
         )
-
-    origin, index = None, 0
-    if padded.shard is not None:
-        index = padded.shard[2]
-        starts = jnp.array([[piece.start for piece in place.queries + place.keys] for place in places], jnp.int32)
-        origin = jnp.concatenate([padded.shard[:2], starts[index]])
+    if captured_by(mask):  # then the ranges alone say which tiles are full
+        runs[..., 2:] = runs[..., :2]
 
     def own(table: np.ndarray) -> jax.Array:
         flat = table.reshape(len(table), -1).astype(np.int32)
         return jnp.asarray(flat[0]) if len(table) == 1 else jnp.asarray(flat)[index]
 
     varies = mask is not None and mask._varies_by_head()
-    tables = Tables(own(offsets), own(runs), own(schedule_of) if varies else None, documents, origin, padded.seed)
-    return Plan(tables, mask, runs.reshape(-1, 4), places[0])
+    tables = Tables(own(offsets), own(runs), own(schedule_of) if varies else None, ranges, origin, padded.seed)
+    return Plan(tables, mask, runs.reshape(-1, 4), places[0], window, captured)
 
 
-def document_ranges(q_ids: jax.Array, k_ids: jax.Array, tile: int, granule: int) -> jax.Array:
-    """For each query tile, the run of key granules that can share a document with it: int32 [4, B, tiles].
+def _without_padding(problem: Problem, places: list[Place]) -> masks.Mask | None:
+    """A padded query scores 0 and is harmless, unless a score_mod makes something else of that."""
+    parts = [] if problem.spec.mask is None else [problem.spec.mask]
+    if any(place.keys[-1].stop > problem.k_len for place in places):
+        parts.append(masks.prefix(problem.k_len))
+    if problem.spec.score_mod is not None and any(place.queries[-1].stop > problem.query_stop for place in places):
+        parts.append(first_queries(problem.query_stop))
+    return functools.reduce(operator.and_, parts) if parts else None
 
-    A granule can if the two spans of ids overlap, and needs no mask if both hold one and the same id. Ids in no order
-    only widen the run.
-    """
+
+def _locate(places: list[Place], shard: jax.Array | None) -> tuple[jax.Array | None, Window]:
+    """The table `origin`, and this device's tokens."""
+    table = [[piece.start for piece in place.queries + place.keys] for place in places]
+    origin = None if shard is None else jnp.concatenate([shard[:2], jnp.array(table, jnp.int32)[shard[2]]])
+    starts = iter(table[0] if origin is None or len(places) == 1 else origin[2:])
+    sides = (
+        Tokens(tuple(next(starts) for _ in pieces), tuple(map(len, pieces)), max(x[side][-1].stop for x in places))
+        for side, pieces in enumerate(places[0])
+    )
+    return origin, Window(*sides)
+
+
+def shared_documents(q_ids: jax.Array, k_ids: jax.Array, tile: int) -> Bounds:
+    """[B, query tiles, key granules]. Some pairs share a document only if the two spans of ids overlap."""
     q_low, q_high, q_uniform, q_first = (x[..., :, None] for x in _id_spans(q_ids, tile))
-    k_low, k_high, k_uniform, k_first = (x[..., None, :] for x in _id_spans(k_ids, granule))
-    start, stop = _hull((q_low <= k_high) & (k_low <= q_high))
-    same = q_uniform & k_uniform & (q_first == k_first).all(1)
-    full_start, full_stop = _hull(same)
-    unbroken = same.sum(-1, dtype=jnp.int32) == full_stop - full_start
+    k_low, k_high, k_uniform, k_first = (x[..., None, :] for x in _id_spans(k_ids, GRANULE))
+    return Bounds((q_low <= k_high) & (k_low <= q_high), q_uniform & k_uniform & (q_first == k_first).all(1))
+
+
+def key_ranges(bounds: list[Bounds]) -> jax.Array:
+    """For each query tile, one run that covers what all the bounds leave: int32 [4, B, tiles]. Gaps only widen it."""
+    some, full = (functools.reduce(operator.and_, each) for each in zip(*bounds, strict=True))
+    (start, stop), (full_start, full_stop) = _hull(some), _hull(full)
+    unbroken = full.sum(-1, dtype=jnp.int32) == full_stop - full_start
     return jnp.stack([start, stop, full_start, jnp.where(unbroken, full_stop, 0)])
 
 

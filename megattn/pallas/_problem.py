@@ -32,6 +32,11 @@ class Problem:
     places: tuple[Place, ...] = ()  # every place that some device takes; none if each holds all tokens
     interpret: Any = False  # True, or the TPU interpreter's parameters
 
+    @property
+    def query_stop(self) -> int:
+        """One past the last query that is no padding."""
+        return min(self.q_len, max((place.queries[-1].stop for place in self.places), default=self.q_len))
+
 
 class Operands(NamedTuple):
     """One device's arrays."""
@@ -43,6 +48,7 @@ class Operands(NamedTuple):
     k_ids: jax.Array | None = None
     seed: jax.Array | None = None  # int32 [2]
     shard: Any = None  # int32 [3]: the first batch row, the first head and an index into `places`
+    captured: tuple[jax.Array, ...] = ()  # as spec.captured describes: of this device's rows and heads, and all tokens
 
     def map_queries(self, move: Move) -> Operands:
         return self._replace(q=move(self.q, 2), q_ids=_maybe(move, self.q_ids, 2))
@@ -76,6 +82,7 @@ class Gradients(NamedTuple):
     q: Any
     k: Any
     v: Any
+    captured: tuple[Any, ...] = ()  # of the trained inputs
 
 
 def _maybe(move: Move, x: jax.Array | None, axis: int) -> jax.Array | None:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
@@ -29,10 +30,24 @@ def sharded_forward(problem: Problem, split: Split, operands: Operands) -> Outpu
 
 def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: Saved) -> Gradients:
     rows, _ = _specs(split)
-    dq, dk, dv = _on_shards(split, _strategy(problem, split).backward, operands, Gradients(rows, rows, rows), saved)
+    holders = [_captured_axes(split, operands.captured[place]) for place in problem.spec.trained]
+
+    def local(operands: Operands, saved: Saved) -> Gradients:
+        found, working = _strategy(problem, split).backward(operands, saved), split.batch + split.heads + split.sequence
+        sharers = ([axis for axis in working if axis not in batch + heads] for batch, heads in holders)
+        return found._replace(captured=tuple(map(lax.psum, found.captured, map(tuple, sharers))))
+
+    specs = Gradients(rows, rows, rows, tuple(P(batch or None, heads or None) for batch, heads in holders))
+    dq, dk, dv, captured = _on_shards(split, local, operands, specs, saved)
     if dk.shape[1] != operands.k.shape[1]:
         dk, dv = (x.reshape(*operands.k.shape[:2], -1, *x.shape[2:]).sum(2, jnp.float32) for x in (dk, dv))
-    return Gradients(dq[:, :, : problem.q_len], *(x[:, :, : problem.k_len].astype(dq.dtype) for x in (dk, dv)))
+    dk, dv = (x[:, :, : problem.k_len].astype(dq.dtype) for x in (dk, dv))
+    return Gradients(dq[:, :, : problem.q_len], dk, dv, captured)
+
+
+def _captured_axes(split: Split, x: jax.Array) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that split a captured input's rows and heads. Every device holds all its tokens."""
+    return split.batch if x.shape[0] > 1 else (), split.head_axes if x.shape[1] > 1 else ()
 
 
 def _strategy(problem: Problem, split: Split) -> Local:
@@ -55,10 +70,12 @@ def _on_shards(split: Split, local: Callable[..., Any], operands: Operands, out_
     operands = operands.map_keys(lambda x, axis: pad(x, axis, multiple))
 
     (rows, stats), ids = _specs(split), P(split.batch or None, None, split.sequence or None)
+    captured = tuple(P(*(axes or None for axes in _captured_axes(split, x))) for x in operands.captured)
+    specs = Operands._make([rows, rows, rows, ids, ids, P(), rows, captured])
     return jax.shard_map(
         lambda x, *rest: local(x._replace(shard=x.shard.reshape(-1)), *rest),
         mesh=AbstractMesh(split.axis_sizes, split.axis_names),
-        in_specs=(Operands(rows, rows, rows, ids, ids, P(), rows), *[Saved(rows, stats, rows, stats)] * len(saved)),
+        in_specs=(specs, *[Saved(rows, stats, rows, stats)] * len(saved)),
         out_specs=out_specs,
         check_vma=False,
     )(operands, *(each.map(lambda x, axis: pad(x, axis, multiple)) for each in saved))

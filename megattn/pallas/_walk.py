@@ -15,7 +15,8 @@ from jax.experimental.pallas import tpu as pltpu
 from megattn.pallas._launch import Keys, Launch, Ref
 from megattn.pallas._layout import STREAM_SLOTS
 from megattn.pallas._problem import GRANULE
-from megattn.pallas._tile import Step, Tile, Visit
+from megattn.pallas._tile import Step, Tile
+from megattn.pallas._visit import Visit
 
 Body = Callable[[Visit], None]
 
@@ -49,9 +50,9 @@ def walk(tile: Tile, keys: Keys, stream: tuple[Keys, Ref] | None, body: Body) ->
 
     def walk_run(index: Any) -> None:
         run = Run(*(tables.runs[4 * index + field] for field in range(4)))
-        if tables.documents is not None:
+        if tables.ranges is not None:
             first = tile.position.batch * rows + tile.row
-            run = run.within(Run(*(tables.documents[first + field * batch * rows] for field in range(4))))
+            run = run.within(Run(*(tables.ranges[first + field * batch * rows] for field in range(4))))
         if stream is None:
             _take_steps(tile, keys, 0, run, body)
         else:
@@ -65,7 +66,7 @@ def _take_steps(tile: Tile, keys: Keys, first_granule: Any, run: Run, body: Body
 
     Each size, masked or not, is a copy of the body, so only the largest size has a copy without the mask.
     """
-    always_full = tile.launch.plan.mask is None and tile.tables.documents is None
+    always_full = tile.launch.plan.mask is None and tile.tables.ranges is None
     largest, *smaller = (size // GRANULE for size in tile.layout.steps)
 
     def step(count: int, masked: bool, granule: Any) -> None:
@@ -96,8 +97,8 @@ def _has_full_stretch(launch: Launch, granules: int) -> bool:
 
 
 def _can_occur(launch: Launch, granules: int) -> bool:
-    """Whether some run ends in a step of this size. Documents and chunks cut runs anywhere."""
-    if launch.plan.tables.documents is not None or launch.layout.streams:
+    """Whether some run ends in a step of this size. Ranges and chunks cut runs anywhere."""
+    if launch.plan.tables.ranges is not None or launch.layout.streams:
         return True
     remaining = launch.plan.runs[:, 1] - launch.plan.runs[:, 0]
     for size in launch.layout.steps[: launch.layout.steps.index(granules * GRANULE)]:
@@ -125,7 +126,7 @@ def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run,
         where = Keys(shared, shared, (batch, slice(None), span), heads(owner), heads(owner))
         pairs = list(zip(hbm, where, slot(chunk), strict=True))[3 if back else 0 :]
         ends = [(near, far.at[at]) if back else (far.at[at], near) for far, at, near in pairs if far is not None]
-        return [pltpu.make_async_copy(*pair, semaphores.at[lax.rem(chunk, STREAM_SLOTS)]) for pair in ends]
+        return [pltpu.make_async_copy(source, to, semaphores.at[lax.rem(chunk, STREAM_SLOTS)]) for source, to in ends]
 
     def start(chunk: Any, back: bool = False) -> None:
         for copy in copies(chunk, back):

@@ -12,7 +12,8 @@ from megattn.masks._bands import Causal
 def is_exact(call: Call) -> bool:
     """Whether torch would take its fused kernel for this call, and that kernel means the same."""
     spec, q, v = call.spec, call.q, call.v
-    plain = call.q_ids is None and spec.softcap is None and not (spec.dropout or spec.needs_lse or spec.needs_max)
+    plain = call.q_ids is None and spec.softcap is None and spec.score_mod is None
+    plain = plain and not (spec.dropout or spec.needs_lse or spec.needs_max)
     # torch aligns a causal mask top-left, and scales after masking, so a scale that is not positive gives NaN.
     square = q.shape[2] == spec.placed(q.shape).q_len == v.shape[2]
     same_mask = spec.mask is None or (isinstance(spec.mask, Causal) and square)

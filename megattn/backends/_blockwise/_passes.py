@@ -9,8 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megattn.backends._blockwise._plan import Strip, strips
-from megattn.backends._blockwise._scores import LOG2_E, Scorer, fold, through_scores
+from megattn._formula.derivative import chain
+from megattn._formula.tensors import add_to_part
+from megattn.backends._blockwise._plan import Span, Strip, strips
+from megattn.backends._blockwise._scores import LOG2_E, Block, Scorer, fold, through_softcap
 from megattn.backends._call import Call
 
 
@@ -28,6 +30,12 @@ class _Cotangents(NamedTuple):
 
     out: Tensor
     mean: Tensor  # of the weights' cotangents, less lse's
+
+
+class _Sums(NamedTuple):
+    k: Tensor  # times the scorer's unit
+    v: Tensor
+    captured: dict[int, Tensor]
 
 
 def forward(call: Call) -> Outputs:
@@ -64,20 +72,21 @@ def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor
             decay = _exp2_(earlier[1] - shift)
             out, total = out.addcmul_(earlier[0], decay), total.addcmul_(earlier[2], decay)
         earlier = out, peak, total
-    if q.is_xla:  # where the maximum of a row of -inf is finite
+    if q.device.type == "xla":  # where the maximum of a row of -inf is finite
         peak = peak.masked_fill(total == 0, -math.inf)
     total = total.clamp_min(1)
     return out.div_(total * (1 - scorer.spec.dropout) if scorer.spec.dropout else total), peak, total
 
 
-def backward(call: Call, outputs: Outputs, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of q, k and v."""
+def backward(call: Call, outputs: Outputs, d_out: Tensor, d_lse: Tensor) -> list[Tensor]:
+    """The gradients of q, k, v and the trained captured inputs."""
     dq = call.q.new_empty(call.q.shape)
     dk, dv = (outputs.out.new_zeros(x.shape[0] * x.shape[1], *x.shape[2:]) for x in (call.k, call.v))
+    sums = _Sums(dk, dv, {place: dk.new_zeros(call.captured[place].shape) for place in call.spec.trained})
     blind, keep = outputs.peak == -math.inf, 1 - call.spec.dropout
     shift, d_lse = outputs.peak.masked_fill(blind, 0), d_lse.masked_fill(blind, 0) / outputs.total
     with _without_autocast(dq), _untracked(dq):
-        scorer = Scorer(call)
+        scorer = Scorer(call, backward=True)
         out, d_out, d_lse, shift, divisor, grouped_dq = map(
             scorer.grouped, (outputs.out, d_out, d_lse, shift, outputs.total * keep, dq)
         )
@@ -87,28 +96,41 @@ def backward(call: Call, outputs: Outputs, d_out: Tensor, d_lse: Tensor) -> tupl
                 continue
             scaled = strip.of(d_out) / strip.of(divisor)
             mean = (scaled * strip.of(out)).sum(4, keepdim=True).mul_(keep).sub_(strip.of(d_lse))
-            part = _backward_strip(scorer, strip, fold(strip.of(shift)), _Cotangents(fold(scaled), fold(mean)), dk, dv)
+            part = _backward_strip(scorer, strip, fold(strip.of(shift)), _Cotangents(fold(scaled), fold(mean)), sums)
             strip.of(grouped_dq).copy_(strip.unfold(part.mul_(call.spec.scale)))
-    return dq, dk.div_(scorer.unit).view(call.k.shape).to(dq.dtype), dv.view(call.v.shape).to(dq.dtype)
+    dk, dv = dk.div_(scorer.unit).view(call.k.shape), dv.view(call.v.shape)
+    return [dq, dk.to(dq.dtype), dv.to(dq.dtype), *sums.captured.values()]
 
 
-def _backward_strip(scorer: Scorer, strip: Strip, shift: Tensor, d: _Cotangents, dk: Tensor, dv: Tensor) -> Tensor:
-    """Adds to `dk * unit` and `dv`, and returns the strip's `dq / scale`."""
+def _backward_strip(scorer: Scorer, strip: Strip, shift: Tensor, d: _Cotangents, sums: _Sums) -> Tensor:
+    """Adds to the sums, and returns the strip's `dq / scale`."""
     q, dq = scorer.queries(strip), None
     for span in strip.spans:
         keys = scorer.keys(strip, span)
         k = scorer.k[keys]
         block = scorer.block(q, k, strip, span)
         weights = _exp2_(block.scores.sub_(shift))
-        _add_product(dv[keys], (weights if block.kept is None else weights * block.kept).mT, d.out)
+        _add_product(sums.v[keys], (weights if block.kept is None else weights * block.kept).mT, d.out)
         d_weights = scorer.product("d_weights", d.out, scorer.v[keys].mT)
         if block.kept is not None:
             d_weights.mul_(block.kept)
-        d_scores = through_scores(d_weights.sub_(d.mean).mul_(weights), block)
-        _add_product(dk[keys], d_scores.mT, q)
+        d_scores = _through_mod(scorer, strip, span, block, d_weights.sub_(d.mean).mul_(weights), sums)
+        d_scores = through_softcap(d_scores, block)
+        _add_product(sums.k[keys], d_scores.mT, q)
         dq = torch.bmm(d_scores, k) if dq is None else _add_product(dq, d_scores, k)
     assert dq is not None
     return dq
+
+
+def _through_mod(scorer: Scorer, strip: Strip, span: Span, block: Block, d_scores: Tensor, sums: _Sums) -> Tensor:
+    if block.modified is None:
+        return d_scores
+    call, unfolded = scorer.call, strip.unfold(d_scores)
+    where = call.in_whole(scorer.unfolded_block(strip, slice(span.start, span.stop)))
+    for place, slope in block.modified.by_captured.items():
+        term = chain(unfolded, slope, scorer.library).flatten(1, 2)
+        add_to_part(sums.captured[place], call.spec.captured[place], where, call.k.shape[2], term)
+    return fold(chain(unfolded, block.modified.by_score, scorer.library))
 
 
 def _exp2_(x: Tensor) -> Tensor:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from megattn.backends._blockwise._captured import captured_ranges
 from megattn.backends._blockwise._documents import key_ranges
 from megattn.backends._call import Call
+from megattn.masks._mods import captured_by
 from megattn.schedule import Axis, schedule
 
 LAZY_DEVICES = ("xla", "meta")  # their values cannot be read, and every block adds to a compiled graph
@@ -77,13 +79,20 @@ class _Reach(NamedTuple):
     before: Span
     after: Span
 
+    def within(self, other: Span) -> _Reach:
+        return _Reach(self.cut, *(span.within(other) for span in self[1:]))
+
 
 def strips(call: Call) -> Iterator[Strip]:
     """Every query is in one strip. A strip with no spans sees no key."""
     (_, heads, q_len, _), (_, groups, k_len, _), sizes = call.q.shape, call.k.shape, _sizes(call)
-    tiles = range(0, q_len, sizes.queries)
+    tiles, readable = range(0, q_len, sizes.queries), call.q.device.type not in LAZY_DEVICES
+    narrowed = captured_ranges(call) if readable and captured_by(call.spec.mask) else None
     for first, runs, reaches in zip(tiles, _mask_spans(call, sizes), _reaches(call, sizes), strict=True):
         tile = slice(first, min(first + sizes.queries, q_len))
+        if narrowed is not None:  # which alone says what is full
+            runs = [Span(run.start, run.stop, run.start, run.stop) for run in runs]
+            reaches = [reach.within(Span(*own)) for reach, own in zip(reaches, narrowed(tile), strict=True)]
         hull = Span(runs[0].start, runs[-1].stop, runs[0].start, runs[-1].stop) if runs else Span(0, 0, 0, 0)
         for rows, queries, reach in _shape_tile(tile, hull, reaches, heads, sizes):
             spans = [piece for run in runs for piece in _cut(run.within(reach), sizes)]

@@ -1,4 +1,4 @@
-"""One block of scores: product, softcap, mask and dropout. Both passes compute it with this code.
+"""One block of scores: product, softcap, score_mod, mask and dropout. Both passes compute it with this code.
 
 The N query heads of a KV head are folded into the rows of one matmul, so a strip's part of a tensor over queries is
 [rows * groups, N * queries, size]. Scores are in units of log 2, for exp2.
@@ -7,6 +7,7 @@ The N query heads of a KV head are folded into the rows of one matmul, so a stri
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor
 
 from megattn._dropout import keeps
+from megattn._formula.derivative import Modified, with_derivatives
+from megattn._formula.graph import Formula
 from megattn.backends._blockwise._plan import LAZY_DEVICES, Span, Strip
 from megattn.backends._call import Call
 from megattn.masks._base import Pairs
@@ -26,23 +29,25 @@ class Block(NamedTuple):
     scores: Tensor  # [rows * groups, N * queries, keys], -inf where hidden; the caller may overwrite it
     kept: Tensor | None  # 0 where dropout takes the weight, else 1
     tanh: Tensor | None  # the softcap's
+    modified: Modified | None = None  # the score_mod's derivatives, unfolded, in the backward pass
 
 
 class Scorer:
     """What one pass needs to score any block of a call."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, backward: bool = False) -> None:
         self.call, self.spec, self.device = call, call.spec, call.q.device
         self.dtype = torch.promote_types(call.q.dtype, torch.float32)
-        self.groups = call.k.shape[1]
-        self.unit = LOG2_E if self.spec.softcap is None else 1 / self.spec.softcap  # q @ k over the scaled score
+        self.groups, self.backward = call.k.shape[1], backward
+        self._base = LOG2_E if self.spec.score_mod is None else 1.0  # a score_mod takes scores in natural units
+        self.unit = self._base if self.spec.softcap is None else 1 / self.spec.softcap  # q @ k over the scaled score
         self.k, self.v = (x.to(self.dtype).contiguous().flatten(0, 1) for x in (call.k, call.v))
         self._q = self.grouped(call.q)
 
         # What masks and dropout take for global indices, each shaped for [rows, groups, N, queries, keys].
         pairs = call.pairs()
         self._row, self._head = pairs.batch.unsqueeze(4), pairs.head.view(self.groups, -1, 1, 1)
-        self._query, self._key, self._offset = pairs.query, pairs.key, pairs.offset
+        self._query, self._key, self._offset, self.library = pairs.query, pairs.key, pairs.offset, pairs.library
         self._ids = None
         if call.q_ids is not None and call.k_ids is not None:  # padding gets two ids that never meet
             q_ids, k_ids = call.q_ids.clamp_min(-1), call.k_ids.masked_fill(call.k_ids < 0, -2)
@@ -75,18 +80,34 @@ class Scorer:
         return torch.bmm(a, b, out=out)
 
     def block(self, q: Tensor, k: Tensor, strip: Strip, span: Span) -> Block:
-        scores, tanh, kept = self.product("scores", q, k.mT), None, None
+        scores, tanh, kept, modified = self.product("scores", q, k.mT), None, None, None
         if self.spec.softcap is not None:
             tanh = scores.tanh_()
-            scores = tanh * (self.spec.softcap * LOG2_E)
+            scores = tanh * (self.spec.softcap * self._base)
+        if self.spec.score_mod is not None:
+            scores, modified = self._modify(self.spec.score_mod, scores, strip, span)
         for start, stop in _masked_parts(span):
             if (visible := self._visible(strip, slice(start, stop))) is not None:
                 part = strip.unfold(scores).narrow(4, start - span.start, stop - start)
-                part.add_(torch.where(visible, self._zero, self._hidden))  # much faster than masked_fill_
+                if self.spec.score_mod is None:
+                    part.add_(torch.where(visible, self._zero, self._hidden))  # much faster than masked_fill_
+                else:  # which may have left NaN there
+                    part.masked_fill_(~visible, -math.inf)
         if self.spec.dropout:
             pairs = self._pairs(strip, slice(span.start, span.stop))
             kept = fold(keeps(pairs, self.call.seed, self.spec.dropout)).to(self.dtype)
-        return Block(scores, kept, tanh)
+        return Block(scores, kept, tanh, modified)
+
+    def unfolded_block(self, strip: Strip, keys: slice) -> tuple[slice, slice, slice, slice]:
+        """Its batch rows, query heads, queries and keys."""
+        stacked = self._q.shape[2]
+        return strip.rows, slice(strip.groups.start * stacked, strip.groups.stop * stacked), strip.queries, keys
+
+    def _modify(self, formula: Formula, scores: Tensor, strip: Strip, span: Span) -> tuple[Tensor, Modified | None]:
+        pairs = replace(self._pairs(strip, slice(span.start, span.stop)), score=strip.unfold(scores))
+        modified = with_derivatives(formula, self.spec.captured, self.library, pairs.read) if self.backward else None
+        changed = formula(self.library, pairs.read) if modified is None else modified.score
+        return (changed.expand(pairs.score.shape) * LOG2_E).reshape(scores.shape), modified
 
     def _visible(self, strip: Strip, keys: slice) -> Tensor | None:
         allowed = None if self.spec.mask is None else self.spec.mask._allows(self._pairs(strip, keys))
@@ -97,7 +118,12 @@ class Scorer:
 
     def _pairs(self, strip: Strip, keys: slice) -> Pairs:
         indices = self._row[strip.rows], self._head[strip.groups], self._query[strip.queries], self._key[keys]
-        return Pairs(*indices, self._offset, self._on_device)
+
+        def captured(place: int) -> Tensor:
+            part = self.call.captured_part(place, self.unfolded_block(strip, keys))
+            return part.unflatten(1, (-1, self._q.shape[2] if part.shape[1] > 1 else 1))
+
+        return Pairs(*indices, self._offset, self._on_device, self.library, captured)
 
     def _on_device(self, table: np.ndarray) -> Tensor:
         """A mask's table, copied once a pass. The entry holds the table, so that its id stays its own."""
@@ -106,8 +132,8 @@ class Scorer:
         return self._tables[id(table)][1]
 
 
-def through_scores(d_scores: Tensor, block: Block) -> Tensor:
-    """Takes the gradient of the softmax's input back to that of the scaled product, in place."""
+def through_softcap(d_scores: Tensor, block: Block) -> Tensor:
+    """Takes the gradient of the capped score back to that of the scaled product, in place."""
     if block.tanh is None:
         return d_scores
     return d_scores.addcmul_(d_scores, block.tanh.mul_(block.tanh), value=-1)

@@ -31,7 +31,8 @@ def run(job: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 def _call(job: str | None, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     given = [x for x in tensors if x is not None]
-    return traced(job, tuple([None if x is None else (x.shape, x.dtype) for x in tensors]), given[0].is_xla)(given)
+    signature = tuple([None if x is None else (x.shape, x.dtype) for x in tensors])
+    return traced(job, signature, not given[0].is_cpu)(given)
 
 
 @functools.lru_cache(CACHE_SIZE)

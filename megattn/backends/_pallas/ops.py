@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from megattn.backends import _devices
-from megattn.backends._call import Call, Result
+from megattn.backends._call import Call, Result, for_each_captured
 from megattn.backends._pallas import bridges
-from megattn.backends._spelling import spell
+from megattn.backends._spelling import read, spell
 
-_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? q_ids, Tensor? k_ids, Tensor? seed"
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? q_ids, Tensor? k_ids, Tensor? seed, Tensor[] captured"
 _library = torch.library.Library("megattn", "FRAGMENT")
 _library.define(f"pallas_forward(str job, bool needs_max, {_OPERANDS}) -> Tensor[]")
 _library.define(
@@ -28,12 +28,17 @@ def attend(call: Call) -> Result:
         raise TypeError("backend 'pallas' has no float64: cast to float32, or use backend='blockwise'")
     chip = _devices.tpu_chip() if q.device.type == "xla" else None
     job = spell((spec, None if call.sharding is None else call.sharding._split, chip))
-    out, lse, *peak = _forward(job, spec.needs_max, q, call.k, call.v, call.q_ids, call.k_ids, call.seed)
+    tensors = q, call.k, call.v, call.q_ids, call.k_ids, call.seed
+    out, lse, *peak = _forward(job, spec.needs_max, *tensors, list(call.captured))
     return Result(out, lse.squeeze(2) if spec.needs_lse else None, peak[0].detach().squeeze(2) if peak else None)
 
 
-_library.impl("pallas_forward", lambda job, _, *tensors: bridges.run(job, tensors), "CompositeExplicitAutograd")
-_library.impl("pallas_backward", lambda job, *tensors: bridges.run(job, tensors), "CompositeExplicitAutograd")
+def _run(job: str, *tensors: Any) -> list[Tensor]:
+    return bridges.run(job, (*tensors[:6], *tensors[6], *tensors[7:]))
+
+
+_library.impl("pallas_forward", lambda job, _, *tensors: _run(job, *tensors), "CompositeExplicitAutograd")
+_library.impl("pallas_backward", _run, "CompositeExplicitAutograd")
 _forward, _backward = torch.ops.megattn.pallas_forward.default, torch.ops.megattn.pallas_backward.default
 
 
@@ -45,19 +50,20 @@ def _forward_shapes(job: str, needs_max: bool, q: Tensor, k: Tensor, v: Tensor, 
 
 @torch.library.register_fake("megattn::pallas_backward")
 def _backward_shapes(job: str, *tensors: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in tensors[:3]]
+    return [x.new_empty(x.shape) for x in (*tensors[:3], *(tensors[6][place] for place in read(job)[0].trained))]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.job = inputs[0]
-    ctx.save_for_backward(*inputs[2:], *output[:2])
+    ctx.save_for_backward(*inputs[2:8], *inputs[8], *output[:2])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]:
     saved, (d_out, d_lse, *_) = ctx.saved_tensors, cotangents
-    gradients = _backward(ctx.job, *saved, torch.zeros_like(saved[-2]) if d_out is None else d_out, d_lse)
-    return None, None, *gradients, None, None, None
+    d_out = torch.zeros_like(saved[-2]) if d_out is None else d_out
+    gradients = _backward(ctx.job, *saved[:6], list(saved[6:-2]), *saved[-2:], d_out, d_lse)
+    return None, None, *gradients[:3], None, None, None, for_each_captured(read(ctx.job)[0], gradients[3:])
 
 
 def _refuse_second_derivative(ctx: Any, cotangents: Any) -> None:

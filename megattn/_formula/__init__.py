@@ -1,0 +1,1 @@
+"""A traced mask_mod or score_mod: an elementwise formula that hashes by value. Only `tensors` needs torch."""

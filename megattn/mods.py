@@ -1,0 +1,68 @@
+"""Ready-made score_mods. As with the built-in masks, the last query sits at the last key."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from megattn.masks._base import whole_number
+
+__all__ = ["Alibi", "RelativeBias"]
+
+
+@dataclass(frozen=True)
+class Alibi:
+    """ALiBi (Press et al., 2022): subtracts the distance to the key, times a fixed slope for each of `heads`."""
+
+    heads: int
+    _takes_positions = True
+
+    def __post_init__(self) -> None:
+        whole_number("Alibi's heads", self.heads, 1)
+
+    def _check(self, heads: int) -> None:
+        if heads != self.heads:
+            raise ValueError(f"the score_mod Alibi({self.heads}) got {heads} query heads: use Alibi({heads})")
+
+    def __call__(self, score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        # Heads past the largest power of two take every other slope of twice that many.
+        count = 1 << (self.heads.bit_length() - 1)
+        rank = h + 1.0 if count == self.heads else torch.where(h < count, h + 1.0, h + (0.5 - count))
+        return score - torch.exp2(rank * (-8 / count)) * abs(q_idx - kv_idx)
+
+
+class RelativeBias(nn.Module):
+    """T5's learned bias (Raffel et al., 2020): one number for each head and bucket of distances. It starts at 0.
+
+    Half of the buckets hold one distance each, and the rest grow geometrically up to `max_distance`. A bidirectional
+    bias gives each direction half of `buckets`; otherwise all later keys share the query's own bucket.
+    """
+
+    _takes_positions = True
+
+    def __init__(self, heads: int, buckets: int = 32, max_distance: int = 128, bidirectional: bool = False) -> None:
+        super().__init__()
+        buckets = whole_number("RelativeBias's buckets", buckets, 4)
+        self.max_distance = whole_number("RelativeBias's max_distance", max_distance, buckets // 2 + 1)
+        self.bidirectional = bidirectional
+        self.weight = nn.Parameter(torch.zeros(buckets, whole_number("RelativeBias's heads", heads, 1)))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def _check(self, heads: int) -> None:
+        if heads != self.weight.shape[1]:
+            raise ValueError(f"this RelativeBias has {self.weight.shape[1]} heads, but got {heads} query heads")
+
+    def forward(self, score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        count, back = len(self.weight) // (1 + self.bidirectional), q_idx - kv_idx
+        distance, exact = abs(back) if self.bidirectional else back.clamp(min=0), count // 2
+        growth = torch.log(distance.clamp(min=1) / exact) / math.log(self.max_distance / exact)
+        bucket = torch.where(
+            distance < exact, distance, (exact + (growth * (count - exact)).long()).clamp(max=count - 1)
+        )
+        return score + self.weight[bucket + count * (back < 0) if self.bidirectional else bucket, h]
