@@ -13,6 +13,7 @@ from megattn._errors import InputError
 # Each module has `add_arguments(parser)`, and `run(arguments)`, which returns the exit code.
 _COMMANDS = {
     "train": ("megattn.training.command", "train a GPT from a YAML config"),
+    "check": ("megattn.check.command", "compile a config's training step for a TPU slice, with no TPU"),
     "bench": ("megattn.bench.command", "compare the kernel with JAX Splash and Tokamax, on a TPU or by estimate"),
 }
 
@@ -27,8 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv[:1] == [name]:
             module = importlib.import_module(module_name)
             module.add_arguments(subparser)
-            subparser.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+            subparser.set_defaults(run=module.run, command=name)
+            break  # argparse takes `key=value` after an option only when it parses the subcommand alone
+    arguments = subparser.parse_intermixed_args(argv[1:]) if argv[:1] == [name] else parser.parse_args(argv)
 
     try:
         return int(arguments.run(arguments))

@@ -1,0 +1,41 @@
+"""Makes this process lay out and compile a step as torch_xla would on the slice itself."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+# What torch_xla 2.9 gives libtpu when it finds a chip. They change the schedule, and so the memory.
+_FLAGS = {
+    "xla_tpu_use_enhanced_launch_barrier": "false",
+    "xla_latency_hiding_scheduler_rerun": "1",
+    "xla_tpu_prefer_async_allgather_to_allreduce": "true",
+    "xla_tpu_enable_flash_attention": "false",
+}
+_V5_FLAGS = {"xla_enable_async_all_gather": "true", "xla_enable_async_collective_permute": "true"}
+
+
+def use_compiler_flags(chip: str) -> None:
+    """Call before libtpu loads. The user's own LIBTPU_INIT_ARGS win, as they do on the slice."""
+    given = os.environ.get("LIBTPU_INIT_ARGS", "").split()
+    named = {flag.lstrip("-").partition("=")[0] for flag in given}
+    flags = _FLAGS | (_V5_FLAGS if chip.startswith("v5") else {})
+    added = [f"--{name}={value}" for name, value in flags.items() if name not in named]
+    os.environ["LIBTPU_INIT_ARGS"] = " ".join(given + added)
+
+
+@contextlib.contextmanager
+def placed_like(chips: Sequence[Any]) -> Iterator[None]:
+    """Gives the virtual devices the coordinates of these JAX devices, from which HybridMesh orders a mesh."""
+    attributes = [
+        {"name": f"TPU:{number}"} | {key: getattr(chip, key) for key in ("coords", "slice_index") if hasattr(chip, key)}
+        for number, chip in enumerate(chips)
+    ]
+    with (
+        mock.patch("torch_xla.runtime.global_runtime_device_attributes", return_value=attributes),
+        mock.patch("torch_xla.core.xla_model.xla_device_hw", return_value="TPU"),
+    ):
+        yield
