@@ -49,7 +49,9 @@ class DTensorLayout(MeshLayout):
         return self._moved(hidden, self._stream)
 
     def whole_groups(self, qkv: Tensor, groups: int) -> Tensor:
-        return self._moved(qkv, self._tokens) if groups % self.sharding.head_shards else qkv
+        """Splits the tokens instead. Indexing a DTensor that is split nowhere corrupts its shape in torch 2.9."""
+        batch, sequence = self._tokens
+        return self._moved(qkv, (batch, sequence + self.heads)) if groups % self.sharding.head_shards else qkv
 
     def rotate(self, rotation: Rotation, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         spec = self._tokens if k.shape[2] % self.sharding.head_shards else (*self._tokens, self.heads)

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import signal
 
+from megattn._errors import InputError
 from megattn.training.loader import load_config, shipped_configs
+
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|RESOURCE_EXHAUSTED", re.I)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +28,14 @@ def run(arguments: argparse.Namespace) -> int:
     from megattn.training.runtimes import start_runtime
 
     runtime = start_runtime(config)
-    finished = train(runtime)
+    try:
+        finished = train(runtime)
+    except (MemoryError, RuntimeError) as error:  # torch and XLA tell it from other faults only by their text
+        if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        raise InputError(
+            f"out of memory ({str(error).partition(chr(10))[0][:300]}): raise train.accumulation_steps, set "
+            "model.recompute=true, or lower data.seq_length or the model's size"
+        ) from None
     runtime.hosts.leave()
     return 0 if finished else 128 + signal.SIGTERM

@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from megattn._errors import InputError, suggest
 from megattn._fields import hints
 from megattn.config import AttentionConfig
+from megattn.training.interpolation import check_interpolations
 from megattn.training.schema import FORMAT_VERSION, RunConfig
 from megattn.training.textfile import read_text
 
@@ -33,11 +34,11 @@ def shipped_configs() -> dict[str, Path]:
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> RunConfig:
     path = _find(name, Path())
-    tree = _read(path, ())
-    _override(tree, overrides)
     with _reporting(str(path)):
-        values = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
-        config: RunConfig = _build(RunConfig, values, "")
+        check_interpolations(values := _read(path, ()))
+        tree = OmegaConf.create(values)
+        _override(tree, overrides)
+        config: RunConfig = _build(RunConfig, OmegaConf.to_container(tree, resolve=True, throw_on_missing=True), "")
     return config
 
 
@@ -68,8 +69,8 @@ def _find(name: str, folder: Path, child: Path | None = None) -> Path:
     raise InputError(f"{source}{path} is no file and no shipped config; {suggest(Path(name).stem, shipped)}")
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
-    """One file, merged over those that it extends."""
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """One file, merged over those that it extends. Plain values, since OmegaConf resolves `${...}` as it merges."""
     if any(map(path.samefile, children)) or len(children) > _MAX_DEPTH:
         chain = " -> ".join(map(str, (*children, path)))
         raise InputError(f"extends must have no cycle, and at most {_MAX_DEPTH} levels: {chain}")
@@ -79,18 +80,18 @@ def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
     with _reporting(str(path)):
         if not _scan(text):
             raise ValueError("a config must be a mapping of keys to values, such as `extends: tiny`")
-        tree = OmegaConf.create(text)
-        assert isinstance(tree, DictConfig)
-        _check_version(tree.pop("version", FORMAT_VERSION))
-        parent = tree.pop("extends", None)
+        values: Any = OmegaConf.to_container(OmegaConf.create(text))
+        _check_version(values.pop("version", FORMAT_VERSION))
+        parent = values.pop("extends", None)
         if parent is not None and not isinstance(parent, str):
             raise ValueError(f"extends must name one file or shipped config, got {parent}")
-        _check_keys(RunConfig, OmegaConf.to_container(tree), "")
-        if parent is None:
-            return tree
-        merged = _read(_find(parent, path.parent, path), (*children, path))
-        merged.merge_with(tree)
-        return merged
+        _check_keys(RunConfig, values, "")
+        return _merged({} if parent is None else _read(_find(parent, path.parent, path), (*children, path)), values)
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    sections = [key for key, value in changes.items() if isinstance(value, dict) and isinstance(base.get(key), dict)]
+    return base | changes | {key: _merged(base[key], changes[key]) for key in sections}
 
 
 def _scan(text: str) -> bool:
@@ -123,8 +124,10 @@ def _override(tree: DictConfig, overrides: Sequence[str]) -> None:
             if not key or not value:
                 raise ValueError("write key=value with no spaces, such as train.steps=100, or key=null for no value")
             _scan(value)
+            check_interpolations(OmegaConf.to_container(OmegaConf.from_dotlist([override])))
             tree.merge_with_dotlist([override])
-            _check_keys(RunConfig, OmegaConf.to_container(tree), "")
+            _check_keys(RunConfig, values := OmegaConf.to_container(tree), "")
+            check_interpolations(values)
 
 
 @contextlib.contextmanager

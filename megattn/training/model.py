@@ -100,7 +100,7 @@ class GPT(nn.Module):
         for name, shape in [(name, parameter.shape) for name, parameter in self.named_parameters()]:
             if name.endswith(("linear_proj.weight", "down.weight")):
                 yield name, torch.normal(0, std / math.sqrt(2 * self.config.num_layers), shape, generator=random)
-            elif len(shape) == 2:
+            elif len(shape) == 2 and ".score_mod." not in name:
                 yield name, torch.normal(0, std, shape, generator=random)
             else:
                 yield name, torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)

@@ -14,12 +14,13 @@ from megattn.masks._base import MAX_LENGTH
 
 FORMAT_VERSION = 1
 _Length = Annotated[int, Rule(lambda x: 1 <= x <= MAX_LENGTH, f"an integer from 1 to {MAX_LENGTH}")]
+_Layers = Annotated[int, Rule(lambda x: 1 <= x <= 4096, "an integer from 1 to 4096")]
 _Paths = Annotated[tuple[Name, ...], Rule(bool, "a non-empty list of them")]
 
 
 @dataclass(frozen=True)
 class ModelConfig(Checked):
-    num_layers: Count
+    num_layers: _Layers
     attention: AttentionConfig  # its hidden_size is the model's
     layer_pattern: tuple[dict[str, Any], ...] = ()  # changes to `attention`, which the layers take in turn
     ffn_hidden_size: Count | None = None

@@ -1,7 +1,8 @@
 import pytest
-from runs import FIXED, write_corpora
 
 from megattn.cli import main
+
+from .runs import FIXED, write_corpora
 
 
 @pytest.fixture

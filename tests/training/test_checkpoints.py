@@ -13,11 +13,12 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
-from runs import FIXED, VARIED, column
 
 from megattn.cli import main
 from megattn.training import loop
 from megattn.training.checkpoints import storage
+
+from .runs import FIXED, VARIED, column
 
 RUN = [VARIED, "train.steps=6", "train.checkpoint_every=2", "train.eval_batches=1", "train.batch_size=2"]
 RUN += ["model.attention.attention_dropout=0.1", "model.attention.output_dropout=0.1"]

@@ -6,6 +6,7 @@ from megattn.training.loader import dump_config, load_config, shipped_configs
 
 TEXT = "extends: tiny\n\noutput_dir: résultats\ntrain:\n  lr: 1e-4\ndata:\n  seq_length: 8_192\n"
 ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
+DOUBLING = "extends: tiny\ndata:\n  path:\n  - x\n" + "".join(f"  - {2 * f'${{data.path.{n}}}'}\n" for n in range(50))
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +73,9 @@ def test_overrides_beat_a_file_which_beats_its_parents(tmp_path):
         pytest.param("seed: " + "[" * 5000, "nested over 32 deep", id="deep"),
         pytest.param("#" * 2_000_000, "2000000 bytes", id="large"),
         pytest.param(ALIAS_BOMB, "expansion exceeds", id="aliases"),
+        pytest.param(DOUBLING, "data.path.50: .*expand over 1000 times", id="interpolations"),
+        pytest.param(f"output_dir: {'x' * 10_000}\nseed: {'${output_dir}' * 900}", "seed: .*characters", id="long"),
+        ("extends: tiny\nseed: ${train.steps}\ntrain:\n  steps: ${seed}", "form a cycle"),
     ],
 )
 def test_a_bad_file_gets_one_line(text, message, tmp_path):
@@ -93,6 +97,7 @@ def test_a_bad_file_gets_one_line(text, message, tmp_path):
         ("train.steps=${nothing}", "train.steps.*nothing"),
         ("train=3", "train must be a mapping"),
         ("data.path=[]", "data.path must be"),
+        ("model.num_layers=10_000_000_000", "model.num_layers must be an integer from 1 to 4096"),
         ("device=tpu", "device must be one of auto, cpu, cuda, mps, xla, got 'tpu'"),
         ("model.attention.softcap=-1", "model.attention.softcap.*got -1"),
         ("model.attention.causal=false", "model.attention.causal is false"),
@@ -115,3 +120,23 @@ def test_a_bad_file_gets_one_line(text, message, tmp_path):
 def test_a_bad_override_is_named(overrides, message):
     with pytest.raises(InputError, match=message):
         load_config("tiny", overrides.split())
+
+
+@pytest.mark.parametrize("key", ["seed", "extends", "version", "train"])
+def test_loading_runs_no_code(key, tmp_path, monkeypatch):
+    """OmegaConf's own `oc.coerce` imports any module that it is given."""
+    (tmp_path / "planted.py").write_text("open('ran', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    call = "${oc.coerce:planted.X,1}"
+    (tmp_path / "base.yaml").write_text(f"{key}: {call}")
+    (tmp_path / "run.yaml").write_text("extends: base.yaml\ntrain: {steps: 1}")
+    for name, overrides in [("base.yaml", []), ("run.yaml", []), ("tiny", [f"{key}={call}", "train.steps=1"])]:
+        with pytest.raises(InputError):
+            load_config(name, overrides)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_interpolations_chain_and_read_the_environment(monkeypatch):
+    monkeypatch.setenv("BUCKET", "gs://mine")
+    config = load_config("tiny", ["output_dir=runs/${seed}", "train.checkpoint_dir=${oc.env:BUCKET}/${output_dir}"])
+    assert config.train.checkpoint_dir == "gs://mine/runs/0"

@@ -1,6 +1,7 @@
 import ast
 import itertools
 import json
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -136,3 +137,15 @@ def test_a_hugging_face_tokenizer_with_ids_beyond_16_bits(tmp_path):
     tokenizer = load_tokenizer(str(tmp_path))
     assert tokenize(["w5 w69999", "w7"], tokenizer).tokens.tolist() == [5, 69_999, 70_000, 7, 70_000]
     assert (tokenizer.vocab_size, tokenizer.decode([5, 7])) == (70_001, "w5 w7")
+
+
+def test_tokenizing_ten_times_the_text_takes_no_more_memory():
+    def peak(books):
+        tracemalloc.start()
+        store = tokenize(("x" * 500_000 + str(number) for number in range(books)), load_tokenizer("bytes"))
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert len(store.lengths) == books
+        return most
+
+    assert peak(80) < 1.2 * peak(8)

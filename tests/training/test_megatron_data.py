@@ -1,12 +1,15 @@
+import os
+import resource
 import struct
 
 import numpy as np
 import pytest
-from runs import SENTENCE, column
 
 from megattn._errors import InputError
 from megattn.training.data import load_data
 from megattn.training.loader import load_config
+
+from .runs import SENTENCE, column
 
 
 def write(prefix, documents, dtype=np.uint16):
@@ -63,3 +66,14 @@ def test_a_bad_file_is_named(name, change, message, tmp_path):
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with pytest.raises(InputError, match=message):
         documents_in(tmp_path / "a")
+
+
+def test_a_folder_may_hold_more_files_than_a_process_may_open(tmp_path):
+    for number in range(250):
+        write(tmp_path / f"part{number}", [[[number + 1]]])
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 200, limits[1]))
+    try:
+        assert documents_in(tmp_path) == [[number + 1] for number in range(250)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import SENTENCE, SMALL, column
 
 from megattn.cli import main
 from megattn.training.data.rows import PackedRows
@@ -15,6 +14,8 @@ from megattn.training.loader import load_config
 from megattn.training.runtimes.base import Runtime
 from megattn.training.schema import TrainConfig
 from megattn.training.step import learning_rate, make_optimizer, read_parts, set_steps_done, train_step
+
+from .runs import SENTENCE, SMALL, column
 
 
 def test_a_run_learns_its_text_and_writes_its_files(run, tmp_path):
@@ -138,6 +139,7 @@ def test_a_bad_run_gives_one_message_and_leaves_earlier_output_alone(run, tmp_pa
     check_refusal("device=cuda", "no such device")
     check_refusal("output_dir=out/loss.png/x", "no writable folder")
     check_refusal("model.init_std=1e38", "is nan at step 1")
+    check_refusal("model.ffn_hidden_size=10_000_000_000_000", "out of memory")
     check_refusal("model.scan_layers=true", "needs device xla")
     monkeypatch.setenv("WORLD_SIZE", "2")
     check_refusal("mesh.fsdp=4", "is 4, but must equal the 2 ranks")

@@ -1,67 +1,204 @@
-"""The trainer and the layer on virtual XLA devices. SPMD mode is process-wide, so each test starts a process."""
+"""The trainer and the layer on virtual XLA devices. The functions without `test_` run in the SPMD process."""
 
-import importlib.util
-import json
+import contextlib
+import os
+import signal
 import subprocess
 import sys
-from pathlib import Path
+from dataclasses import replace
+from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 
+from megattn import AttentionConfig, Sharding, SparseSelfAttention
+from megattn._errors import InputError
+from megattn.backends import _xla_compat
+from megattn.check.pretend import placed_like
 from megattn.cli import main
+from megattn.offline._torch_graph import topology_devices
+from megattn.training import loop
+from megattn.training.loader import load_config
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs the xla extra")
-PROBE = str(Path(__file__).with_name("xla_probe.py"))
+from .runs import FIXED, VARIED, assert_same_metrics, column
+
+xs = pytest.importorskip("torch_xla.distributed.spmd")
+metrics = pytest.importorskip("torch_xla.debug.metrics")
+XlaRuntime = pytest.importorskip("megattn.training.runtimes.xla").XlaRuntime
+
+RUN = [VARIED, "data.validation_fraction=0", "model.layer_pattern=[{window_size: [40, 0]}]", "model.init_std=0.1"]
+XLA = ["device=xla", "model.attention.backend=pallas"]
 
 
-def run(*arguments):
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=900)
+def compile_count():
+    return metrics.counter_value("UncachedCompile") or 0
+
+
+def fallbacks():
+    """Operations that ran on the host. `.item()` is how the loss is logged."""
+    return [name for name in metrics.executed_fallback_ops() if name != "aten::_local_scalar_dense"]
+
+
+def shards(tensor):
+    tensor.cpu()  # waits for the step that computes it
+    return xs.xla_sharding.wrap_as_sharded_tensor(tensor).local_shards
+
+
+def shard_shape(tensor):
+    tensor.cpu()
+    return tensor.shape if "replicated" in _xla_compat.sharding_of(tensor) else shards(tensor)[0].data.shape
+
+
+def train(folder, *overrides, stop_at=None):
+    """Returns the exit code, and the compilations so far after each step."""
+    compiles, prepare_update = [], loop.prepare_update
+
+    def watched(optimizer, step, runtime):
+        compiles.append(compile_count())
+        if step == stop_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return prepare_update(optimizer, step, runtime)
+
+    with contextlib.chdir(folder), mock.patch.object(loop, "prepare_update", watched):
+        return main(["train", "tiny", *FIXED, *overrides]), compiles[1:]
+
+
+def test_the_command_makes_its_own_devices_and_gives_the_cpu_losses(tmp_path):
+    shared = ["train", "tiny", "train.steps=5", "train.eval_batches=1", "sample.tokens=2", "sample.temperature=0"]
+    command = [sys.executable, "-m", "megattn", *shared, *XLA, "mesh.data=2", "mesh.tensor=2", f"output_dir={tmp_path}"]
+    plain = {name: value for name, value in os.environ.items() if name not in ("PJRT_DEVICE", "CPU_NUM_DEVICES")}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900, env=plain)
     assert result.returncode == 0, result.stderr[-4000:]
-    return result.stdout
+    assert "data=2 fsdp=1 tensor=2" in result.stdout
+    assert main([*shared, "device=cpu", f"output_dir={tmp_path}/cpu"]) == 0
+    assert_same_metrics(tmp_path, tmp_path / "cpu", abs=2e-3)
+    assert (tmp_path / "sample.txt").read_text() == (tmp_path / "cpu/sample.txt").read_text()
 
 
-def assert_same_as_on_the_cpu(folder, overrides):
-    assert main(["train", "tiny", *overrides, "device=cpu", "sample.tokens=0", f"output_dir={folder}/cpu"]) == 0
-    cpu, xla = ((folder / name / "metrics.jsonl").read_text().splitlines() for name in ("cpu", "xla"))
-    for want, got in zip(map(json.loads, cpu), map(json.loads, xla), strict=True):
-        for key in ("step", "loss", "grad_norm", "val_loss"):
-            assert got.get(key) == pytest.approx(want.get(key), abs=2e-3), (key, want, got)
+def train_and_watch_shards(folder, *overrides):
+    seen, backward, tensors_of = {}, XlaRuntime.backward, loop.tensors_of
+
+    def watched_backward(runtime, loss):
+        backward(runtime, loss)
+        if "gradients" not in seen:  # as they rest between two parts
+            runtime.launch()
+            seen["gradients"] = [shard_shape(weight.grad) for weight in runtime.specs]
+
+    def watched_tensors(*arguments):
+        tensors = tensors_of(*arguments)
+        seen["state"] = {name: shard_shape(tensor) for name, tensor in tensors.items()}
+        return tensors
+
+    metrics.clear_all()
+    with (
+        mock.patch.object(XlaRuntime, "backward", watched_backward),
+        mock.patch.object(loop, "tensors_of", watched_tensors),
+    ):
+        return *train(folder, *overrides), seen, fallbacks()
 
 
-def test_pallas_on_a_data_and_tensor_mesh_gives_the_cpu_losses(tmp_path):
-    mesh = ["device=xla", "mesh.data=2", "mesh.tensor=2", "model.attention.backend=pallas"]
-    shared = ["train.steps=5", "train.eval_batches=1"]
-    output = run("-m", "megattn", "train", "tiny", *shared, *mesh, "sample.tokens=4", f"output_dir={tmp_path}/xla")
-    assert "data=2 fsdp=1 tensor=2" in output
-    assert_same_as_on_the_cpu(tmp_path, shared)
-
-
-def test_fsdp_shards_weights_and_optimiser_and_stops_compiling(tmp_path):
+def test_fsdp_shards_weights_gradients_and_optimiser_and_stops_compiling(run, spmd, tmp_path):
     shared = [
-        *("model.num_layers=1", "model.attention.add_bias_linear=true", "model.attention.learnable_sinks=true"),
-        *("data.seq_length=128", "train.steps=7", "train.accumulation_steps=2", "train.eval_batches=1"),
-        *("train.warmup_steps=2", "train.final_lr_fraction=0"),  # the last rate is 0
+        *RUN,
+        "model.num_layers=1",
+        "model.attention.add_bias_linear=true",
+        "model.attention.learnable_sinks=true",
     ]
-    mesh = ["device=xla", "mesh.fsdp=2", "mesh.tensor=2", "model.attention.backend=pallas", "sample.tokens=0"]
-    seen = json.loads(run(PROBE, "train", *shared, *mesh, f"output_dir={tmp_path}/xla").splitlines()[-1])
-    assert_same_as_on_the_cpu(tmp_path, shared)
-    assert seen["compiles"][0] > 0
-    assert seen["compiles"][2:] == [seen["compiles"][1]] * 5  # step 1 also makes the optimiser's state
+    shared += ["train.steps=6", "train.accumulation_steps=2", "train.checkpoint_every=6"]
+    shared += ["train.final_lr_fraction=0"]  # the last rate is 0, and the save refuses weights that are not finite
+    code, compiles, seen, on_host = spmd(
+        train_and_watch_shards, tmp_path, *shared, *XLA, "mesh.fsdp=2", "mesh.tensor=2", "mesh.data=2"
+    )
+    assert code == run(*shared, "output_dir=cpu") == 0
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
+    assert compiles[0] > 0 and compiles[1:] == [compiles[1]] * 4
+    assert on_host == []
     for name, shape in {
-        "blocks.0.attention.linear_qkv.weight": [128, 64],
-        "blocks.0.attention.linear_qkv.bias": [128],
-        "blocks.0.attention.linear_proj.weight": [64, 64],
-        "blocks.0.up.weight": [192, 64],
-        "blocks.0.down.weight": [64, 192],
-        "embedding.weight": [129, 64],
+        "blocks.0.attention.linear_qkv.weight": (32, 16),
+        "blocks.0.attention.linear_qkv.bias": (32,),
+        "blocks.0.attention.linear_proj.weight": (16, 16),
+        "blocks.0.up.weight": (64, 16),
+        "blocks.0.down.weight": (16, 64),
+        "embedding.weight": (129, 16),
     }.items():
-        assert seen["shards"][name] == [shape] * 3, name
-    assert seen["fallbacks"] == []
+        keys = f"model.{name}", f"optimizer.{name}.exp_avg", f"optimizer.{name}.exp_avg_sq"
+        assert [seen["state"][key] for key in keys] == [shape] * 3, name
+    weights = [shape for name, shape in seen["state"].items() if name.startswith("model.")]
+    assert [shape for shape in seen["gradients"] if len(shape) == 2] == [shape for shape in weights if len(shape) == 2]
 
 
-def test_the_layer_derives_positions_on_the_device_and_shards_like_megatron():
-    seen = json.loads(run(PROBE, "layer").splitlines()[-1])
-    assert seen["error"] < 1e-4
-    assert seen["compiles"][0] == seen["compiles"][-1] > 0
-    assert seen["fallbacks"] == []
-    assert seen["shards"] == {"linear_qkv.weight": [64, 64], "linear_proj.weight": [64, 32]}
+def test_one_run_passes_from_mesh_to_mesh(run, spmd, tmp_path):
+    """Each mesh resumes, takes a step and gets SIGTERM. Two context shards reorder rows of 512, and four cannot."""
+    shared = [*RUN, "data.seq_length=512", "train.batch_size=2", "train.steps=5"]
+    scan, recompute, strategy = "model.scan_layers=true", "model.recompute=true", "mesh.context_strategy"
+    meshes = [
+        ["device=cpu"],
+        [*XLA, "mesh.context=2", f"{strategy}=ring", "mesh.tensor=4", "mesh.sequence_parallel=true", scan, recompute],
+        [*XLA, "mesh.context=4", f"{strategy}=ulysses", "mesh.fsdp=2", scan],
+        [*XLA, "mesh.context=2", f"{strategy}=all_gather", "mesh.data=2", "mesh.tensor=2", recompute],
+    ]
+    for step, mesh in enumerate(meshes, 1):
+        assert spmd(train, tmp_path, *shared, *mesh, stop_at=step)[0] == 143, mesh
+    assert run(*shared) == run(*shared, "output_dir=cpu") == 0
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
+
+
+def test_a_resumed_run_repeats_its_dropout_masks(run, spmd, tmp_path):
+    shared = [*RUN, "model.num_layers=1", "mesh.fsdp=8", *XLA]
+    shared += ["model.attention.attention_dropout=0.2", "model.attention.output_dropout=0.2"]
+    assert spmd(train, tmp_path, *shared, "output_dir=whole")[0] == 0
+    assert [spmd(train, tmp_path, *shared, stop_at=stop)[0] for stop in (1, None)] == [143, 0]
+    assert column(tmp_path / "out", "loss") == column(tmp_path / "whole", "loss")
+
+
+def check_two_slices():
+    chips = topology_devices("v6e:2x2", num_slices=2)
+    config = load_config("tiny", ["mesh.slices=2", "mesh.fsdp=2", "mesh.tensor=2"])
+    for local in ([0, 1, 2, 3], [4, 5, 6, 7], [0, 1], [3, 4]):
+        with placed_like(chips), mock.patch.object(_xla_compat, "local_device_ids", return_value=local):
+            runtime = XlaRuntime(config)
+        placed = shards(runtime.place_rows(np.arange(8, dtype=np.int32).repeat(2).reshape(8, 2)))
+        needed = {row for device in local for row in placed[device].data.flatten().tolist()}
+        assert set(np.flatnonzero(runtime.held_rows(8))) == needed != set(range(8))
+
+    grid = runtime.mesh.get_logical_mesh()
+    assert [{chips[device].slice_index for device in part.flat} for part in grid] == [{0}, {1}]
+    for first, second in grid.reshape(-1, 2):  # the two chips of a tensor group are neighbours
+        assert np.abs(np.subtract(chips[first].coords, chips[second].coords)).sum() == 1
+    with placed_like(chips), pytest.raises(InputError, match=r"mesh\.slices is 1, but the job has 2"):
+        XlaRuntime(load_config("tiny"))
+
+
+def test_only_data_spans_slices_and_a_host_reads_the_rows_of_its_chips(spmd):
+    spmd(check_two_slices)
+
+
+def check_layer():
+    mesh = xs.Mesh(np.array([3, 6, 0, 5, 7, 1, 4, 2]), (2, 2, 2), ("x", "y", "z"))
+    config = AttentionConfig(64, 4, 2, window_size=(9, 0), rotary_interleaved=True, backend="pallas")
+    plain = SparseSelfAttention(replace(config, backend="reference"))
+    layer = SparseSelfAttention(config, Sharding(mesh, ("z", "x"), "y"), fsdp="z", sequence_parallel=True)
+    layer.load_state_dict(plain.state_dict())
+    layer.to("xla")
+    assert [shard_shape(weight) for weight in layer.parameters()] == [(64, 32), (32, 32)]
+
+    metrics.clear_all()
+    compiles, random = [], torch.Generator().manual_seed(0)
+    for _ in range(3):
+        hidden, cotangent = torch.randn(2, 4, 50, 64, generator=random)
+        ids = torch.randint(-1, 3, (4, 50), generator=random)
+        results = []
+        for module, device in ((plain, "cpu"), (layer, "xla")):
+            x = (hidden * 3).to(device).requires_grad_()
+            out = module(x, segment_ids=ids.to(device)) + module(x, position_ids=(ids + 1).to(device))
+            parts = [out, *torch.autograd.grad(out, [x, *module.parameters()], cotangent.to(device))]
+            results.append(torch.cat([part.flatten() for part in parts]).cpu())
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+        compiles.append(compile_count())
+    assert compiles[0] == compiles[-1] > 0
+    assert fallbacks() == []
+
+
+def test_the_layer_on_the_users_own_mesh_derives_positions_and_equals_the_plain_layer(spmd):
+    spmd(check_layer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import struct
 from collections.abc import Sequence
@@ -18,12 +19,13 @@ _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, document
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _SUFFIXES = (".bin", ".idx")
+_MAPPED_FILES = 128  # each holds a file descriptor, of which a process may have as few as 256
 
 
 class _File(NamedTuple):
     path: Path
-    tokens: np.ndarray
-    bounds: np.ndarray  # document i is tokens[bounds[i]:bounds[i + 1]]
+    dtype: np.dtype
+    bounds: np.ndarray  # document i is the tokens from bounds[i] to bounds[i + 1]
 
 
 def find_prefixes(names: Sequence[str]) -> list[Path]:
@@ -47,12 +49,13 @@ class _Tokens:
 
     def __init__(self, files: list[_File], vocab_size: int) -> None:
         self.files, self._vocab_size = files, vocab_size
-        self.firsts = [0, *itertools.accumulate(len(file.tokens) for file in files[:-1])]
+        self.firsts = [0, *itertools.accumulate(int(file.bounds[-1]) for file in files[:-1])]
+        self._map = functools.lru_cache(_MAPPED_FILES)(functools.partial(np.memmap, mode="r"))
 
     def __getitem__(self, span: slice) -> np.ndarray:
         number = bisect.bisect_right(self.firsts, span.start) - 1
         file, start = self.files[number], span.start - self.firsts[number]
-        tokens = file.tokens[start : start + span.stop - span.start].astype(np.int64)
+        tokens = self._map(file.path, file.dtype)[start : start + span.stop - span.start].astype(np.int64)
         if len(bad := np.flatnonzero((tokens < 0) | (tokens >= self._vocab_size))):
             raise InputError(
                 f"{file.path}: token {start + bad[0]} is {tokens[bad[0]]}, outside the vocabulary of "
@@ -87,7 +90,7 @@ def _open(prefix: Path) -> _File:
         raise InputError(f"{index} lists no tokens: remove it from data.path")
     if (size := data.stat().st_size) != (wanted := int(bounds[-1]) * dtype.itemsize):
         raise InputError(f"{data} has {size} bytes, but {index.name} describes {wanted}: copy both files again")
-    return _File(data, np.memmap(data, dtype, "r"), bounds)
+    return _File(data, dtype, bounds)
 
 
 def _read_index(path: Path) -> tuple[np.dtype, np.ndarray]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import array
 import functools
-import itertools
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,7 +14,7 @@ import numpy as np
 from megattn._errors import InputError
 from megattn.training.data.tokenizer import Tokenizer
 
-_DOCUMENTS_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 1 << 20
 
 
 class Tokens(Protocol):
@@ -51,9 +50,9 @@ class TokenStore:
 def tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> TokenStore:
     """Streams the tokens into a temporary file, and maps it."""
     dtype = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.int32
-    documents, sizes = iter(documents), array.array("q")
+    sizes = array.array("q")
     with tempfile.TemporaryFile() as file:
-        while texts := list(itertools.islice(documents, _DOCUMENTS_AT_ONCE)):
+        for texts in _batches(documents):
             for tokens in tokenizer.encode(texts):
                 file.write(np.concatenate([tokens.astype(dtype), np.array([tokenizer.separator], dtype)]).data)
                 sizes.append(len(tokens) + 1)
@@ -62,3 +61,16 @@ def tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> TokenStore:
         file.flush()
         lengths = np.array(sizes)
         return TokenStore(np.memmap(file, dtype, "r"), lengths.cumsum() - lengths, lengths, tokenizer.separator)
+
+
+def _batches(documents: Iterable[str]) -> Iterator[list[str]]:
+    """A tokenizer is faster on many texts at once. These are cut by size, since one text may be a whole book."""
+    texts, size = [], 0
+    for text in documents:
+        texts.append(text)
+        size += len(text)
+        if size >= _CHARACTERS_AT_ONCE:
+            yield texts
+            texts, size = [], 0
+    if texts:
+        yield texts

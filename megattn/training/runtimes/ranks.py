@@ -28,7 +28,7 @@ class RanksRuntime(Runtime):
     def __init__(self, kind: str, config: RunConfig) -> None:
         config = config.on_devices(int(os.environ["WORLD_SIZE"]), "ranks")
         _check_supported(kind, config)
-        device = torch.device(kind, int(os.environ["LOCAL_RANK"]) if kind == "cuda" else None)
+        device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if kind == "cuda" else kind)
         if kind == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo")
@@ -49,7 +49,8 @@ class RanksRuntime(Runtime):
     def place_weights(self, model: GPT) -> None:
         model.layout.shard(model, model.weight_specs())
         for module in (*model.blocks, model):
-            fully_shard(module, mesh=self._row_mesh, shard_placement_fn=_unsplit_dimension)
+            # By default the root would stay gathered after validation, and a checkpoint would not find its shards.
+            fully_shard(module, mesh=self._row_mesh, shard_placement_fn=_unsplit_dimension, reshard_after_forward=True)
         model.to_empty(device=self.device)
         for name, values in model.initial_weights(self.config.seed):
             weight = model.get_parameter(name).detach()

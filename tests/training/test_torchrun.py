@@ -1,0 +1,61 @@
+"""Real `torchrun` ranks, which talk through gloo on 127.0.0.1, against one process."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from .runs import FIXED, VARIED, assert_same_metrics, column
+
+RANKS = str(Path(__file__).with_name("ranks_probe.py"))
+RUN = [VARIED, "train.steps=4", "train.eval_batches=1", "train.batch_size=4", "train.accumulation_steps=2"]
+RUN += ["model.attention.add_bias_linear=true", "model.attention.learnable_sinks=true", "model.init_std=0.1"]
+RUN += ["sample.tokens=3", "sample.temperature=0"]
+
+
+def torchrun(ranks, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *arguments]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900, env=os.environ | loopback)
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result.stdout
+
+
+def assert_same_run(got, want):
+    assert_same_metrics(got, want, rel=1e-4)
+    assert (got / "sample.txt").read_text() == (want / "sample.txt").read_text()
+
+
+def test_two_ranks_give_one_processs_losses_and_log_once(run, tmp_path):
+    assert run(*RUN, "output_dir=one") == 0
+    output = torchrun(2, "-m", "megattn", "train", "tiny", *FIXED, *RUN, "mesh.fsdp=2", "model.recompute=true")
+    assert output.count("Training") == output.count("Sample:") == 1
+    assert_same_run(tmp_path / "out", tmp_path / "one")
+
+
+def test_four_ranks_hand_one_run_from_mesh_to_mesh(run, tmp_path):
+    """One rank alone gets SIGTERM in each step, and the next mesh resumes. Rows of 512 are long enough to reorder."""
+    settings = [*RUN, "data.seq_length=512", "train.steps=5"]
+    meshes = [
+        "mesh.tensor=2 mesh.context=2 mesh.sequence_parallel=true",
+        "mesh.fsdp=2 mesh.tensor=2",
+        "mesh.data=2 mesh.fsdp=2 train.accumulation_steps=1",
+        "mesh.tensor=4",  # more than the KV heads
+        "mesh.data=2 mesh.context=2",
+    ]
+    assert run(*settings, "output_dir=one") == 0
+    torchrun(4, RANKS, "relay", " ".join([*FIXED, *settings]), *meshes)
+    assert_same_run(tmp_path / "out", tmp_path / "one")
+    shards = list((tmp_path / "out/checkpoints/step-00000004").glob("shard-*"))
+    assert len(shards) == 4
+    assert max(shard.stat().st_size for shard in shards) < 0.3 * sum(shard.stat().st_size for shard in shards)
+    assert run(*settings, "train.steps=6") == 0  # and so does one process
+    assert column(tmp_path / "out", "step") == [1, 2, 3, 4, 5, 6]
+
+
+def test_the_layer_on_a_device_mesh_equals_the_plain_layer():
+    torchrun(4, RANKS, "layer")
