@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from megattn.functional import attention, attention_with_stats
     from megattn.module import SparseSelfAttention
     from megattn.parallel import Sharding
+    from megattn.plot import plot_mask
     from megattn.schedule import cache_clear, cache_info
     from megattn.swap import swap_attention
     from megattn.tiling import Tiles, Tiling
@@ -34,6 +35,7 @@ __all__ = [
     "cache_info",
     "masks",
     "mods",
+    "plot_mask",
     "swap_attention",
 ]
 
@@ -47,6 +49,7 @@ _HOMES = {
     "attention_with_stats": "functional",
     "cache_clear": "schedule",
     "cache_info": "schedule",
+    "plot_mask": "plot",
     "swap_attention": "swap",
 }
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from megattn._ranges import GRANULE
+
 STRATEGIES = ("all_gather", "ring", "ulysses")
-_CHUNK_MULTIPLE = 128  # the kernel places tokens in units of this many
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Split:
     @property
     def length_multiple(self) -> int:
         """The lengths that can be cut into two chunks for each sequence shard."""
-        return 2 * self.shards(self.sequence) * _CHUNK_MULTIPLE
+        return 2 * self.shards(self.sequence) * GRANULE
 
     def chunks(self) -> list[tuple[int, int]]:
         """The two chunks of each sequence shard. An early and a late one even out a causal mask's work."""

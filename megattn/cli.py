@@ -14,6 +14,8 @@ from megattn._errors import InputError
 _COMMANDS = {
     "train": ("megattn.training.command", "train a GPT from a YAML config"),
     "check": ("megattn.check.command", "compile a config's training step for a TPU slice, with no TPU"),
+    "plot": ("megattn.plot.command", "draw each layer's mask and visited tiles on a real packed row"),
+    "tune": ("megattn.bench.tune", "find the best kernel tiles for a config's layers and documents"),
     "bench": ("megattn.bench.command", "compare the kernel with JAX Splash and Tokamax, on a TPU or by estimate"),
 }
 

@@ -140,13 +140,11 @@ def _attend(
 def _with_mods(call: Call, score_mod: Any) -> Call:
     if score_mod is not None and not callable(score_mod):
         raise TypeError(f"score_mod must be a function (score, b, h, q_idx, kv_idx), got {type(score_mod).__name__}")
-    q, mask = call.q, call.spec.mask
+    q = call.q
     if not (q.numel() and call.k.numel()):
         return call
     binding = Binding((*q.shape[:3], call.k.shape[2]), q.device, torch.promote_types(q.dtype, torch.float32))
-    mask = None if mask is None else mask._bound(binding.mask_mod)
-    formula = None if score_mod is None else binding.score_mod(score_mod)
-    spec = replace(call.spec, mask=mask, score_mod=formula, captured=tuple(binding.captured))
+    spec = binding.bound(call.spec, score_mod)
     return replace(call, v=binding.checks.spoiling(call.v), spec=spec, captured=tuple(binding.tensors))
 
 

@@ -8,7 +8,7 @@ import oracle
 import pytest
 import torch
 
-from megattn import Tiles, Tiling, masks
+from megattn import Tiles, Tiling, _ranges, masks
 
 jax = pytest.importorskip("jax")
 
@@ -116,7 +116,7 @@ def test_tables_that_outgrow_scalar_memory_are_coarsened(monkeypatch):
 
 def test_tiles_across_documents_are_skipped_in_each_row():
     ids = np.stack([np.arange(8192) // 512, np.zeros(8192)]).astype(np.int32)[:, None]
-    start, stop = np.asarray(_plan.key_ranges([_plan.shared_documents(ids, ids, 512)]))[:2] // 4  # in tiles of 512
+    start, stop = np.asarray(_ranges.key_ranges([_ranges.shared_documents(ids, ids, 512)]))[:2] // 4  # in tiles of 512
     assert (np.minimum(stop, np.arange(1, 17)) - start).sum(1).tolist() == [16, 136]
 
 

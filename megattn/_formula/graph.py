@@ -40,6 +40,13 @@ class Captured:
     along: str
     trained: bool = False
 
+    def at(self, x: np.ndarray, queries: np.ndarray, keys: np.ndarray, k_len: int) -> np.ndarray:
+        """The values of `x` for these queries and keys, which broadcast to [B, H, queries, keys]."""
+        if self.along == "diagonal":
+            return x[:, :, 0, queries[:, None] - keys + (k_len - 1)]
+        x = x[:, :, queries] if x.shape[2] > 1 else x
+        return x[..., keys] if x.shape[3] > 1 else x
+
 
 @dataclass(frozen=True)
 class Formula:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from megattn._formula.graph import INDICES, Builder, Captured, Formula, Node, needed
-from megattn._formula.tensors import captured_part
 from megattn._tracing import operations  # noqa: F401  (it gives the values their operations)
 from megattn._tracing.grid import Checks, Grid
 from megattn._tracing.record import Line, Record, refusal
 from megattn._tracing.values import Value, kind_of
+
+if TYPE_CHECKING:
+    from megattn._spec import Spec
 
 
 class Binding:
@@ -26,6 +28,11 @@ class Binding:
         self.captured: list[Captured] = []
         self.tensors: list[Tensor] = []
         self._grids = [Grid(self.record, sizes, self.checks, diagonal) for diagonal in (False, True)]
+
+    def bound(self, spec: Spec, score_mod: Callable[..., Any] | None) -> Spec:
+        mask = None if spec.mask is None else spec.mask._bound(self.mask_mod)
+        formula = None if score_mod is None else self.score_mod(score_mod)
+        return replace(spec, mask=mask, score_mod=formula, captured=tuple(self.captured))
 
     def mask_mod(self, function: Callable[..., Any]) -> tuple[Formula, bool]:
         """Also says whether the formula differs among heads."""
@@ -105,14 +112,10 @@ class Binding:
 
 
 def on_host(bind: Callable[[Any], Any], row: int, head: int, q_len: int, k_len: int) -> tuple[Any, list[Any]]:
-    """`bind(trace)`, and the captured inputs of one row and head, as numpy arrays over queries and keys."""
+    """`bind(trace)`, and each captured input of one row and head as a numpy array, with its kind."""
     binding = Binding((row + 1, head + 1, q_len, k_len), torch.device("cpu"), torch.float32)
-    bound, block = (
-        bind(binding.mask_mod),
-        (slice(row, row + 1), slice(head, head + 1), slice(0, q_len), slice(0, k_len)),
-    )
-    inputs = zip(binding.tensors, binding.captured, strict=True)
-    return bound, [captured_part(x, each, block, k_len)[0, 0].numpy() for x, each in inputs]
+    bound = bind(binding.mask_mod)
+    return bound, [(x[-1:, -1:].numpy(), kind) for x, kind in zip(binding.tensors, binding.captured, strict=True)]
 
 
 def _start_of(function: Callable[..., Any]) -> Line:

@@ -1,4 +1,4 @@
-"""`megattn bench`: our kernel beside JAX Splash and Tokamax, forward and backward. Only `--cpu` needs torch."""
+"""`megattn bench`: our kernel beside JAX Splash and Tokamax, forward and backward. That much needs no torch."""
 
 from megattn.bench._jobs import MeasurementError, estimate
 from megattn.bench._workloads import WORKLOADS, Workload

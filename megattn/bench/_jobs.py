@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from megattn._errors import InputError, missing_extra
+from megattn._spec import Spec
 from megattn.bench._workloads import Workload
 from megattn.masks import Mask
 from megattn.offline import Report
@@ -34,6 +35,16 @@ class MeasurementError(InputError):
 
 
 @dataclass(frozen=True)
+class Passes:
+    """Our kernel as torch calls it, with settings that the JAX entry point lacks."""
+
+    spec: Spec
+    captured: tuple[np.ndarray, ...] = ()
+    dtype: str = "bfloat16"
+    only: str | None = None  # "forward" or "backward"
+
+
+@dataclass(frozen=True)
 class Job:
     work: Workload
     chip: str
@@ -43,6 +54,7 @@ class Job:
     tiling: Tiling | None = None
     mask: Mask | None = None
     segment_ids: np.ndarray | None = None
+    passes: Passes | None = None
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,18 @@ each batch row, where joining the rows is not counted.
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from megattn.bench._jobs import Job, Setting
+from megattn.bench._jobs import Job, Passes, Setting
 from megattn.bench._workloads import Workload
-from megattn.pallas import _compat, attention
+from megattn.pallas import _compat, _export, attention
 
 Attend = Callable[[Any, Any, Any, Any], Any]  # q, k, v, segment ids
 _PACKAGES = {
@@ -32,6 +34,8 @@ class Step(NamedTuple):
 def steps(job: Job) -> list[Step]:
     work = job.work
     ids = work.segment_ids() if job.segment_ids is None else job.segment_ids
+    if job.passes is not None:
+        return [_passes(job, job.passes)]
     if job.peer is None:
         return [_step(_ours(job), work, (work.batch,), ids)]
     assert job.setting is not None
@@ -58,6 +62,24 @@ def _ours(job: Job) -> Attend:
     return lambda q, k, v, ids: attention(
         q, k, v, mask=mask, segment_ids=ids if packed else None, softcap=work.softcap, chip=job.chip, tiling=job.tiling
     )
+
+
+def _passes(job: Job, passes: Passes) -> Step:
+    _compat.prepare_lowering()
+    work, program = job.work, _export.program(dataclasses.replace(passes.spec, tiling=job.tiling), None, job.chip)
+    steering = (job.segment_ids, job.segment_ids, np.array([1, 2], np.int32) if passes.spec.dropout else None)
+
+    def step(q: Any, k: Any, v: Any, out: Any, d_out: Any, lse: Any, *given: Any) -> Any:
+        remaining = iter(given)
+        operands = q, k, v, *(x if x is None else next(remaining) for x in steering), *remaining
+        saved = (out, lse) if passes.only == "backward" else program(*operands)
+        gradients = None if passes.only == "forward" else program(*operands, *saved, d_out, None)
+        return None if passes.only == "backward" else saved, gradients
+
+    shapes = ((work.batch, heads, work.length, work.head_dim) for heads in (work.heads, work.kv_heads))
+    q, kv = (jax.ShapeDtypeStruct(shape, passes.dtype) for shape in shapes)
+    lse = jax.ShapeDtypeStruct((work.batch, work.heads, 1, work.length), jnp.float32)
+    return Step(step, (q, kv, kv, q, q, lse, *(x for x in steering if x is not None), *passes.captured))
 
 
 def _peer(peer: str, work: Workload, setting: Setting) -> Attend:

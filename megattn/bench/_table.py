@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from importlib import metadata
+from typing import NamedTuple
 
 from megattn.bench._peers import PEERS, recorded_versions
 from megattn.bench._rows import Figure, Row
@@ -14,6 +15,27 @@ _HEADER = [
     *(title for name in PEERS.values() for title in (f"{name} ms", f"vs {name}")),
     *("Target", "Of peak", "Temp MB", "Best peer's MB"),
 ]
+
+
+class Check(NamedTuple):
+    """A figure, and the most that it should be."""
+
+    name: str
+    value: float
+    unit: str
+    most: float | None
+
+    @property
+    def met(self) -> bool:
+        return self.most is None or self.value <= self.most
+
+
+def report_checks(checks: Sequence[Check]) -> str:
+    def cells(check: Check) -> list[str]:
+        target = "-" if check.most is None else f"{check.most:g} {check.unit} {'met' if check.met else 'MISSED'}"
+        return [check.name, f"{check.value:.3g} {check.unit}", target]
+
+    return markdown([["What", "Figure", "At most"], *map(cells, checks)])
 
 
 def markdown(lines: Sequence[Sequence[str]]) -> str:

@@ -18,7 +18,8 @@ from megattn.bench._workloads import WORKLOADS, Workload
 from megattn.offline import CHIPS
 
 _CHART = Path("runs/bench.png")
-_TPU_OPTIONS = ("chips", "workloads", "shape", "estimate", "recorded", "chart")
+_OPTIONS = ("chips", "workloads", "shape", "seed", "estimate", "recorded", "chart")
+_MODES = {"cpu": ("seed",), "mods": ("chips", "estimate"), "host": ()}  # with the options that each takes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chart", type=Path, metavar="PNG", help=f"where to draw the chart (default: {_CHART})")
     add("--json", type=Path, metavar="FILE", help="also write the figures to this file")
     add("--check", action="store_true", help="exit with 1 unless every target is shown to be met")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--cpu", action="store_true", help="instead, time the blockwise back end beside torch's SDPA")
+    add("--mods", action="store_true", help="instead, compare mask_mods and score_mods with the built-in masks")
+    add("--host", action="store_true", help="instead, time the host's share: dispatch and planning")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -46,24 +50,31 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"--seed must be at least 0, got {arguments.seed}")
     if arguments.json:
         _make_room(arguments.json)
-    results, met = _run_cpu(arguments) if arguments.cpu else _run_tpu(arguments)
+    mode = next((mode for mode in _MODES if getattr(arguments, mode)), None)
+    results, met = _run_tpu(arguments) if mode is None else _run_with_torch(mode, arguments)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2) + "\n")
     return int(arguments.check and not met)
 
 
-def _run_cpu(arguments: argparse.Namespace) -> tuple[dict[str, Any], bool]:
-    for option in _TPU_OPTIONS:
-        if getattr(arguments, option):
-            raise InputError(f"--{option} is for the TPU benchmark: leave it out, or leave out --cpu")
+def _run_with_torch(mode: str, arguments: argparse.Namespace) -> tuple[dict[str, Any], bool]:
+    for option in _OPTIONS:
+        if getattr(arguments, option) and option not in _MODES[mode]:
+            raise InputError(f"--{option} is for the TPU benchmark: leave it out, or leave out --{mode}")
     if importlib.util.find_spec("torch") is None:
-        raise InputError("--cpu needs torch, which this environment lacks: run it where megattn is fully installed")
-    from megattn.bench import _cpu
+        raise InputError(f"--{mode} needs torch, which this environment lacks: run it where megattn is fully installed")
+    from megattn.bench import _cpu, _host, _mods
 
-    comparisons = _cpu.compare(arguments.seed)
-    print(_cpu.report(comparisons))
-    rows = [dataclasses.asdict(row) | {"met": row.met} for row in comparisons]
-    return {"method": "timed", "rows": rows}, all(row.met for row in comparisons)
+    if mode == "cpu":
+        comparisons = _cpu.compare(arguments.seed)
+        print(_cpu.report(comparisons))
+        rows = [dataclasses.asdict(row) | {"met": row.met} for row in comparisons]
+        return {"method": "timed", "rows": rows}, all(row.met for row in comparisons)
+    timed = mode == "host" or (has_tpu() and not arguments.estimate)
+    checks = _host.measure() if mode == "host" else _mods.compare(choose_chips(arguments.chips, timed), timed)
+    print(f"{'Timed' if timed else 'ESTIMATED; no TPU ran'} ({_table.versions()}).\n\n{_table.report_checks(checks)}")
+    rows = [check._asdict() | {"met": check.met} for check in checks]
+    return {"method": "timed" if timed else "estimated", "rows": rows}, all(check.met for check in checks)
 
 
 def _run_tpu(arguments: argparse.Namespace) -> tuple[dict[str, Any], bool]:
@@ -74,7 +85,7 @@ def _run_tpu(arguments: argparse.Namespace) -> tuple[dict[str, Any], bool]:
         raise InputError("the recorded figures are estimates, which timings cannot be held against: add --estimate")
     if chart.suffix.lower() != ".png":
         raise InputError(f"--chart must name a .png file, got {chart}")
-    workloads, chips = _workloads(arguments), _chips(arguments.chips, timed)
+    workloads, chips = _workloads(arguments), choose_chips(arguments.chips, timed)
     _make_room(chart)
 
     rows = []
@@ -98,7 +109,7 @@ def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
     return {name: work.with_seed(arguments.seed) for name, work in chosen.items()}
 
 
-def _chips(asked: list[str] | None, timed: bool) -> list[str]:
+def choose_chips(asked: list[str] | None, timed: bool) -> list[str]:
     if not timed:
         for chip in asked or []:
             if chip not in CHIPS:

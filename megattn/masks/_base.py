@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from megattn._formula.graph import NUMPY, Array, Formula, Library, Node
+from megattn._formula.graph import NUMPY, Array, Captured, Formula, Library, Node
 from megattn._formula.intervals import Interval
 
 MAX_LENGTH = 1 << 29  # positions, and their sums with a mask's sizes, stay within int32
@@ -117,15 +117,14 @@ class Mask(ABC):
     def to_dense(self, q_len: int, k_len: int | None = None, *, head: int = 0, row: int = 0) -> np.ndarray:
         """A boolean [q_len, k_len] array, True where the query may see the key. For looking at small masks."""
         k_len = q_len if k_len is None else k_len
-        mask, captured = self, list[np.ndarray]()
-        if self._has_mods():
-            from megattn._tracing.binding import on_host  # it loads torch
+        return self._on_host(row, head, q_len, k_len).allows(np.arange(q_len), np.arange(k_len))
 
-            mask, captured = on_host(self._bound, row, head, q_len, k_len)
-        b, h, query, key = (np.asarray(x, np.int32) for x in (row, head, np.arange(q_len)[:, None], np.arange(k_len)))
-        with np.errstate(all="ignore"):
-            allowed = mask._allows(Pairs(b, h, query, key, k_len - q_len, captured=captured.__getitem__))
-        return np.broadcast_to(allowed, (q_len, k_len)).copy()
+    def _on_host(self, row: int, head: int, q_len: int, k_len: int) -> OnHost:
+        if not self._has_mods():
+            return OnHost(self, [], row, head, q_len, k_len)
+        from megattn._tracing.binding import on_host  # it loads torch
+
+        return OnHost(*on_host(self._bound, row, head, q_len, k_len), row, head, q_len, k_len)
 
     def __and__(self, other: Mask) -> Mask:
         return Both(self, other) if isinstance(other, Mask) else NotImplemented
@@ -138,6 +137,24 @@ class Mask(ABC):
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a mask has no truth value: combine masks with &, | and ~, not with `and`, `or` and `not`")
+
+
+class OnHost(NamedTuple):
+    """One batch row and head of a mask, traced."""
+
+    mask: Mask
+    captured: list[tuple[np.ndarray, Captured]]
+    row: int
+    head: int
+    q_len: int
+    k_len: int
+
+    def allows(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        parts = [kind.at(x, queries, keys, self.k_len)[0, 0] for x, kind in self.captured]
+        row, head, query, key = (np.asarray(x, np.int32) for x in (self.row, self.head, queries[:, None], keys))
+        pairs = Pairs(row, head, query, key, self.k_len - self.q_len, captured=parts.__getitem__)
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(self.mask._allows(pairs), (len(queries), len(keys))).copy()
 
 
 @dataclass(frozen=True, repr=False)

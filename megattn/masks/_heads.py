@@ -25,6 +25,8 @@ class PerHead(Mask):
     def _bounds(self, area: Rectangles) -> Bounds:
         if area.head is None:
             return Bounds.of_any(mask._bounds(area) for mask in self._children())
+        if area.head >= len(self.masks):
+            raise ValueError(f"per_head has {len(self.masks)} masks, so there is no head {area.head}")
         return self.masks[area.head]._bounds(area)
 
     def _bound(self, trace: Callable[[Any], tuple[Formula, bool]]) -> Mask:

@@ -16,10 +16,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from megattn._formula.derivative import chain
+from megattn._ranges import GRANULE
 from megattn.pallas._captured import JAX
 from megattn.pallas._launch import Keys, Launch, Queries, Ref, pad
 from megattn.pallas._plan import Tables
-from megattn.pallas._problem import GRANULE, Gradients, Operands, Problem, Saved
+from megattn.pallas._problem import Gradients, Operands, Problem, Saved
 from megattn.pallas._tile import LOG2_E, Position, Tile, Unit, assemble, dot, staggered
 from megattn.pallas._visit import Logits, Visit
 from megattn.pallas._walk import loop, walk

@@ -1,4 +1,4 @@
-"""The inputs that mods read, outside the kernel: one device's part of each, and the tiles that they leave live."""
+"""Formulas on JAX arrays, and one device's part of the captured inputs that they read."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from megattn._formula.graph import Array, Library
-from megattn._formula.intervals import Interval
-from megattn.masks._base import Bounds, Mask, Rectangles
-from megattn.pallas._problem import GRANULE, Problem
+from megattn._ranges import GRANULE
+from megattn.pallas._problem import Problem
 from megattn.pallas._tokens import Tokens
 
 _DTYPES = {"bool": jnp.bool_, "int": jnp.int32, "float": jnp.float32}
@@ -40,7 +39,7 @@ JAX = Library(
         "mod": lambda x, y: x & (y - 1) if _is_power_of_two(y) else x % y,
     },
 )
-_OUTSIDE = JAX._replace(constant=lambda value, kind: jnp.asarray(value, _DTYPES[kind]))
+OUTSIDE_THE_KERNEL = JAX._replace(constant=lambda value, kind: jnp.asarray(value, _DTYPES[kind]))
 
 
 class Window(NamedTuple):
@@ -62,23 +61,3 @@ class Window(NamedTuple):
     def first_diagonal(self, first_query: Array, first_key: Array) -> Array:
         """Where the 256 diagonals of a granule of queries and one of keys start. The main one comes 128 later."""
         return first_query - self.queries.extent % GRANULE + self.keys.extent - first_key
-
-
-def live_tiles(
-    problem: Problem, mask: Mask, window: Window, rows: jax.Array, captured: list[jax.Array], tile: int
-) -> Bounds:
-    """[B, query tiles, key granules], for all heads together. `rows` are the batch rows' global indices."""
-
-    def span(place: int) -> Interval | None:
-        x, along = captured[place], problem.spec.captured[place].along
-        if along == "diagonal":
-            return None
-        x = x.mT if along == "query" else x
-        tall, wide = min(x.shape[2], tile), min(x.shape[3], GRANULE)
-        tiles = x.reshape(*x.shape[:2], -1, tall, x.shape[3] // wide, wide)
-        return Interval(tiles.min((1, 3, 5)), tiles.max((1, 3, 5)))
-
-    queries, keys = window.queries.indices().reshape(-1, tile), window.keys.indices().reshape(-1, GRANULE)
-    edges = queries[:, :1], queries[:, -1:], keys[:, 0], keys[:, -1]
-    area = Rectangles(None, *edges, problem.k_len - problem.q_len, rows[:, None, None], _OUTSIDE, span)
-    return Bounds(*(jnp.broadcast_to(x, (len(rows), len(queries), len(keys))) for x in mask._bounds(area)))

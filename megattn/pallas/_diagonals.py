@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-from megattn.pallas._problem import GRANULE
+from megattn._ranges import GRANULE
 
 WIDTH = 2 * GRANULE
 _SLAB = 8  # the rows of one register

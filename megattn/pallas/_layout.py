@@ -9,9 +9,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from megattn._ranges import GRANULE
 from megattn.masks._blocks import layouts_in
 from megattn.pallas._chips import INTERPRETER, MIB
-from megattn.pallas._problem import GRANULE, Operands, Problem
+from megattn.pallas._problem import Operands, Problem
 from megattn.tiling import Tiles
 
 STREAM_SLOTS = 3  # one chunk is loading while another is used and a third is written back

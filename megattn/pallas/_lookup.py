@@ -14,10 +14,11 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from megattn._ranges import GRANULE
 from megattn.masks._base import Mask, Pairs
 from megattn.masks._blocks import Blocks, layouts_in
 from megattn.pallas._plan import Plan
-from megattn.pallas._problem import GRANULE, Problem
+from megattn.pallas._problem import Problem
 
 
 def layout_words(problem: Problem, plan: Plan) -> list[jax.Array]:

@@ -11,16 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from megattn import masks
-from megattn.masks._base import Bounds
+from megattn._ranges import GRANULE, allowed_by_values, key_ranges, shared_documents
 from megattn.masks._mods import captured_by, first_queries
-from megattn.pallas._captured import Window, live_tiles
+from megattn.pallas._captured import OUTSIDE_THE_KERNEL, Window
 from megattn.pallas._layout import Layout
-from megattn.pallas._problem import GRANULE, Operands, Place, Problem
+from megattn.pallas._problem import Operands, Place, Problem
 from megattn.pallas._tokens import Tokens
 from megattn.schedule import Axis, Schedule, coarsened, schedule
 
 SMEM_WORDS = 240 << 10  # of the 256 Ki that a core has
-_INT32_MAX = np.iinfo(np.int32).max
 
 
 class Tables(NamedTuple):
@@ -51,15 +50,17 @@ def make_plan(problem: Problem, layout: Layout, padded: Operands) -> Plan:
     ]
     mask, index = _without_padding(problem, places), 0 if padded.shard is None else padded.shard[2]
     origin, window = _locate(places, padded.shard)
-    inputs = zip(padded.captured, problem.spec.captured, strict=True)
-    captured = [window.take(problem, x, each.along) for x, each in inputs]
+    kinds = problem.spec.captured
+    captured = [window.take(problem, x, kind.along) for x, kind in zip(padded.captured, kinds, strict=True)]
 
     narrowed = []
     if padded.q_ids is not None and padded.k_ids is not None:
         narrowed.append(shared_documents(padded.q_ids, padded.k_ids, layout.tile))
     if mask is not None and captured_by(mask):
         rows = jnp.arange(batch, dtype=jnp.int32) + (0 if origin is None else origin[0])
-        narrowed.append(live_tiles(problem, mask, window, rows, captured, layout.tile))
+        indices = rows, window.queries.indices().reshape(-1, layout.tile), window.keys.indices().reshape(-1, GRANULE)
+        parts = [(x.mT if kind.along == "query" else x, kind) for x, kind in zip(captured, kinds, strict=True)]
+        narrowed.append(allowed_by_values(mask, indices, problem.k_len - problem.q_len, parts, OUTSIDE_THE_KERNEL))
     ranges = key_ranges(narrowed).reshape(-1) if narrowed else None
 
     words = SMEM_WORDS - (0 if ranges is None else ranges.size)
@@ -101,34 +102,6 @@ def _locate(places: list[Place], shard: jax.Array | None) -> tuple[jax.Array | N
         for side, pieces in enumerate(places[0])
     )
     return origin, Window(*sides)
-
-
-def shared_documents(q_ids: jax.Array, k_ids: jax.Array, tile: int) -> Bounds:
-    """[B, query tiles, key granules]. Some pairs share a document only if the two spans of ids overlap."""
-    q_low, q_high, q_uniform, q_first = (x[..., :, None] for x in _id_spans(q_ids, tile))
-    k_low, k_high, k_uniform, k_first = (x[..., None, :] for x in _id_spans(k_ids, GRANULE))
-    return Bounds((q_low <= k_high) & (k_low <= q_high), q_uniform & k_uniform & (q_first == k_first).all(1))
-
-
-def key_ranges(bounds: list[Bounds]) -> jax.Array:
-    """For each query tile, one run that covers what all the bounds leave: int32 [4, B, tiles]. Gaps only widen it."""
-    some, full = (functools.reduce(operator.and_, each) for each in zip(*bounds, strict=True))
-    (start, stop), (full_start, full_stop) = _hull(some), _hull(full)
-    unbroken = full.sum(-1, dtype=jnp.int32) == full_stop - full_start
-    return jnp.stack([start, stop, full_start, jnp.where(unbroken, full_stop, 0)])
-
-
-def _id_spans(ids: jax.Array, tile: int) -> tuple[jax.Array, ...]:
-    """Per tile: the least and greatest first word that is no padding, whether it holds one id, and that id."""
-    tiles = ids.reshape(*ids.shape[:2], -1, tile)
-    least, greatest = tiles.min(-1), tiles.max(-1)
-    low = jnp.where(tiles[:, 0] < 0, _INT32_MAX, tiles[:, 0]).min(-1)
-    return low, greatest[:, 0], (least == greatest).all(1) & (least[:, 0] >= 0), least
-
-
-def _hull(hits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    index = jnp.arange(hits.shape[-1], dtype=jnp.int32)
-    return jnp.where(hits, index, hits.shape[-1]).min(-1), jnp.where(hits, index + 1, 0).max(-1)
 
 
 def _stretched(pieces: tuple[range, ...], length: int) -> tuple[range, ...]:

@@ -11,7 +11,6 @@ import jax
 from megattn._spec import Spec
 from megattn.pallas._chips import Chip
 
-GRANULE = 128  # keys are planned, and positions placed, in units of one vector register's width
 Move = Callable[[Any, int], Any]  # takes an array and the axis that runs along its tokens
 
 

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from megattn._ranges import GRANULE
 from megattn.pallas._launch import Keys, Launch, Queries, Ref
 from megattn.pallas._plan import Tables
-from megattn.pallas._problem import GRANULE
 
 LOG2_E = math.log2(math.e)
 

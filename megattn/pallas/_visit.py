@@ -16,12 +16,12 @@ from jax.experimental import pallas as pl
 
 from megattn._dropout import keeps
 from megattn._formula.derivative import Modified, with_derivatives
+from megattn._ranges import GRANULE
 from megattn.masks._blocks import layouts_in
 from megattn.pallas import _diagonals
 from megattn.pallas._captured import JAX
 from megattn.pallas._launch import Ref
 from megattn.pallas._lookup import GranulePairs
-from megattn.pallas._problem import GRANULE
 from megattn.pallas._tile import LOG2_E, Step, Tile, Unit, assemble, dot
 
 

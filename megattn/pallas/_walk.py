@@ -12,9 +12,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from megattn._ranges import GRANULE
 from megattn.pallas._launch import Keys, Launch, Ref
 from megattn.pallas._layout import STREAM_SLOTS
-from megattn.pallas._problem import GRANULE
 from megattn.pallas._tile import Step, Tile
 from megattn.pallas._visit import Visit
 

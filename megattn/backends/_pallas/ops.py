@@ -29,7 +29,10 @@ def attend(call: Call) -> Result:
     chip = _devices.tpu_chip() if q.device.type == "xla" else None
     job = spell((spec, None if call.sharding is None else call.sharding._split, chip))
     tensors = q, call.k, call.v, call.q_ids, call.k_ids, call.seed
-    out, lse, *peak = _forward(job, spec.needs_max, *tensors, list(call.captured))
+    if torch.compiler.is_compiling() or type(q) is not Tensor:
+        out, lse, *peak = _forward(job, spec.needs_max, *tensors, list(call.captured))
+    else:
+        out, lse, *peak = _Eager.apply(job, spec.needs_max, *tensors, *call.captured)
     return Result(out, lse.squeeze(2) if spec.needs_lse else None, peak[0].detach().squeeze(2) if peak else None)
 
 
@@ -64,6 +67,22 @@ def _differentiate(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]
     d_out = torch.zeros_like(saved[-2]) if d_out is None else d_out
     gradients = _backward(ctx.job, *saved[:6], list(saved[6:-2]), *saved[-2:], d_out, d_lse)
     return None, None, *gradients[:3], None, None, None, for_each_captured(read(ctx.job)[0], gradients[3:])
+
+
+class _Eager(torch.autograd.Function):
+    """The same ops and rules. torch's own wrapper for an op that takes lists costs more than all the rest of a call."""
+
+    @staticmethod
+    def forward(ctx: Any, *flat: Any) -> tuple[Tensor, ...]:
+        inputs = (*flat[:8], list(flat[8:]))
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return tuple(output)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
+        *gradients, captured = _differentiate(ctx, list(cotangents))
+        return *gradients, *captured
 
 
 def _refuse_second_derivative(ctx: Any, cotangents: Any) -> None:
