@@ -24,6 +24,7 @@ from megattn.training.textfile import read_text
 _FILE_KEYS = ("extends", "version")
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 32  # of nesting, and of inheritance
+_WRONG_SPACE = re.compile(r" *(\w+:)?[\t\xa0]")
 _OCTAL_OR_BASE_60 = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9_]*)?)")
 
 
@@ -97,7 +98,7 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 def _scan(text: str) -> bool:
     """Refuses deep nesting and numbers that YAML would misread. Returns whether the text holds a mapping."""
     depth, is_mapping = 0, False
-    for event in yaml.parse(text, Loader=yaml.SafeLoader):
+    for event in _events(text):
         is_mapping |= depth == 0 and isinstance(event, yaml.MappingStartEvent)
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         mark: Any = event.start_mark
@@ -107,6 +108,19 @@ def _scan(text: str) -> bool:
             problem = f"YAML reads {event.value} as octal or base 60: write a plain decimal number, or quote it"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
     return is_mapping
+
+
+def _events(text: str) -> Iterator[yaml.Event]:
+    """The parser blames a wrong kind of space only in passing, and often on a later line."""
+    try:
+        yield from yaml.parse(text, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        lines = text.split("\n")[: error.problem_mark.line + 1] if error.problem_mark else []
+        for number in range(max(len(lines) - 2, 0), len(lines)):
+            if _WRONG_SPACE.match(lines[number]):
+                problem = "a tab or a no-break space indents this line or follows its key: use plain spaces"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=yaml.Mark("", 0, number, 0, None, 0)) from None
+        raise
 
 
 def _check_version(version: Any) -> None:

@@ -20,8 +20,9 @@ def read_lines(path: Path) -> Iterator[str]:
     with path.open(encoding=encoding, errors="surrogateescape") as file:
         try:
             for number, line in enumerate(file, 1):
-                if _NOT_TEXT.search(line):
-                    raise InputError(f"{path}, line {number}: not {encoding} text; save the file as UTF-8")
+                if found := _NOT_TEXT.search(line):
+                    fix = "remove its NUL characters" if found[0] == "\0" else "save the file as UTF-8"
+                    raise InputError(f"{path}, line {number}: not {encoding} text; {fix}")
                 yield line
         except UnicodeError:
             raise InputError(f"{path}, after line {number}: not {encoding} text; save the file as UTF-8") from None

@@ -208,3 +208,12 @@ def test_a_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
     assert main(["train", "run.yaml"]) == 0
     assert column(Path("out"), "step") == [3, 4, 5]
     assert column(Path("out"), "loss") == pytest.approx(json.loads(Path("losses.json").read_text())[2:], rel=1e-5)
+
+
+def test_the_documented_reader_reads_the_weights(run, tmp_path, monkeypatch):
+    page, names, models = Path(__file__).parents[2] / "docs/checkpoints.md", {}, []
+    exec(page.read_text().split("```python")[1].split("```")[0], names)
+    on_call(loop, "train_step", 1, lambda model, *_: models.append(model), monkeypatch.setattr)
+    assert run(*RUN) == 0
+    for name, weight in models[0].named_parameters():
+        assert (names["read_tensor"]("out/checkpoints/step-00000006", f"model.{name}") == weight.detach().numpy()).all()

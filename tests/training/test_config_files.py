@@ -1,8 +1,12 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from megattn import Tiles, Tiling
 from megattn._errors import InputError
-from megattn.training.loader import dump_config, load_config, shipped_configs
+from megattn.training.loader import _all_keys, dump_config, load_config, shipped_configs
+from megattn.training.schema import RunConfig
 
 TEXT = "extends: tiny\n\noutput_dir: résultats\ntrain:\n  lr: 1e-4\ndata:\n  seq_length: 8_192\n"
 ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
@@ -61,7 +65,8 @@ def test_overrides_beat_a_file_which_beats_its_parents(tmp_path):
         ("extends: tiny\ntrain: {stpes: 1}", "run.yaml: unknown key train.stpes; did you mean steps"),
         ("extends: tiny\nmodel: {layer_pattern: [{windw_size: 1}]}", "layer_pattern.0.windw_size; did you mean window"),
         ("extends: tiny\nseed: 010", "line 2: YAML reads 010 as octal"),
-        ("extends: tiny\ntrain:\n\tsteps: 1", "run.yaml, line 3"),
+        ("extends: tiny\ntrain:\n\tsteps: 1", "run.yaml, line 3: a tab"),
+        ("extends:\xa0tiny\nseed: 1", "run.yaml, line 1: a tab or a no-break space"),
         ("extends: tiny\ntrain:", "train must be a mapping"),
         ("extends: tiny\nseed: !!python/object/apply:os.getpid []", "line 2: could not determine a constructor"),
         ("extends: tinny", "extends: tinny is no file.*did you mean tiny"),
@@ -140,3 +145,12 @@ def test_interpolations_chain_and_read_the_environment(monkeypatch):
     monkeypatch.setenv("BUCKET", "gs://mine")
     config = load_config("tiny", ["output_dir=runs/${seed}", "train.checkpoint_dir=${oc.env:BUCKET}/${output_dir}"])
     assert config.train.checkpoint_dir == "gs://mine/runs/0"
+
+
+def test_the_manual_lists_every_key_and_its_example_loads(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    listed = {key for cell in re.findall(r"^\| (.*?) \|", page, re.M) for key in re.findall("`(.*?)`", cell)}
+    keys = {key.removeprefix("model.attention.") for key in _all_keys(RunConfig, "")}
+    assert keys - listed == {"model", "data", "train", "sample", "mesh"}
+    (tmp_path / "run.yaml").write_text(page.split("```yaml")[1].split("```")[0])
+    assert load_config("run.yaml").output_dir == "runs/seed0"

@@ -101,6 +101,7 @@ def test_files_read_the_same_however_they_were_saved(encoding, tmp_path):
         ("a.json", b'[{"text": "a"}]', "each line must be one JSON object"),
         ("a.txt", "fine\ncafé\n".encode("latin-1"), "a.txt, line 2: not utf-8 text"),
         ("a.txt", "cut short".encode("utf-16")[:-1], "not utf-16 text"),
+        ("a.txt", b"some text\0", "line 1: .*remove its NUL"),
         ("a.txt", b" \n", "corpus is empty"),
         ("a.npy", b"a\0b\0", ".npy files are not supported"),
     ],
