@@ -12,6 +12,7 @@ from megattn._errors import InputError
 
 # Each module has `add_arguments(parser)`, and `run(arguments)`, which returns the exit code.
 _COMMANDS = {
+    "doctor": ("megattn.doctor.command", "check the installation, and test attention on the device present"),
     "train": ("megattn.training.command", "train a GPT from a YAML config"),
     "check": ("megattn.check.command", "compile a config's training step for a TPU slice, with no TPU"),
     "plot": ("megattn.plot.command", "draw each layer's mask and visited tiles on a real packed row"),

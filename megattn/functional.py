@@ -56,7 +56,8 @@ def attention(
         score_mod: FlexAttention's `score_mod(score, b, h, q_idx, kv_idx)`, applied after the softcap. Tensors that it
             captured get gradients.
         sharding: How to split the work over a device mesh. The result equals the unsharded one.
-        backend: "auto", "pallas", "blockwise" or "reference". One that is named never falls back.
+        backend: "auto", "pallas", "pallas_call_jax", "flex", "blockwise" or "reference". One that is named never falls
+            back. "auto" takes pallas on a TPU, flex on a GPU where it can, and blockwise elsewhere.
         tiling: Overrides the Pallas kernel's tile sizes.
     """
     settings = _Settings(mask, scale, softcap, dropout, score_mod, tiling, stats=False)
@@ -144,7 +145,7 @@ def _with_mods(call: Call, score_mod: Any) -> Call:
     if not (q.numel() and call.k.numel()):
         return call
     binding = Binding((*q.shape[:3], call.k.shape[2]), q.device, torch.promote_types(q.dtype, torch.float32))
-    spec = binding.bound(call.spec, score_mod)
+    spec = call.spec.traced(binding, score_mod)
     return replace(call, v=binding.checks.spoiling(call.v), spec=spec, captured=tuple(binding.tensors))
 
 

@@ -17,6 +17,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    stacks = ("xla", "call-jax", "torch-tpu")
+    parser.addoption("--stack", choices=stacks, default="xla", help="the extra that this environment holds")
+    parser.addoption("--device", choices=("cuda", "mps"), help="also run the conformance suite on this device")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "stacks(*names): runs only where --stack is one of these")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test for another stack is deselected by its marker, so that a skip always means something is missing."""
+
+    def is_wanted(item):
+        return all(config.getoption("stack") in marker.args for marker in item.iter_markers("stacks"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _xla_before_autograd():
     """Autograd counts devices at its first backward pass, and torch_xla has none until it is started."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-BACKENDS = ("auto", "pallas", "blockwise", "reference")
+PALLAS_BACKENDS = ("pallas", "pallas_call_jax")  # those that take a tiling, and every strategy
+BACKENDS = ("auto", *PALLAS_BACKENDS, "flex", "blockwise", "reference")
 
 
 def check_backend(name: Any) -> str:

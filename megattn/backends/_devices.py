@@ -1,9 +1,10 @@
-"""What stands behind torch_xla's device."""
+"""What stands behind a device, and what is installed to drive it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 from collections.abc import Iterator
 
 import torch
@@ -14,9 +15,13 @@ _absent_chip: str | None = None
 
 
 @torch.compiler.assume_constant_result
-def tpu_chip() -> str | None:
-    """The kind of TPU that XLA tensors are computed on, or None if the device is no TPU."""
-    return _absent_chip or _attached_chip()
+def tpu_chip(device_type: str) -> str | None:
+    """The kind of TPU behind torch_xla's device "xla" or TorchTPU's "tpu". None if the device is no TPU."""
+    return (_absent_chip or _attached_chip(device_type)) if device_type in ("xla", "tpu") else None
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
 
 
 @contextlib.contextmanager
@@ -31,8 +36,10 @@ def lowering_for(chip: str) -> Iterator[None]:
 
 
 @functools.cache
-def _attached_chip() -> str | None:
-    from torch_xla import runtime
+def _attached_chip(device_type: str) -> str | None:
+    if device_type == "xla":
+        from torch_xla import runtime
 
-    # xla_device_kind() would say, but it fails in SPMD mode.
-    return (attached_tpu() or "an unknown TPU") if runtime.device_type() == "TPU" else None
+        if runtime.device_type() != "TPU":
+            return None
+    return attached_tpu() or "an unknown TPU"  # xla_device_kind() would say, but it fails in SPMD mode

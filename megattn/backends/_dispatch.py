@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import functools
-import logging
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from megattn.backends import _blockwise, _devices, _pallas, _reference, _xla_mesh
+from megattn.backends import PALLAS_BACKENDS, _blockwise, _choice, _flex, _pallas, _reference, _xla_mesh
 from megattn.backends._call import Call, Result
 
-_log = logging.getLogger("megattn")
-_BACKENDS = {"pallas": _pallas.attend, "blockwise": _blockwise.attend, "reference": _reference.attend}
+_BACKENDS: dict[str, Callable[[Call], Result]] = {
+    "pallas": _pallas.attend,
+    "pallas_call_jax": functools.partial(_pallas.attend, backend="pallas_call_jax"),
+    "flex": _flex.attend,
+    "blockwise": _blockwise.attend,
+    "reference": _reference.attend,
+}
 
 
 def attend(backend: str, call: Call) -> Result:
     sharding = call.sharding
     strategy = "all_gather" if sharding is None else sharding.strategy
     if backend == "auto":
-        backend = _automatic(call.q.device.type, strategy)
-    if backend != "pallas" and call.spec.tiling is not None:
+        backend = _choice.automatic(call)
+    if backend not in PALLAS_BACKENDS and call.spec.tiling is not None:
         raise ValueError(f"tiling is for the back end 'pallas', not {backend!r}: set backend='pallas' or tiling=None")
-    if backend != "pallas" and strategy != "all_gather":
+    if backend not in PALLAS_BACKENDS and strategy != "all_gather":
         raise ValueError(f"the strategy {strategy!r} needs the back end 'pallas', not {backend!r}")
 
     if sharding is None:
@@ -36,7 +41,7 @@ def attend(backend: str, call: Call) -> Result:
     _xla_mesh.check(call.q)
     return (
         _run(backend, call)
-        if backend == "pallas"
+        if backend in PALLAS_BACKENDS
         else _xla_mesh.attend(functools.partial(_run, backend), call, sharding)
     )
 
@@ -63,20 +68,3 @@ def _add_sinks(result: Result, sinks: Tensor) -> Result:
     lse = shift + torch.log(torch.exp(keys_only - shift) + torch.exp(sink - shift))
     out = (result.out * torch.exp(keys_only - lse)[..., None]).to(result.out.dtype)
     return Result(out, lse.masked_fill(blind, -math.inf), result.max_logit)
-
-
-@torch.compiler.assume_constant_result
-def _automatic(device_type: str, strategy: str) -> str:
-    return _choose(device_type, device_type == "xla" and _devices.tpu_chip() is not None, strategy)
-
-
-@functools.cache
-def _choose(device_type: str, on_tpu: bool, strategy: str) -> str:
-    if on_tpu:
-        backend, reason = "pallas", "the device is a TPU"
-    elif strategy != "all_gather":
-        backend, reason = "pallas", f"no other has the strategy {strategy!r}"
-    else:
-        backend, reason = "blockwise", "the device is no TPU"
-    _log.info("backend 'auto' takes %r on %s, because %s", backend, device_type, reason)
-    return backend

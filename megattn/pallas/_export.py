@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -51,9 +52,20 @@ def program(spec: Spec, split: Split | None, chip: str | None) -> Program:
     return run
 
 
-def lower(run: Program, arguments: Arguments, platform: str) -> jax.stages.Lowered:
+def lowering(arguments: Arguments) -> AbstractContextManager[Any]:
+    """JAX's settings under which a program of these arguments must be lowered."""
     _compat.prepare_lowering()
-    with _compat.use_x64(any(x is not None and x.dtype.itemsize == 8 for x in arguments)):
+    return _compat.use_x64(any(x is not None and x.dtype.itemsize == 8 for x in arguments))
+
+
+def default_platform() -> str:
+    """What JAX lowers for when nobody names a platform."""
+    device = jax.default_device.value
+    return jax.default_backend() if device is None else str(getattr(device, "platform", device))
+
+
+def lower(run: Program, arguments: Arguments, platform: str) -> jax.stages.Lowered:
+    with lowering(arguments):
         return jax.jit(run, keep_unused=True).trace(*arguments).lower(lowering_platforms=(platform,))
 
 

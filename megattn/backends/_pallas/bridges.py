@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megattn._split import Split
-from megattn.backends import _xla_compat
-from megattn.backends._spelling import read
+from megattn.backends import _devices, _xla_compat
+from megattn.backends._pallas.job import Job, read_job
+from megattn.backends._spelling import spell
 from megattn.schedule import CACHE_SIZE
 
 Signature = tuple[tuple[torch.Size, torch.dtype] | None, ...]
@@ -21,54 +19,106 @@ Function = Callable[[list[Tensor]], list[Tensor]]
 
 
 def run(job: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    """`job` spells the arguments of `megattn.pallas._export.program`, and `tensors` are those of its result."""
+    """`job` spells a Job, and `tensors` are the arguments of its program."""
     q_ids = tensors[3]
     if q_ids is not None and q_ids.dtype == torch.int64:
         # A program of its own, since the kernels cannot be lowered with JAX's 64-bit types on.
-        tensors = (*tensors[:3], *_call(None, tensors[3:5]), *tensors[5:])
+        tensors = (*tensors[:3], *_call(_for_ids(job), tensors[3:5]), *tensors[5:])
     return _call(job, tensors)
 
 
-def _call(job: str | None, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+@functools.lru_cache(CACHE_SIZE)
+def _for_ids(job: str) -> str:
+    return spell(read_job(job)._replace(spec=None, split=None))
+
+
+def _call(job: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     given = [x for x in tensors if x is not None]
     signature = tuple([None if x is None else (x.shape, x.dtype) for x in tensors])
-    return traced(job, signature, not given[0].is_cpu)(given)
+    return traced(job, signature, given[0].device.type)(given)
 
 
 @functools.lru_cache(CACHE_SIZE)
-def traced(job: str | None, signature: Signature, on_xla: bool) -> Function:
-    """A job's program for these arguments. Without a job, the program that cuts int64 ids into words."""
-    if importlib.util.find_spec("jax") is None:
-        raise ImportError("backend 'pallas' needs JAX: run `pip install '.[xla]'` in megattn's checkout")
-    with _xla_compat.sharing_the_tpu_with_jax() if on_xla else contextlib.nullcontext():
-        from megattn.pallas import _export, _ids
-
-        spec, split, chip = (None, None, None) if job is None else read(job)
-        program = _ids.id_words if spec is None else _export.program(spec, split, chip)
-        structs = [slot and _export.struct(slot[0], str(slot[1]).removeprefix("torch.")) for slot in signature]
-        if not on_xla:
-            return _on_cpu(_export.compile_for_cpu(program, structs))
-        return _on_xla(program, structs, "cpu" if chip is None else "tpu", split)
+def traced(text: str, signature: Signature, device_type: str) -> Function:
+    """A job's program, as a function of the arguments that are not None."""
+    job = read_job(text)
+    if not _devices.installed("jax"):
+        extra = "torch-tpu" if device_type == "tpu" else "xla"
+        raise ImportError(f"backend {job.backend!r} needs JAX: run `pip install '.[{extra}]'` in megattn's checkout")
+    return (_through_call_jax if job.backend == "pallas_call_jax" else BY_DEVICE[device_type])(job, signature)
 
 
-def _on_xla(program: Callable[..., Any], structs: list[Any], platform: str, split: Split | None) -> Function:
+def _as_hlo(job: Job, signature: Signature) -> Function:
     """Splices the program's HLO into torch_xla's graph."""
-    from torch_xla.core import xla_builder
+    with _xla_compat.sharing_the_tpu_with_jax():
+        from torch_xla.core import xla_builder
 
-    from megattn.pallas import _export
+        from megattn.pallas import _export
 
-    computation = xla_builder.computation_from_module_proto(
-        "megattn", _export.lower_to_hlo(program, structs, platform, split)
-    )
+        hlo = _export.lower_to_hlo(job.program(), _structs(signature), "cpu" if job.chip is None else "tpu", job.split)
+    computation = xla_builder.computation_from_module_proto("megattn", hlo)
     function: Function = xla_builder.xla_computation_as_func(computation, "megattn")
     return function
 
 
-def _on_cpu(compiled: Callable[[list[Any]], Sequence[Any]]) -> Function:
+def _through_call_jax(job: Job, signature: Signature) -> Function:
+    """call_jax caches by a function's identity, and reuses its last output structure. Each one here has one shape."""
+    if not _devices.installed("flax"):
+        raise ImportError(
+            "backend 'pallas_call_jax' needs flax, which torch_xla's call_jax imports: "
+            "run `pip install '.[call-jax]'` in megattn's checkout"
+        )
+    with _xla_compat.sharing_the_tpu_with_jax():
+        from torch_xla.core.xla_builder import call_jax
+
+        from megattn.pallas import _export
+
+        program, platform = job.program(), _export.default_platform()
+    if job.chip is not None and platform != "tpu":
+        raise RuntimeError(
+            f"backend 'pallas_call_jax' lowers for JAX's default device, which is a {platform} and not the TPU "
+            f"{job.chip}: unset JAX_PLATFORMS on a TPU, or use backend='pallas'"
+        )
+    return _lowering_as_it_runs(lambda arguments: call_jax(program, tuple(arguments)), signature)
+
+
+def _through_jax_op(job: Job, signature: Signature) -> Function:
+    from megattn.backends._pallas.torch_tpu import run_job
+
+    return _lowering_as_it_runs(functools.partial(run_job, spell(job)), signature)
+
+
+def _lowering_as_it_runs(function: Callable[[list[Any]], Sequence[Tensor]], signature: Signature) -> Function:
+    """For a bridge that takes every argument, None included, and lowers the program when it sees fit."""
+    from megattn.pallas import _export
+
+    structs = _structs(signature)
+
+    def call(given: list[Tensor]) -> list[Tensor]:
+        tensors = iter(given)
+        with _export.lowering(structs):
+            return list(function([slot and next(tensors) for slot in signature]))
+
+    return call
+
+
+def _on_cpu(job: Job, signature: Signature) -> Function:
     """Copies both ways, since each framework takes a buffer to be its own: JAX's never change, and torch's may."""
+    from megattn.pallas import _export
+
+    compiled = _export.compile_for_cpu(job.program(), _structs(signature))
 
     def call(given: list[Tensor]) -> list[Tensor]:
         results = compiled([x.detach().clone(memory_format=torch.contiguous_format) for x in given])
         return [torch.from_dlpack(x).clone() for x in results]
 
     return call
+
+
+def _structs(signature: Signature) -> list[Any]:
+    from megattn.pallas import _export
+
+    return [slot and _export.struct(slot[0], str(slot[1]).removeprefix("torch.")) for slot in signature]
+
+
+BY_DEVICE = {"xla": _as_hlo, "tpu": _through_jax_op, "cpu": _on_cpu}

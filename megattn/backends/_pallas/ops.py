@@ -10,6 +10,7 @@ from torch import Tensor
 from megattn.backends import _devices
 from megattn.backends._call import Call, Result, for_each_captured
 from megattn.backends._pallas import bridges
+from megattn.backends._pallas.job import Job
 from megattn.backends._spelling import read, spell
 
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? q_ids, Tensor? k_ids, Tensor? seed, Tensor[] captured"
@@ -20,14 +21,16 @@ _library.define(
 )
 
 
-def attend(call: Call) -> Result:
-    q, spec = call.q, call.spec
-    if q.device.type not in ("cpu", "xla", "meta"):
-        raise ValueError(f"backend 'pallas' runs on XLA and CPU tensors, not on {q.device}: use backend='auto'")
+def attend(call: Call, backend: str = "pallas") -> Result:
+    q, spec, device_type = call.q, call.spec, call.q.device.type
+    if backend == "pallas_call_jax" and device_type not in ("xla", "meta"):
+        raise ValueError(f"backend 'pallas_call_jax' runs on XLA tensors, not on {q.device}: use backend='pallas'")
+    if device_type not in ("cpu", "xla", "tpu", "meta"):
+        raise ValueError(f"backend 'pallas' runs on XLA, TPU and CPU tensors, not on {q.device}: use backend='auto'")
     if q.dtype == torch.float64:
-        raise TypeError("backend 'pallas' has no float64: cast to float32, or use backend='blockwise'")
-    chip = _devices.tpu_chip() if q.device.type == "xla" else None
-    job = spell((spec, None if call.sharding is None else call.sharding._split, chip))
+        raise TypeError(f"backend {backend!r} has no float64: cast to float32, or use backend='blockwise'")
+    split = None if call.sharding is None else call.sharding._split
+    job = spell(Job(backend, spec, split, _devices.tpu_chip(device_type)))
     tensors = q, call.k, call.v, call.q_ids, call.k_ids, call.seed
     if torch.compiler.is_compiling() or type(q) is not Tensor:
         out, lse, *peak = _forward(job, spec.needs_max, *tensors, list(call.captured))
@@ -53,7 +56,7 @@ def _forward_shapes(job: str, needs_max: bool, q: Tensor, k: Tensor, v: Tensor, 
 
 @torch.library.register_fake("megattn::pallas_backward")
 def _backward_shapes(job: str, *tensors: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (*tensors[:3], *(tensors[6][place] for place in read(job)[0].trained))]
+    return [x.new_empty(x.shape) for x in (*tensors[:3], *(tensors[6][place] for place in read(job)[1].trained))]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -66,7 +69,7 @@ def _differentiate(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]
     saved, (d_out, d_lse, *_) = ctx.saved_tensors, cotangents
     d_out = torch.zeros_like(saved[-2]) if d_out is None else d_out
     gradients = _backward(ctx.job, *saved[:6], list(saved[6:-2]), *saved[-2:], d_out, d_lse)
-    return None, None, *gradients[:3], None, None, None, for_each_captured(read(ctx.job)[0], gradients[3:])
+    return None, None, *gradients[:3], None, None, None, for_each_captured(read(ctx.job)[1], gradients[3:])
 
 
 class _Eager(torch.autograd.Function):
