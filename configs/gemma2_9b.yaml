@@ -25,11 +25,3 @@ model:
 
 data:
   separator: 1                # <eos>
-
-mesh:
-  fsdp: 32
-  tensor: 2
-  sequence_parallel: true
-
-train:
-  accumulation_steps: 8

@@ -5,6 +5,8 @@ import io
 import multiprocessing
 import os
 import re
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -77,6 +79,12 @@ def test_a_step_that_the_compiler_cannot_fit_is_refused_with_remedies(check):
 def test_what_cannot_fit_or_divide_gets_one_line(check, arguments, message):
     code, _, errors = check(*arguments)
     assert code == 1 and re.fullmatch(f"megattn check: .*{message}.*\n", errors), errors
+
+
+def test_a_backward_pass_can_be_recorded_for_256_chips():
+    prepare = "import torch; from megattn.training.runtimes import prepare_xla; prepare_xla(256)"
+    record = "x = torch.ones(2, device='xla', requires_grad=True); x.sum().backward(); assert x.grad.shape == (2,)"
+    subprocess.run([sys.executable, "-c", f"{prepare}; {record}"], check=True)
 
 
 def test_v4_has_one_device_for_each_chip():

@@ -48,6 +48,8 @@ def prepare_xla(devices: int, feature: str = "device xla") -> None:
         if devices > _MAX_VIRTUAL_DEVICES:
             raise InputError(f"the mesh has {devices} devices; at most {_MAX_VIRTUAL_DEVICES} can be virtual")
         os.environ["CPU_NUM_DEVICES"] = str(devices)
+        if devices > 127:  # autograd keeps a thread for each local device, and counts them in an int8
+            torch.autograd.set_multithreading_enabled(False)
     _require("torch_xla", feature, "tpu" if has_tpu() else "xla")
 
 
