@@ -98,8 +98,10 @@ def main(argv: list[str] | None = None) -> list[float]:
     if options.attention == "megattn":
         megattn.swap_attention(model, check=rows["input_ids"][:1, :32])
         print(megattn.swap.report(model))
+        if options.device == "xla":  # with no mask, transformers reads the positions back and varies its graph
+            rows["attention_mask"] = torch.ones_like(rows["input_ids"])
 
-    losses = train(model.to(options.device).train(), rows, options)
+    losses = train(model.train().to(options.device), rows, options)
     if options.output:
         model.cpu().save_pretrained(options.output)
         tokenizer.save_pretrained(options.output)

@@ -95,6 +95,22 @@ def test_calls_rows_heads_and_tiles_are_independent_and_torchs_seed_decides(opti
     assert torch.equal(weights(**options) > 0, first)
 
 
+def test_torch_xlas_checkpointing_draws_the_same_set_again():
+    torch_xla = pytest.importorskip("torch_xla")
+    from torch_xla.utils.checkpoint import checkpoint as xla_checkpoint
+
+    def attend(q, k, v):
+        return megattn.attention(q, k, v, CASE.mask, dropout=RATE, backend="pallas")
+
+    q, k = (x.to("xla") for x in CASE.tensors()[:2])
+    v = torch.eye(LENGTH).repeat(CASE.batch, CASE.kv_heads, 1, 1).to("xla").requires_grad_()
+    out = xla_checkpoint(attend, q, k, v)  # the weights, so each key's gradient is the sum of its column
+    out.sum().backward()
+    torch_xla.sync()
+    columns = out.detach().cpu().unflatten(1, (CASE.kv_heads, -1)).sum((2, 3))
+    torch.testing.assert_close(v.grad.cpu()[..., 0], columns)
+
+
 def draw_on_the_mesh():
     """Three steps of two layers and then the first again, on a mesh that splits the rows, the heads and the tokens."""
     import torch_xla

@@ -104,7 +104,7 @@ def _apply(model: nn.Module, sites: list[Site], plan: _Plan) -> None:
         install(model, [site.module for site in hugging_face], [s.module for s in hugging_face if s.name in plan])
     for site in sites:
         if isinstance(site.module, _megatron.CoreAttention):
-            set_layer(site.module, plan.get(site.name, site.module.own_overrides))
+            set_layer(site.module, {**site.module.own_overrides, **plan.get(site.name, {})})
         else:
             set_layer(site.module, plan.get(site.name))
             _adapters.set_forward(site.module, site.forward if site.name in plan else None)

@@ -31,9 +31,16 @@ def from_offsets(name: str, offsets: Tensor, length: int, lengths: Tensor | None
     starts, ends = offsets[:-1], offsets[1:] if lengths is None else offsets[:-1] + lengths
     if readable(offsets) and (ends > offsets[1:]).any():
         raise ValueError(f"{name} {offsets.tolist()} leaves no room for documents of {(ends - starts).tolist()} tokens")
-    index = torch.arange(length, device=offsets.device)[:, None]
-    begun, ended = ((index >= edges).sum(1, dtype=torch.int32) for edges in (starts, ends))
+    begun, ended = (_passed(edges, length) for edges in (starts, ends))
     return torch.where(begun > ended, ended, -1)
+
+
+def _passed(edges: Tensor, length: int) -> Tensor:
+    """For each token, how many of the rising edges lie at or before it."""
+    index = torch.arange(length, dtype=edges.dtype, device=edges.device)
+    if edges.device.type == "xla":  # torch_xla would run searchsorted on the host, and XLA fuses this sum
+        return (index[:, None] >= edges).sum(1, dtype=torch.int32)
+    return torch.searchsorted(edges.contiguous(), index, right=True, out_int32=True)
 
 
 def from_positions(positions: Tensor, real: Tensor | None) -> Tensor:

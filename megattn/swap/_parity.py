@@ -53,8 +53,8 @@ def compare(got: list[Tensor], want: list[Tensor]) -> float:
     if not error <= limit:
         raise ValueError(
             f"the swap changes the outputs for the batch in `check` by {error:.2g} of their size, above {limit:g}, "
-            "so the model is left as it was. If the batch is packed, check an unpacked one: the model's own attention "
-            "may let documents see each other"
+            "so the model is left as it was. Check in float32 if it is in half precision, and with an unpacked batch "
+            "if this one is packed: the model's own attention may let documents see each other"
         )
     return error
 

@@ -17,6 +17,8 @@ import megattn
 from megattn import AttentionConfig, masks
 from megattn.swap import CoreAttention, load_megatron_weights
 
+pytestmark = pytest.mark.filterwarnings("ignore:::megatron.*")
+
 TOKENS = torch.randint(64, (2, 16), generator=torch.Generator().manual_seed(0))
 ROWS, COLUMNS = torch.arange(16)[:, None], torch.arange(16)
 FUTURE = COLUMNS > ROWS

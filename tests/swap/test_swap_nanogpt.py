@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -118,9 +119,45 @@ def test_checkpointing_recomputes_each_call_with_its_own_ids(reentrant):
     assert_same(model.forward(TOKENS)[0], GPT()(TOKENS)[0])  # this call passes no hook, so it would find stale ids
 
 
+def test_checkpointed_layers_that_torch_compile_leaves_out_still_get_the_ids():
+    torch.compiler.reset()
+    model = swapped(GPT(reentrant=False))
+    for layer in model.h:
+        layer.c_attn.register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
+    model.compile(backend="eager")
+    for call in ({"segment_ids": IDS}, {}, {"segment_ids": IDS.flip(1)}):
+        assert_same(results(model, call), results(swapped(GPT()), call))
+
+
+def test_a_call_sees_no_ids_of_another_thread_or_of_an_interrupted_call():
+    model, plain, meanwhile = swapped(GPT()), GPT()(TOKENS)[0], []
+    packed = model(TOKENS, segment_ids=IDS)[0]
+
+    def call_from_another_thread(*_):
+        hook.remove()
+        with ThreadPoolExecutor(1) as pool:
+            meanwhile.append(pool.submit(model, TOKENS).result()[0])
+
+    def interrupt(*_):
+        hook.remove()
+        raise KeyboardInterrupt
+
+    hook = model.h[1].register_forward_pre_hook(call_from_another_thread)
+    assert_same(model(TOKENS, segment_ids=IDS)[0], packed)
+    assert_same(meanwhile[0], plain)
+    hook = model.h[1].register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model(TOKENS, segment_ids=IDS)
+    assert_same(model(TOKENS)[0], plain)
+
+
 def test_what_a_call_cannot_honour_is_refused():
     with pytest.raises(ValueError, match=r"segment_ids would not reach h\.1"):
         swapped(GPT(), [0])(TOKENS, segment_ids=IDS)
+    model = swapped(GPT())
+    megattn.swap.restore(model.h)
+    with pytest.raises(ValueError, match="segment_ids would not reach"):
+        model(TOKENS, segment_ids=IDS)
     with pytest.raises(ValueError, match=r"segment_ids must have shape \(2, 12\)"):
         swapped(GPT())(TOKENS, segment_ids=IDS[:, :5])
     with pytest.raises(TypeError, match=r"takes only its input, got \['mask'\]"):
