@@ -133,12 +133,12 @@ def test_one_run_passes_from_mesh_to_mesh(run, spmd, tmp_path):
     shared = [*RUN, "data.seq_length=512", "train.batch_size=2", "train.steps=5"]
     scan, recompute, strategy = "model.scan_layers=true", "model.recompute=true", "mesh.context_strategy"
     meshes = [
-        ["device=cpu"],
         [*XLA, "mesh.context=2", f"{strategy}=ring", "mesh.tensor=4", "mesh.sequence_parallel=true", scan, recompute],
         [*XLA, "mesh.context=4", f"{strategy}=ulysses", "mesh.fsdp=2", scan],
         [*XLA, "mesh.context=2", f"{strategy}=all_gather", "mesh.data=2", "mesh.tensor=2", recompute],
     ]
-    for step, mesh in enumerate(meshes, 1):
+    assert train(tmp_path, *shared, stop_at=1)[0] == 143  # on the CPU, as the last step is
+    for step, mesh in enumerate(meshes, 2):
         assert spmd(train, tmp_path, *shared, *mesh, stop_at=step)[0] == 143, mesh
     assert run(*shared) == run(*shared, "output_dir=cpu") == 0
     assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
