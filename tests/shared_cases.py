@@ -6,7 +6,9 @@ import numpy as np
 import oracle
 import torch
 
-from megattn import masks
+from megattn import Tiles, Tiling, masks
+
+SMALL = Tiling(*[Tiles(128, 128, 1)] * 2)  # one copy of the kernel's body, which is quick to trace
 
 
 def _random(*shape):

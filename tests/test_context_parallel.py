@@ -7,7 +7,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from shared_cases import every_lookup, odd_lengths_and_every_mask
+from shared_cases import SMALL, every_lookup, odd_lengths_and_every_mask
 from test_xla_sharding import SHUFFLED, kernel_operands, make_mesh, xs
 
 import megattn
@@ -20,7 +20,7 @@ from megattn.schedule import Axis, schedule
 
 def windowed_documents():
     ids = torch.tensor([[0] * 700 + [1] * 900 + [2] * 448, [4] * 30 + [2] * 1990 + [-1] * 28])
-    case = oracle.Case(2, 4, 2, 2048, 2048, head_size=16, value_size=16, ids=(ids, ids), options={"softcap": 20.0})
+    case = oracle.Case(2, 4, 1, 2048, 2048, head_size=16, value_size=16, ids=(ids, ids), options={"softcap": 20.0})
     case.mask, case.predicate = masks.window(199), lambda h, i, j: (j <= i) & (i - j < 200)
     return case
 
@@ -30,13 +30,15 @@ def expected(make_case):
     return oracle.expected(make_case())
 
 
-def check_case(make_case, axes, strategy, backend="pallas", order=None, balanced=False):
+def check_case(make_case, axes, strategy, backend="pallas", order=None, balanced=False, **options):
     roles = {"batch": "data", "heads": "tensor", "sequence": "context"}
     roles = {role: axis for role, axis in roles.items() if axis in axes}
     sharding = megattn.Sharding(make_mesh(order, **axes), **roles, strategy=strategy, balanced=balanced)
     case = make_case()
     assert (sharding.token_order(case.q_len) != np.arange(case.q_len)).any() == balanced
-    oracle.assert_close(oracle.actual(case, "xla", backend=backend, sharding=sharding), expected(make_case), case.dtype)
+    oracle.assert_close(
+        oracle.actual(case, "xla", backend=backend, sharding=sharding, **options), expected(make_case), case.dtype
+    )
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -48,7 +50,7 @@ def test_windows_and_documents(spmd, strategy, balanced):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_odd_lengths_and_every_mask_on_all_three_axes(spmd, strategy):
-    spmd(check_case, odd_lengths_and_every_mask, {"context": 2, "data": 2, "tensor": 2}, strategy)
+    spmd(check_case, odd_lengths_and_every_mask, {"context": 2, "data": 2, "tensor": 2}, strategy, tiling=SMALL)
 
 
 def mods_and_documents():
@@ -60,7 +62,21 @@ def mods_and_documents():
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_mods_see_global_indices_and_their_tensors_get_whole_gradients(spmd, strategy):
-    spmd(check_case, mods_and_documents, {"context": 2, "data": 2, "tensor": 2}, strategy, order=SHUFFLED)
+    order = SHUFFLED if strategy == "ulysses" else None
+    spmd(check_case, mods_and_documents, {"context": 2, "data": 2, "tensor": 2}, strategy, order=order, tiling=SMALL)
+
+
+def check_random_mesh(seed):
+    rng = random.Random(seed)
+    sizes = rng.choice([(2, 2, 2), (1, 4, 2), (2, 1, 4), (1, 2, 4)])
+    axes = dict(rng.sample(list(zip(("data", "tensor", "context"), sizes, strict=True)), 3))
+    case = oracle.random_case(seed, batch=2, heads=8, kv_heads=rng.choice([1, 2, 4]))
+    check_case(lambda: case, axes, STRATEGIES[seed % 3], order=rng.sample(range(8), 8))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_cases_on_random_meshes(spmd, seed):
+    spmd(check_random_mesh, seed)
 
 
 def causal_documents():
@@ -72,8 +88,13 @@ def test_a_ring_of_eight_makes_every_hop(spmd):
     spmd(check_case, causal_documents, {"context": 8}, "ring", order=SHUFFLED)
 
 
+def short_documents():
+    ids = torch.tensor([[0] * 300 + [1] * 212, [2] * 500 + [-1] * 12])
+    return oracle.causal_case(q_len=512, k_len=512, ids=(ids, ids))
+
+
 def test_a_plain_torch_back_end_in_balanced_order(spmd):
-    spmd(check_case, windowed_documents, {"data": 2, "context": 4}, "all_gather", "blockwise", balanced=True)
+    spmd(check_case, short_documents, {"data": 2, "context": 2, "tensor": 2}, "all_gather", "blockwise", balanced=True)
 
 
 def test_the_causal_load_is_balanced_over_eight_shards():

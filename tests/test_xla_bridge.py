@@ -123,8 +123,9 @@ def test_under_scan_layers(backend):
     assert_like_the_reference(model, run)
 
 
-def test_under_torch_compile_on_xla():
-    model = stack(3).to("xla")
+@pytest.mark.parametrize("backend", ["pallas", "blockwise"])
+def test_under_torch_compile_on_xla(backend):
+    model = stack(3, backend).to("xla")
     assert_like_the_reference(model, torch.compile(model, backend="openxla", fullgraph=True))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from megattn.pallas._launch import pad
 from megattn.pallas._problem import Gradients, Operands, Outputs, Problem, Saved
 from megattn.pallas._ring import Ring
 
+Axes = tuple[str, ...]
 _STRATEGIES = {"all_gather": AllGather, "ring": Ring, "ulysses": Ulysses}
 
 
@@ -29,25 +31,43 @@ def sharded_forward(problem: Problem, split: Split, operands: Operands) -> Outpu
 
 
 def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: Saved) -> Gradients:
-    rows, _ = _specs(split)
+    """Captured inputs get whole gradients on every device, except for those as large as all pairs.
+
+    They go on into a scatter, which XLA partitions wrongly on some permuted meshes. There all are whole.
+    """
+    (rows, _), in_order = _specs(split), split.devices == tuple(sorted(split.devices))
     holders = [_captured_axes(split, operands.captured[place]) for place in problem.spec.trained]
+    stay_split = [in_order and problem.spec.captured[place].along == "pair" for place in problem.spec.trained]
+
+    def summed(shard: jax.Array, place: int, x: jax.Array, held: tuple[Axes, Axes], stays: bool) -> jax.Array:
+        working = split.batch + split.heads + split.sequence
+        if stays:
+            return lax.psum(x, tuple(axis for axis in working if axis not in held[0] + held[1]))
+        first_head = shard[1] + (shard[2] * x.shape[1] if split.strategy == "ulysses" else 0)
+        starts = shard[0] if held[0] else 0, first_head if held[1] else 0, 0, 0
+        return lax.psum(lax.dynamic_update_slice(jnp.zeros(shapes[place], x.dtype), x, starts), working)
 
     def local(operands: Operands, saved: Saved) -> Gradients:
-        found, working = _strategy(problem, split).backward(operands, saved), split.batch + split.heads + split.sequence
-        sharers = ([axis for axis in working if axis not in batch + heads] for batch, heads in holders)
-        return found._replace(captured=tuple(map(lax.psum, found.captured, map(tuple, sharers))))
+        found = _strategy(problem, split).backward(operands, saved)
+        sums = map(partial(summed, operands.shard), problem.spec.trained, found.captured, holders, stay_split)
+        return found._replace(captured=tuple(sums))
 
-    specs = Gradients(rows, rows, rows, tuple(P(batch or None, heads or None) for batch, heads in holders))
-    dq, dk, dv, captured = _on_shards(split, local, operands, specs, saved)
+    shapes = [x.shape for x in operands.captured]
+    specs = tuple(_spec_of(held) if stays else P() for held, stays in zip(holders, stay_split, strict=True))
+    dq, dk, dv, captured = _on_shards(split, local, operands, Gradients(rows, rows, rows, specs), saved)
     if dk.shape[1] != operands.k.shape[1]:
         dk, dv = (x.reshape(*operands.k.shape[:2], -1, *x.shape[2:]).sum(2, jnp.float32) for x in (dk, dv))
     dk, dv = (x[:, :, : problem.k_len].astype(dq.dtype) for x in (dk, dv))
     return Gradients(dq[:, :, : problem.q_len], dk, dv, captured)
 
 
-def _captured_axes(split: Split, x: jax.Array) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _captured_axes(split: Split, x: jax.Array) -> tuple[Axes, Axes]:
     """Those that split a captured input's rows and heads. Every device holds all its tokens."""
     return split.batch if x.shape[0] > 1 else (), split.head_axes if x.shape[1] > 1 else ()
+
+
+def _spec_of(held: tuple[Axes, Axes]) -> P:
+    return P(*(axes or None for axes in held))
 
 
 def _strategy(problem: Problem, split: Split) -> Local:
@@ -70,7 +90,7 @@ def _on_shards(split: Split, local: Callable[..., Any], operands: Operands, out_
     operands = operands.map_keys(lambda x, axis: pad(x, axis, multiple))
 
     (rows, stats), ids = _specs(split), P(split.batch or None, None, split.sequence or None)
-    captured = tuple(P(*(axes or None for axes in _captured_axes(split, x))) for x in operands.captured)
+    captured = tuple(_spec_of(_captured_axes(split, x)) for x in operands.captured)
     specs = Operands._make([rows, rows, rows, ids, ids, P(), rows, captured])
     return jax.shard_map(
         lambda x, *rest: local(x._replace(shard=x.shard.reshape(-1)), *rest),
