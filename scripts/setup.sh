@@ -1,10 +1,16 @@
 #!/usr/bin/env bash
 # Makes the virtual environment, .venv or $MEGATTN_VENV, and installs megattn in it. Does nothing when it is up to date.
 # $PYTHON chooses the interpreter. The other scripts source this one, and then use $root and $venv.
+# $MEGATTN_STACK is xla (the default), call-jax or torch-tpu. The last two add their name to the environment's.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${MEGATTN_VENV:-$root/.venv}
-case $venv in /*) ;; *) venv=$PWD/$venv ;; esac
+case $venv in /*) venv=${venv%/} ;; *) venv=$PWD/${venv%/} ;; esac
+stack=${MEGATTN_STACK:-xla}
+case $stack in
+  xla | call-jax | torch-tpu) ;;
+  *) echo "MEGATTN_STACK must be xla, call-jax or torch-tpu, not $stack" >&2; exit 1 ;;
+esac
 
 is_supported() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; }
 
@@ -28,16 +34,44 @@ find_python() {
   return 1
 }
 
-if [ ! -x "$venv/bin/pip" ]; then
-  python=$(find_python)
+create() {
+  local python
+  [ ! -x "$venv/bin/pip" ] || return 0
+  python=${1:-$(find_python)}
   "$python" -m venv "$venv"
+}
+
+# Takes the extras, and then options for pip.
+install_megattn() {
+  local extras=$1 stamp
+  stamp="$root $extras $(cat "$root/setup.cfg" "$root/pyproject.toml" | cksum)"
+  [ "$(cat "$venv/.megattn-installed" 2>/dev/null)" != "$stamp" ] || return 0
+  echo "Installing megattn[$extras] in $venv. The first time takes a few minutes." >&2
+  shift
+  (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@" --editable ".[$extras]")
+  echo "$stamp" >"$venv/.megattn-installed"
+}
+
+packages_of() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
+
+if [ "$stack" != xla ] && ! has_xla_wheels "$(find_python)"; then
+  echo "MEGATTN_STACK=$stack needs Linux on x86-64 and Python 3.11 to 3.13: leave it unset here" >&2
+  exit 1
 fi
 
-extras=hf,dev
-if has_xla_wheels "$venv/bin/python"; then extras=xla,$extras; fi
-stamp="$root $extras $(cat "$root/setup.cfg" "$root/pyproject.toml" | cksum)"
-if [ "$(cat "$venv/.megattn-installed" 2>/dev/null)" != "$stamp" ]; then
-  echo "Installing megattn[$extras] in $venv. The first time takes a few minutes." >&2
-  (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable ".[$extras]")
-  echo "$stamp" >"$venv/.megattn-installed"
+if [ "$stack" = torch-tpu ]; then
+  venv=$venv-$stack
+  create
+  install_megattn torch-tpu,test --no-compile
+else
+  create
+  if has_xla_wheels "$venv/bin/python"; then install_megattn xla,hf,dev; else install_megattn hf,dev; fi
+fi
+
+# With flax present, torch_xla loads torchax whenever it shards a tensor. So flax goes in a layer over the environment.
+if [ "$stack" = call-jax ]; then
+  beneath=$venv venv=$venv-$stack
+  create "$beneath/bin/python"
+  packages_of "$beneath" >"$(packages_of "$venv")/beneath.pth"
+  install_megattn call-jax --no-compile
 fi

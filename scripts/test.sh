@@ -1,18 +1,57 @@
 #!/usr/bin/env bash
-# Sets up, then lints, type-checks and tests. Arguments go to pytest. With CI=true, a skipped test fails the run.
+# Sets up, then lints, type-checks and tests: everything on the xla stack, and on the other two what is their own.
+# With arguments, which go to pytest, only the xla stack runs. With CI=true, a skipped test fails the run.
 set -euo pipefail
-source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+MEGATTN_STACK=xla source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 cd "$root"
+
+scratch=$(mktemp -d)
+set -m # each background job gets a process group, so that all of it can be stopped
+trap 'for job in $(jobs -p); do kill -- "-$job" 2>/dev/null || true; done; rm -rf "$scratch"' EXIT
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} # the workers already fill the cores
+
+others=()
+if [ $# -eq 0 ] && has_xla_wheels "$venv/bin/python"; then
+  others=(call-jax torch-tpu)
+  for other in "${others[@]}"; do
+    MEGATTN_STACK=$other MEGATTN_VENV=$venv scripts/setup.sh
+  done >"$scratch/install.log" 2>&1 </dev/null &
+  installing=$!
+elif [ $# -eq 0 ] && [ "${CI:-}" = true ]; then
+  echo "CI must test every stack, which needs Linux on x86-64 and Python 3.11 to 3.13." >&2
+  exit 1
+fi
 
 "$venv/bin/ruff" check .
 "$venv/bin/ruff" format --check .
 "$venv/bin/mypy"
 
-report=$(mktemp)
-trap 'rm -f "$report"' EXIT
-export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} # the workers already fill the cores
-"$venv/bin/pytest" --numprocesses 2 --junitxml "$report" "$@"
-if [ "${CI:-}" = true ] && grep -q '<skipped' "$report"; then
-  echo "Tests were skipped (see above), but CI must run them all." >&2
-  exit 1
+failed=0
+"$venv/bin/pytest" --numprocesses 2 --junitxml "$scratch/xla.xml" "$@" || failed=1
+
+# The tests marked `stacks` for this one, and the TPU compiler's cases for the chip that needs the newer JAX.
+test_stack() {
+  "$venv-$1/bin/python" -m pytest --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
+    tests/test_conformance.py tests/runtimes tests/test_tpu_compiler.py
+}
+
+if [ ${#others[@]} -gt 0 ]; then
+  wait "$installing" || { cat "$scratch/install.log" >&2; exit 1; }
+  running=()
+  for other in "${others[@]}"; do
+    test_stack "$other" >"$scratch/$other.log" 2>&1 </dev/null &
+    running+=($!)
+  done
+  for place in "${!others[@]}"; do
+    wait "${running[place]}" || failed=1
+    echo "The stack ${others[place]}:"
+    cat "$scratch/${others[place]}.log"
+  done
+  grep -q 'classname="tests.test_tpu_compiler"' "$scratch/torch-tpu.xml" || { echo "No tpu7x case ran." >&2; failed=1; }
 fi
+
+if [ "${CI:-}" = true ] && grep -q '<skipped' "$scratch"/*.xml; then
+  echo "Tests were skipped (see above), but CI must run them all." >&2
+  failed=1
+fi
+exit $failed

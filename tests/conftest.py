@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from megattn._offline_env import use_offline_tpu
 
+STACKS = ("xla", "call-jax", "torch-tpu")
+
 use_offline_tpu()
 os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="8", JAX_PLATFORMS="cpu")
 
@@ -18,8 +20,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    stacks = ("xla", "call-jax", "torch-tpu")
-    parser.addoption("--stack", choices=stacks, default="xla", help="the extra that this environment holds")
+    parser.addoption("--stack", choices=STACKS, default="xla", help="the extra that this environment holds")
     parser.addoption("--device", choices=("cuda", "mps"), help="also run the conformance suite on this device")
 
 
@@ -31,7 +32,10 @@ def pytest_collection_modifyitems(config, items):
     """A test for another stack is deselected by its marker, so that a skip always means something is missing."""
 
     def is_wanted(item):
-        return all(config.getoption("stack") in marker.args for marker in item.iter_markers("stacks"))
+        named = [set(marker.args) for marker in item.iter_markers("stacks")]
+        if not set(STACKS).intersection(*named):
+            raise pytest.UsageError(f"{item.nodeid} would run on no stack: name some of {STACKS}")
+        return all(config.getoption("stack") in stacks for stacks in named)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

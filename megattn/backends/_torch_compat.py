@@ -6,6 +6,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch._dynamo
+from torch import Tensor
+
+
+def fix_shape(x: Tensor) -> None:
+    """Keeps torch.compile from making this tensor's sizes symbolic. It has no public form."""
+    torch._dynamo.mark_static(x)
 
 
 def recompile_limit(variants: int) -> AbstractContextManager[Any]:

@@ -18,6 +18,7 @@ from torch import Tensor, fx
 
 from megattn._formula.graph import Array, Library
 from megattn._spec import Spec
+from megattn.backends import _torch_compat
 from megattn.backends._call import Call
 from megattn.masks._base import Mask, Pairs
 from megattn.masks._blocks import layouts_in
@@ -50,6 +51,9 @@ def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tens
     axes = tuple([tuple([axis for axis in range(4) if x.shape[axis] > 1]) for x in call.captured])
     for place, x in enumerate(call.captured):
         operands[f"captured_{place}"] = x.reshape([x.shape[axis] for axis in axes[place]] or [1]).contiguous()
+    if call.q.is_mps:  # Metal takes no symbolic size in a mod
+        for x in operands.values():
+            _torch_compat.fix_shape(x)
     return Form(spec, call.q_ids is not None, has_offset, axes), operands
 
 

@@ -18,7 +18,7 @@ from megattn.backends._call import Call
 from megattn.backends._spelling import read, spell
 from megattn.masks._base import Bounds, Mask, Rectangles
 from megattn.masks._blocks import layouts_in
-from megattn.masks._mods import captured_by
+from megattn.masks._mods import Traced, captured_by
 from megattn.schedule import Axis, schedule
 
 TILE = 128
@@ -44,8 +44,8 @@ def _tables(call: Call) -> list[Tensor]:
     cells, lists, layouts = _static(mask, call.spec.placed(call.q.shape), heads, q_len, call.k.shape[2], call.q.device)
     if call.q_ids is None and not captured_by(mask):
         return lists + layouts
-    some, full = cells
-    if mask is not None and captured_by(mask):
+    some, full = (x.expand(call.q.shape[0], -1, -1, -1) for x in cells)
+    if mask is not None and captured_by(mask) and not _has_varying_modulus(mask):
         by_values = _allowed_by_values(call, mask)
         some, full = some & by_values.some, full | (some & by_values.all)
     if call.q_ids is not None and call.k_ids is not None:
@@ -100,6 +100,12 @@ def _id_spans(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     tiles = F.pad(ids, (0, -ids.shape[1] % TILE), value=-1).unflatten(1, (-1, TILE))
     high = tiles.amax(-1)
     return tiles.masked_fill(tiles < 0, torch.iinfo(ids.dtype).max).amin(-1), high, tiles.amin(-1) == high
+
+
+def _has_varying_modulus(mask: Mask) -> bool:
+    """Bounding such a remainder may divide by 0, which torch refuses."""
+    formulas = [part.formula.nodes for part in mask._walk() if isinstance(part, Traced)]
+    return any(node.op == "mod" and nodes[node.args[1]].op != "constant" for nodes in formulas for node in nodes)
 
 
 def _allowed_by_values(call: Call, mask: Mask) -> Bounds:
