@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megattn._formula.graph import Captured, Formula
 from megattn.masks._base import MAX_LENGTH, Mask
 from megattn.tiling import Tiling
+
+if TYPE_CHECKING:
+    from megattn._tracing.binding import Binding
 
 Shape = Sequence[int]
 _LARGEST_SAFE_CAP = 50.0  # exp(50) is 5e21, which leaves a factor of 1e16 on either side for the values and their sum
@@ -41,6 +44,12 @@ class Spec:
     shard: Shard | None = None
     score_mod: Formula | None = None
     captured: tuple[Captured, ...] = ()  # the inputs that the formulas of score_mod and the mask read
+
+    def traced(self, binding: Binding, score_mod: Any) -> Spec:
+        """With formulas for `score_mod` and for the mask's mods."""
+        mask = None if self.mask is None else self.mask._bound(binding.mask_mod)
+        formula = None if score_mod is None else binding.score_mod(score_mod)
+        return replace(self, mask=mask, score_mod=formula, captured=tuple(binding.captured))
 
     def placed(self, q: Shape) -> Shard:
         return self.shard or Shard(0, 0, 0, q[1], q[2])

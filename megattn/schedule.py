@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from megattn.masks._base import Bounds, Mask, Rectangles
+from megattn.masks._mods import captured_by
 
 CACHE_SIZE = 256
+MOST_SPANS = 1 << 25  # examined for one table, which takes some seconds and a few GB
 
 
 @dataclass(frozen=True)
@@ -96,11 +98,18 @@ def _classify(mask: Mask | None, queries: Axis, keys: Axis, offset: int, heads: 
     (first_query, last_query), (first_key, last_key) = queries.edges(), keys.edges()
     row = np.arange(len(first_query))
     start, stop = np.zeros_like(row), np.full_like(row, len(first_key))
-    found = []
+    found, examined = [], 0
+    # Halving settles nothing where a mask reads captured values. Those narrow the runs later.
+    narrowest = max(1, len(first_key) // 64) if captured_by(mask) else 1
     while len(row):
+        if (examined := examined + len(row)) > MOST_SPANS:
+            raise ValueError(
+                f"the mask {mask} breaks into more than {MOST_SPANS:,} pieces over {last_key[-1] + 1:,} keys: "
+                "combine it with a window or chunks, or use a shorter sequence"
+            )
         area = Rectangles(0, first_query[row], last_query[row], first_key[start], last_key[stop - 1], offset)
         some, full = _bounds(mask, area, heads)
-        settled = full | (stop - start == 1)
+        settled = full | (stop - start <= narrowest)
         found.append([column[some & settled] for column in (row, start, stop, full)])
         row, start, stop = (column[some & ~settled] for column in (row, start, stop))
         middle = (start + stop) // 2

@@ -163,7 +163,26 @@ def random_case(seed, **fixed):
         case.ids = ids[:, -case.q_len :], ids[:, -case.k_len :]
     if rng.random() < 0.25:
         case.sinks = torch.linspace(-2, 5, case.heads)
+    if rng.random() < 0.3:
+        add_random_mods(case, rng)
     return case
+
+
+def add_random_mods(case, rng):
+    """A mask_mod, a score_mod or both, each of which may read a tensor."""
+    n, longest = rng.randint(2, 200), max(case.q_len, case.k_len)
+    mask_mods = [
+        lambda x: None,
+        lambda x: lambda b, h, i, j: (i // n + j // 7 + b + h) % 3 != 0,
+        lambda x: lambda b, h, i, j: (x[b, i] > x[b, j]) | (j < n),
+    ]
+    score_mods = [
+        lambda x: lambda s, b, h, i, j: s * torch.sigmoid(x[b, j]) + x[0, i] * (i > j),
+        lambda x: lambda s, b, h, i, j: s + x[b, (i - j).abs()] / (1 + h),
+    ]
+    mask_mod, score_mod = rng.choice(mask_mods), rng.choice(score_mods)
+    case.captured = {"x": torch.randn(case.batch, longest, generator=torch.Generator().manual_seed(n))}
+    case.mods = lambda x: (mask_mod(x), score_mod(x))
 
 
 def _results(case, attend, place):

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 from gym_mods import HEADS, LENGTH, MASKS, REFUSED, SCORES
-from shared_cases import every_lookup
+from shared_cases import SMALL, every_lookup
 from test_tpu_compiler import compile_for, jax
 
 import megattn
@@ -16,7 +16,6 @@ from megattn._tracing.binding import Binding
 from megattn.pallas import _compat, _export
 
 SIZES = {"batch": 1, "kv_heads": 1, "q_len": LENGTH, "k_len": LENGTH, "head_size": 16, "value_size": 16}
-SMALL = megattn.Tiling(*[megattn.Tiles(128, 128, 1)] * 2)  # every step is the same code, so one copy will do
 
 
 def a_mask_for_each_head():
@@ -71,18 +70,25 @@ def every_score_mod():
 
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
 def test_the_tpu_compiler_takes_them_all(chip):
-    binding = Binding((1, HEADS, LENGTH, LENGTH), torch.device("cpu"), torch.float32)
-    mask = masks.from_mod(a_mask_for_each_head().mods()[0])._bound(binding.mask_mod)
-    formula = binding.score_mod(every_score_mod())
-    spec = Spec(mask, 0.1, tiling=SMALL, score_mod=formula, captured=tuple(binding.captured))
+    spec = compile_mods(chip, LENGTH, masks.from_mod(a_mask_for_each_head().mods()[0]), every_score_mod())
     assert {each.along for each in spec.captured if each.trained} == {"query", "key", "diagonal", "pair"}
+
+
+def test_a_long_relative_bias_compiles_for_the_smallest_vmem():
+    assert compile_mods("v4", 131072, masks.causal(), megattn.mods.RelativeBias(HEADS)).trained == [0]
+
+
+def compile_mods(chip, length, mask, score_mod):
+    binding = Binding((1, HEADS, length, length), torch.device("cpu"), torch.float32)
+    spec = Spec(mask, 0.1, tiling=SMALL).traced(binding, score_mod)
     program = _export.program(spec, None, chip)
 
     def step(q, *captured):
         operands = q, q, q, None, None, None, *captured
         return program(*operands, *program(*operands), q, None)
 
-    shapes = [((1, HEADS, LENGTH, 128), "bfloat16"), *((x.shape, str(x.dtype)[6:]) for x in binding.tensors)]
+    shapes = [((1, HEADS, length, 128), "bfloat16"), *((x.shape, str(x.dtype)[6:]) for x in binding.tensors)]
     _compat.prepare_lowering()
     compiled = compile_for(chip, step, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
     assert compiled.as_text().count('custom_call_target="tpu_custom_call"') == 2
+    return spec

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from shared_cases import every_lookup, odd_lengths_and_every_mask
+from shared_cases import SMALL, every_lookup, odd_lengths_and_every_mask
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
@@ -21,10 +21,13 @@ def check_against_the_oracle(mesh):
     ids = torch.tensor([[0] * 300 + [1] * 212, [2] * 500 + [-1] * 12])
     balanced = megattn.Sharding(mesh, batch="a", sequence="b", balanced=True)
     oracle.check(oracle.causal_case(q_len=512, k_len=512, ids=(ids, ids)), sharding=balanced)
-    for backend in ("reference", "pallas"):  # the second shard's queries start inside a granule
+    for options in (
+        {"backend": "reference"},
+        {"backend": "pallas", "tiling": SMALL},
+    ):  # a shard starts inside a granule
         case = every_lookup(batch=1, heads=2, kv_heads=1, q_len=90, k_len=120, mask=masks.causal())
         case.predicate = lambda h, i, j: j <= i
-        oracle.check(case, backend=backend, sharding=megattn.Sharding(mesh, heads="a", sequence="b"))
+        oracle.check(case, sharding=megattn.Sharding(mesh, heads="a", sequence="b"), **options)
 
 
 def check_dtensors(mesh):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from shared_cases import every_lookup
+from shared_cases import SMALL, every_lookup
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import megattn
@@ -30,6 +30,16 @@ def bound(mask, length):
 @BACKENDS
 def test_every_kind_of_captured_tensor_gets_its_gradient(backend):
     oracle.check(every_lookup(), backend=backend)
+
+
+def test_a_table_by_distance_that_is_too_long_to_shear_is_rotated(monkeypatch):
+    from megattn.pallas import _layout
+
+    candidates = _layout._candidates
+    monkeypatch.setattr(_layout, "_candidates", lambda *x: (each for each in candidates(*x) if not each.sheared))
+    case = oracle.Case(1, 1, 1, 200, 300, captured={"table": torch.randn(499)})
+    case.mods = lambda table: (None, lambda s, b, h, i, j: s + table[i - j])
+    oracle.check(case, backend="pallas", tiling=SMALL)
 
 
 def test_gradients_are_float32_sums_and_the_same_each_time():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +16,6 @@ from megattn._tracing.grid import Checks, Grid
 from megattn._tracing.record import Line, Record, refusal
 from megattn._tracing.values import Value, kind_of
 
-if TYPE_CHECKING:
-    from megattn._spec import Spec
-
 
 class Binding:
     """`sizes` are (B, H, Sq, Sk). `captured` and `tensors` grow as mods are traced."""
@@ -28,11 +25,6 @@ class Binding:
         self.captured: list[Captured] = []
         self.tensors: list[Tensor] = []
         self._grids = [Grid(self.record, sizes, self.checks, diagonal) for diagonal in (False, True)]
-
-    def bound(self, spec: Spec, score_mod: Callable[..., Any] | None) -> Spec:
-        mask = None if spec.mask is None else spec.mask._bound(self.mask_mod)
-        formula = None if score_mod is None else self.score_mod(score_mod)
-        return replace(spec, mask=mask, score_mod=formula, captured=tuple(self.captured))
 
     def mask_mod(self, function: Callable[..., Any]) -> tuple[Formula, bool]:
         """Also says whether the formula differs among heads."""

@@ -39,7 +39,7 @@ _VARIANTS = {
 
 def traced_passes(work: Workload, spec: Spec, score_mod: Callable[..., Any] | None, **options: Any) -> Passes:
     binding = Binding((work.batch, work.heads, work.length, work.length), torch.device("cpu"), torch.float32)
-    spec = binding.bound(spec, score_mod)
+    spec = spec.traced(binding, score_mod)
     return Passes(spec, tuple(x.detach().numpy() for x in binding.tensors), **options)
 
 

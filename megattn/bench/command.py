@@ -19,7 +19,12 @@ from megattn.offline import CHIPS
 
 _CHART = Path("runs/bench.png")
 _OPTIONS = ("chips", "workloads", "shape", "seed", "estimate", "recorded", "chart")
-_MODES = {"cpu": ("seed",), "mods": ("chips", "estimate"), "host": ()}  # with the options that each takes
+_MODES = {
+    "cpu": ("seed",),
+    "mods": ("chips", "estimate"),
+    "host": (),
+    "precision": (),
+}  # with the options that each takes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cpu", action="store_true", help="instead, time the blockwise back end beside torch's SDPA")
     add("--mods", action="store_true", help="instead, compare mask_mods and score_mods with the built-in masks")
     add("--host", action="store_true", help="instead, time the host's share: dispatch and planning")
+    add("--precision", action="store_true", help="instead, measure the error in bfloat16 against float64")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -63,18 +69,22 @@ def _run_with_torch(mode: str, arguments: argparse.Namespace) -> tuple[dict[str,
             raise InputError(f"--{option} is for the TPU benchmark: leave it out, or leave out --{mode}")
     if importlib.util.find_spec("torch") is None:
         raise InputError(f"--{mode} needs torch, which this environment lacks: run it where megattn is fully installed")
-    from megattn.bench import _cpu, _host, _mods
+    from megattn.bench import _cpu, _host, _mods, _precision
 
     if mode == "cpu":
         comparisons = _cpu.compare(arguments.seed)
         print(_cpu.report(comparisons))
         rows = [dataclasses.asdict(row) | {"met": row.met} for row in comparisons]
         return {"method": "timed", "rows": rows}, all(row.met for row in comparisons)
-    timed = mode == "host" or (has_tpu() and not arguments.estimate)
-    checks = _host.measure() if mode == "host" else _mods.compare(choose_chips(arguments.chips, timed), timed)
-    print(f"{'Timed' if timed else 'ESTIMATED; no TPU ran'} ({_table.versions()}).\n\n{_table.report_checks(checks)}")
+    if mode == "mods":
+        timed = has_tpu() and not arguments.estimate
+        method, checks = "timed" if timed else "estimated", _mods.compare(choose_chips(arguments.chips, timed), timed)
+    else:
+        method, checks = "measured", _host.measure() if mode == "host" else _precision.measure()
+    print(f"{'ESTIMATED; no TPU ran' if method == 'estimated' else method.capitalize()} ({_table.versions()}).\n")
+    print(_table.report_checks(checks))
     rows = [check._asdict() | {"met": check.met} for check in checks]
-    return {"method": "timed" if timed else "estimated", "rows": rows}, all(check.met for check in checks)
+    return {"method": method, "rows": rows}, all(check.met for check in checks)
 
 
 def _run_tpu(arguments: argparse.Namespace) -> tuple[dict[str, Any], bool]:

@@ -19,7 +19,7 @@ import numpy as np
 from megattn._formula.graph import NUMPY, Array, Captured, Formula, Library, Node
 from megattn._formula.intervals import Interval
 
-MAX_LENGTH = 1 << 29  # positions, and their sums with a mask's sizes, stay within int32
+MAX_LENGTH = 1 << 24  # tokens in a sequence; a score_mod's float32 holds each position exactly
 
 
 @dataclass(frozen=True)

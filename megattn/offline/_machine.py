@@ -70,5 +70,7 @@ class _Core:
             if not self.pending[semaphore]:
                 raise RuntimeError("a wait has no DMA to wait for: the interpretation went wrong")
             done, arrival = self.pending[semaphore].popleft()
+            if done > size:  # DMAs of unequal size can share a semaphore, which only counts
+                self.pending[semaphore].appendleft((done - size, arrival))
             size -= done
             self.stalled += max(0.0, arrival - (self.issued + self.stalled + offset))

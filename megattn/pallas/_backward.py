@@ -67,7 +67,9 @@ def _returned(launch: Launch, place: int, gradient: jax.Array) -> jax.Array:
 
     def as_in_the_kernel(x: jax.Array) -> jax.Array:
         along = launch.problem.spec.captured[place].along
-        return jnp.broadcast_to(launch.plan.window.take(launch.problem, x, along), gradient.shape)
+        return jnp.broadcast_to(
+            launch.plan.window.take(launch.problem, x, along, launch.layout.sheared), gradient.shape
+        )
 
     return jax.vjp(as_in_the_kernel, launch.padded.captured[place])[1](gradient)[0]
 

@@ -48,12 +48,15 @@ class Window(NamedTuple):
     queries: Tokens
     keys: Tokens
 
-    def take(self, problem: Problem, x: jax.Array, along: str) -> jax.Array:
+    def take(self, problem: Problem, x: jax.Array, along: str, sheared: bool) -> jax.Array:
         """A captured input as the kernel reads it: [B or 1, H or 1, 1, tokens], or queries by keys for pairs."""
         if along == "diagonal":
             before = self.keys.extent + GRANULE + 1 - problem.k_len - self.queries.extent % GRANULE
             length = self.queries.extent // GRANULE * GRANULE + self.keys.extent + GRANULE
-            return jnp.pad(x, [(0, 0)] * 3 + [(before, max(length - before - x.shape[3], 0))], mode="edge")
+            x = jnp.pad(x, [(0, 0)] * 3 + [(before, max(length - before - x.shape[3], 0))], mode="edge")
+            while sheared and (rows := x.shape[2]) < GRANULE:  # row i is shifted by i
+                x = jnp.concatenate([x, jnp.pad(x[..., :-rows], [(0, 0)] * 3 + [(rows, 0)])], axis=2)
+            return x
         if along == "pair":
             return self.keys.take(self.queries.take(x, 2), 3)
         return self.keys.take(x, 3) if along == "key" else self.queries.take(x.mT, 3)

@@ -148,7 +148,8 @@ class Launch:
             return *outer, *(block if n == axis else 0 for n in range(2))
 
         inner = (self.layout.block if n == axis else size for n, size in enumerate(shape))
-        return Blocked(x, pl.BlockSpec((None, min(heads, self.layout.heads), *inner), index))
+        mode = pl.Buffered(1) if kind.along == "diagonal" and self.layout.sheared else None
+        return Blocked(x, pl.BlockSpec((None, min(heads, self.layout.heads), *inner), index, pipeline_mode=mode))
 
     def keys(self) -> Keys:
         k, v = (self.by_keys(self.orient(x), self.layout.split) for x in (self.padded.k, self.padded.v))

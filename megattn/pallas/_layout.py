@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megattn._ranges import GRANULE
 from megattn.masks._blocks import layouts_in
@@ -33,6 +33,7 @@ class Layout:
     length_last: bool  # arrays are [head size, length], so that a narrow head wastes no lanes
     key_buffers: int  # copies of a whole KV head in VMEM; 0 streams it from HBM instead
     split: int  # cores that share one KV head's backward pass
+    sheared: bool = False  # a table by distance comes as 128 shifted copies, and needs no rotations
 
     @property
     def kv_heads(self) -> int:
@@ -75,6 +76,10 @@ def choose(problem: Problem, operands: Operands, backward: bool) -> Layout:
 def _candidates(problem: Problem, operands: Operands, backward: bool, asked: Tiles | None) -> Iterator[Layout]:
     """Best first: a resident KV head beats a streamed one, and then a large tile beats a small one."""
     preferred = [asked] if asked else _preferred_tiles(problem, operands)
+    if any(kind.along == "diagonal" for kind in problem.spec.captured):
+        fewer = [n for n in reversed(_head_counts(operands)) if n < preferred[0].heads and not asked]
+        for tiles in (preferred[0], *(replace(preferred[0], heads=n) for n in fewer)):
+            yield replace(_layout(problem, operands, backward, tiles, 1, 1), sheared=True)
     options = [(tiles, buffers) for tiles in preferred for buffers in (2, 1)] + [(tiles, 0) for tiles in preferred]
     if asked is None:
         options += [(Tiles(size, size, 1), 0) for size in (256, 128)]
@@ -164,7 +169,10 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, layout: La
 
 def _captured_bytes(problem: Problem, operands: Operands, backward: bool, layout: Layout) -> int:
     keys = _round_up(operands.k.shape[2], layout.key_multiple)
-    words = {"query": layout.block, "key": keys, "pair": layout.block * keys, "diagonal": problem.q_len + problem.k_len}
+    diagonals = (problem.q_len + problem.k_len + 4 * layout.block) * (
+        GRANULE // 2 if layout.sheared else 1
+    )  # one buffer
+    words = {"query": layout.block, "key": keys, "pair": layout.block * keys, "diagonal": diagonals}
     return sum(
         4 * words[kind.along] * (min(x.shape[1], layout.heads) + (backward and kind.trained) * layout.heads)
         for x, kind in zip(operands.captured, problem.spec.captured, strict=True)

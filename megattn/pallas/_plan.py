@@ -51,7 +51,9 @@ def make_plan(problem: Problem, layout: Layout, padded: Operands) -> Plan:
     mask, index = _without_padding(problem, places), 0 if padded.shard is None else padded.shard[2]
     origin, window = _locate(places, padded.shard)
     kinds = problem.spec.captured
-    captured = [window.take(problem, x, kind.along) for x, kind in zip(padded.captured, kinds, strict=True)]
+    captured = [
+        window.take(problem, x, kind.along, layout.sheared) for x, kind in zip(padded.captured, kinds, strict=True)
+    ]
 
     narrowed = []
     if padded.q_ids is not None and padded.k_ids is not None:

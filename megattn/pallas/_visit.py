@@ -112,7 +112,7 @@ class Visit:
             ref[head, self.tile.columns, self._own_keys(start)] = term.T
         else:
             for square, span in zip(squares, self._diagonal_spans(start), strict=True):
-                ref[head, :, span] += _diagonals.gather(square)
+                ref[head, :, span] += square if self.layout.sheared else _diagonals.gather(square)
 
     def _captured(self, start: int, head: int, place: int) -> jax.Array:
         """A captured input for one granule and head. It broadcasts to [keys, queries]."""
@@ -126,7 +126,8 @@ class Visit:
                 return self._column(ref[head, :, self._own_keys(start)])
             if along == "pair":
                 return ref[head, self.tile.columns, self._own_keys(start)].T
-            return jnp.concatenate([_diagonals.spread(ref[head, :, span]) for span in self._diagonal_spans(start)], 1)
+            parts = [ref[head, :, span] for span in self._diagonal_spans(start)]
+            return jnp.concatenate(parts if self.layout.sheared else list(map(_diagonals.spread, parts)), axis=1)
 
         return self._once(("captured", start, head, place), read)
 
@@ -137,7 +138,8 @@ class Visit:
     def _diagonal_spans(self, start: int) -> list[Any]:
         first_key = self.tile.global_indices(self.step.granule + start // GRANULE, keys=True)
         firsts = (self.tile.launch.plan.window.first_diagonal(query, first_key) for query in self._first_queries)
-        return [pl.ds(pl.multiple_of(first, GRANULE), _diagonals.WIDTH) for first in firsts]
+        skipped = GRANULE * self.layout.sheared  # the shifted copies hold the earlier diagonals
+        return [pl.ds(pl.multiple_of(first + skipped, GRANULE), _diagonals.WIDTH - skipped) for first in firsts]
 
     def dropped(self, unit: Unit, x: jax.Array) -> jax.Array:
         """`x` with zeros where dropout strikes. The caller makes up for the lost weight."""
