@@ -166,7 +166,7 @@ class RunConfig(Checked):
     sample: SampleConfig = field(default_factory=SampleConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
     seed: Natural = 0
-    device: Literal["auto", "cpu", "cuda", "mps", "xla"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps", "xla", "tpu"] = "auto"
     output_dir: Name = "runs/default"
 
     def __post_init__(self) -> None:

@@ -52,8 +52,9 @@ class Recorder(TorchDispatchMode):
 @pytest.fixture
 def as_on_mps(monkeypatch):
     """CPU tensors take the branches of MPS tensors."""
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.setattr(torch.Tensor, "is_mps", True, raising=False)
+    torch.overrides.is_tensor_method_or_property(len)  # fills a cache that must hold the real properties
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
+    monkeypatch.setattr(torch.Tensor, "is_mps", property(lambda _: True))
 
 
 def test_the_recorder_notices_a_missing_kernel_and_float64():

@@ -35,7 +35,7 @@ def attend(call: Call) -> Result:
     tables = _tiles.tables(call)
     form, operands = _mods.operands_of(call, tables[_tiles.LISTS :])
     settings = spec.scale, spec.needs_lse, spec.needs_max
-    arguments = *_prepared(call, fused), tables[: _tiles.LISTS], operands
+    arguments: tuple[Any, ...] = *_prepared(call, fused), tables[: _tiles.LISTS], operands
     if torch.compiler.is_compiling():
         out, lse, peak = _flex(getattr(_TRACEABLE, _made_traceable(spell(form))), *settings, *arguments)
     else:

@@ -45,9 +45,9 @@ def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tens
     offset = k_len - spec.placed(call.q.shape).q_len
     has_offset = True if spec.mask is not None and offset != 0 else False  # noqa: SIM210  (it may be symbolic)
     if has_offset:
-        operands["offset"] = call.q.new_full((), offset, dtype=torch.int32)
+        operands["offset"] = call.q.new_full((1,), offset, dtype=torch.int32)
     if any(each.along == "diagonal" for each in spec.captured):
-        operands["last_key"] = call.q.new_full((), k_len - 1, dtype=torch.int32)
+        operands["last_key"] = call.q.new_full((1,), k_len - 1, dtype=torch.int32)
     axes = tuple([tuple([axis for axis in range(4) if x.shape[axis] > 1]) for x in call.captured])
     for place, x in enumerate(call.captured):
         operands[f"captured_{place}"] = x.reshape([x.shape[axis] for axis in axes[place]] or [1]).contiguous()
@@ -143,9 +143,13 @@ class _Reader:
     def _captured(self, place: int) -> Array:
         (b, h, _, key), query = self.local, self.whole[2]
         if self.spec.captured[place].along == "diagonal":
-            key = query - key + self.operands["last_key"]
+            key = query - key + self._single("last_key")
         index = tuple((b, h, query, key)[axis] for axis in self.form.axes[place])
-        return self.operands[f"captured_{place}"][index or (h - h,)]
+        return self.operands[f"captured_{place}"][index] if index else self._single(f"captured_{place}")
+
+    def _single(self, name: str) -> Array:
+        """An operand of shape [1]. Inductor may take one of no dimensions for a number, and then fail to load it."""
+        return self.operands[name][self.local[1] - self.local[1]]
 
     def _pairs(self, captured: Callable[[int], Array], score: Array = None) -> Pairs:
         library = Library(
@@ -156,7 +160,7 @@ class _Reader:
         )
         layouts = layouts_in(self.spec.mask)
         b, h, query, key = self.whole
-        offset = self.operands["offset"] if self.form.has_offset else 0
+        offset = self._single("offset") if self.form.has_offset else 0
 
         def layout(owner: Any) -> Array:
             return self.operands[f"layout_{layouts.index(owner)}"]

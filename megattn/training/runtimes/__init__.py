@@ -9,6 +9,7 @@ import torch
 
 from megattn._errors import InputError, missing_extra
 from megattn._offline_env import has_tpu, use_offline_tpu
+from megattn.training.runtimes import torch_tpu
 from megattn.training.runtimes.base import Runtime
 from megattn.training.schema import RunConfig
 
@@ -18,6 +19,8 @@ _MAX_VIRTUAL_DEVICES = 1024
 def start_runtime(config: RunConfig) -> Runtime:
     use_offline_tpu()
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    if config.device == "tpu" or (config.device == "auto" and torch_tpu.is_present()):
+        return torch_tpu.start(config, ranks)
     present = {"xla": has_tpu(), "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     if config.device == "auto":
         device = next(name for name, found in present.items() if found and not (name == "mps" and ranks > 1))

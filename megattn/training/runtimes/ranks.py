@@ -1,4 +1,4 @@
-"""The ranks that `torchrun` starts, on CPUs or GPUs: FSDP2 over data x fsdp, and DTensors over context x tensor."""
+"""The ranks that `torchrun` starts, one for each device: FSDP2 over data x fsdp, and DTensors over context x tensor."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class RanksRuntime(Runtime):
         device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if kind == "cuda" else kind)
         if kind == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo")
+        dist.init_process_group({"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "tpu": "cpu:gloo,tpu:tpu_dist"}[kind])
         super().__init__(device, config)
 
         axes = {axis: size for axis, size in config.mesh.shape.items() if size > 1 or axis == "fsdp"}

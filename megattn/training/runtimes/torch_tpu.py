@@ -1,0 +1,46 @@
+"""TorchTPU's device. It runs operations as they are called, with one process for each chip, like a GPU."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+
+import torch
+
+from megattn._errors import InputError, missing_extra
+from megattn._offline_env import has_tpu
+from megattn.training.runtimes.base import Runtime
+from megattn.training.schema import RunConfig
+
+_KIND = "tpu"  # torch knows this name only once TorchTPU has found a chip
+_LAUNCH_SETTINGS = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY")  # all ranks must have the same
+
+
+def is_present() -> bool:
+    return has_tpu() and importlib.util.find_spec("torch_tpu") is not None
+
+
+def start(config: RunConfig, ranks: int) -> Runtime:
+    for module in ("torch_tpu", "jax"):
+        if importlib.util.find_spec(module) is None:
+            raise missing_extra("device tpu", "torch-tpu", ImportError(f"{module} is not installed"))
+    if not has_tpu():
+        raise InputError("device is tpu, but this machine has no TPU: use device=auto")
+    if config.model.scan_layers:
+        raise InputError("model.scan_layers needs device xla, not tpu: set it to false")
+    if ranks > 1:
+        return _start_ranks(config)
+    if config.mesh.size > 1:
+        raise InputError(f"the mesh has {config.mesh.size} chips: with TorchTPU, start a rank for each with torchrun")
+    return Runtime(torch.device(_KIND), config)
+
+
+def _start_ranks(config: RunConfig) -> Runtime:
+    if missing := [name for name in _LAUNCH_SETTINGS if name not in os.environ]:
+        raise InputError(
+            f"TorchTPU's ranks need {' and '.join(missing)}: before torchrun, "
+            'run `set -a && eval "$(python -m torch.tpu.distributed)" && set +a`'
+        )
+    from megattn.training.runtimes.ranks import RanksRuntime
+
+    return RanksRuntime(_KIND, config)
