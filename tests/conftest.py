@@ -12,6 +12,8 @@ STACKS = ("xla", "call-jax", "torch-tpu")
 
 use_offline_tpu()
 os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="8", JAX_PLATFORMS="cpu")
+# Compiling interpreted kernels for the CPU takes most of the suite's time. The TPU compiler does not read this flag.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -1,7 +1,6 @@
 """The ring between two real `jax.distributed` processes, which talk through gloo on 127.0.0.1."""
 
 import multiprocessing
-import os
 import socket
 from concurrent.futures import ProcessPoolExecutor
 
@@ -12,7 +11,6 @@ import torch
 
 def run_host(index, port, arrays):
     """Returns this host's half of the output and of each gradient."""
-    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=1"
     import jax
 
     jax.distributed.initialize(f"127.0.0.1:{port}", 2, index, coordinator_bind_address=f"127.0.0.1:{port}")
