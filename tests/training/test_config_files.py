@@ -103,7 +103,7 @@ def test_a_bad_file_gets_one_line(text, message, tmp_path):
         ("train=3", "train must be a mapping"),
         ("data.path=[]", "data.path must be"),
         ("model.num_layers=10_000_000_000", "model.num_layers must be an integer from 1 to 4096"),
-        ("device=tpu", "device must be one of auto, cpu, cuda, mps, xla, got 'tpu'"),
+        ("device=gpu", "device must be one of auto, cpu, cuda, mps, xla, tpu, got 'gpu'"),
         ("model.attention.softcap=-1", "model.attention.softcap.*got -1"),
         ("model.attention.causal=false", "model.attention.causal is false"),
         ("model.attention.mask=causal", "takes a Python object"),
