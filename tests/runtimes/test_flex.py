@@ -3,6 +3,7 @@
 import math
 import operator
 import random
+from dataclasses import replace
 
 import oracle
 import pytest
@@ -13,10 +14,11 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import megattn
 from megattn import masks
-from megattn._spec import Spec
+from megattn._spec import Shard, Spec
 from megattn.backends._call import Call
 from megattn.backends._flex import _kernel, _tiles
 from megattn.backends._spelling import spell
+from megattn.functional import _with_mods
 
 
 def attend(case, function=megattn.attention):
@@ -54,11 +56,15 @@ def listed_tiles(case, monkeypatch):
 
 
 def true_tiles(case):
-    """Those with some visible pair, and those with no other."""
     visible = case.visible()
     if case.mods and (mask_mod := case.mods(**case.captured)[0]):
         visible = visible & oracle.on_all_pairs(mask_mod, (case.batch, case.heads, case.q_len, case.k_len))
-    padded = torch.nn.functional.pad(visible, (0, -case.k_len % 128, 0, -case.q_len % 128))
+    return tiles_of(visible)
+
+
+def tiles_of(visible):
+    """Those with some visible pair, and those with no other."""
+    padded = torch.nn.functional.pad(visible, (0, -visible.shape[3] % 128, 0, -visible.shape[2] % 128))
     tiles = padded.unflatten(3, (-1, 128)).unflatten(2, (-1, 128))
     return tiles.any((3, 5)), tiles.all((3, 5))
 
@@ -189,3 +195,22 @@ def test_tables_made_in_inference_mode_serve_training_later():
 def test_what_it_lacks_is_refused_by_name(function, x, words):
     with pytest.raises(ValueError, match=words):
         function(x, x, x, backend="flex")
+
+
+def test_a_shard_sees_the_indices_of_the_whole_call():
+    """As a rank of a DeviceMesh calls it: the second row, the last two heads, and queries that start inside a tile."""
+    case = every_lookup(
+        q_len=300, k_len=420, mask=masks.window(150), predicate=lambda h, i, j: (j <= i) & (i - j <= 150)
+    )
+    mask_mod, score_mod = case.mods(**case.captured)
+    q, k, v = case.tensors()[:3]
+    whole = _with_mods(Call(q, k, v, Spec(case.mask & masks.from_mod(mask_mod), 0.25, 5.0)), score_mod)
+    captured = tuple(x[len(x) // 2 :, x.shape[1] // 2 :] for x in whole.captured)
+    spec = replace(whole.spec, shard=Shard(1, 2, 100, 4, 300), needs_lse=True)
+    call = Call(q[1:, 2:, 100:], k[1:, 1:], v[1:, 1:], spec, captured=captured)
+    visible = case.visible() & oracle.on_all_pairs(mask_mod, (2, 4, 300, 420))
+    (some, every), lists = tiles_of(visible[1:, 2:, 100:]), _tiles.tables(call)
+    partial, full = cells_of(*lists[:2]), cells_of(*lists[2:4])
+    assert ((partial | full) >= some).all() and (full <= every).all() and not (partial | full).all()
+    out = _kernel.attend(call).out
+    oracle.assert_close({"out": out}, {"out": oracle.expected(case)["out"][1:, 2:, 100:]}, case.dtype)
