@@ -18,4 +18,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def missing_extra(feature: str, extra: str, cause: ImportError) -> InputError:
-    return InputError(f"{feature} needs the {extra} extra ({cause}): in megattn's checkout, pip install '.[{extra}]'")
+    return InputError(
+        f"{feature} needs the {extra} extra ({cause}): pip install '.[{extra}]' in megattn's checkout, "
+        f"or 'megattn[{extra}]' in the environment where it is installed"
+    )

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from megattn import __version__
 from megattn._errors import InputError
+from megattn._offline_env import use_offline_tpu
 
 # Each module has `add_arguments(parser)`, and `run(arguments)`, which returns the exit code.
 _COMMANDS = {
@@ -22,6 +23,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    use_offline_tpu()  # with TorchTPU installed, even importing torch loads libtpu
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="megattn", description="Model-parallel sparse attention for PyTorch.")
     parser.add_argument("--version", action="version", version=f"megattn {__version__}")

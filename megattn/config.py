@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from megattn import _megatron_settings, masks
 from megattn._fields import Checked, Count, Positive, Rate, Rule, Share
 from megattn._named import FORMS, is_reference, load_function
-from megattn.backends import check_backend
+from megattn.backends import PALLAS_BACKENDS, check_backend
 from megattn.masks._base import MAX_LENGTH
 from megattn.tiling import Tiles, Tiling
 
@@ -65,7 +65,7 @@ class AttentionConfig(Checked):
             object.__setattr__(self, "tiling", _tiling_from(self.tiling))
         super().__post_init__()
         check_backend(self.backend)
-        if self.tiling is not None and self.backend not in ("auto", "pallas"):
+        if self.tiling is not None and self.backend not in ("auto", *PALLAS_BACKENDS):
             raise ValueError(f"tiling sets the Pallas kernel's tiles, but backend is {self.backend}: remove it")
         self._check_heads()
         self._check_buckets()

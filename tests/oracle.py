@@ -181,7 +181,8 @@ def add_random_mods(case, rng):
         lambda x: lambda s, b, h, i, j: s + x[b, (i - j).abs()] / (1 + h),
     ]
     mask_mod, score_mod = rng.choice(mask_mods), rng.choice(score_mods)
-    case.captured = {"x": torch.randn(case.batch, longest, generator=torch.Generator().manual_seed(n))}
+    x = torch.randn(case.batch, longest, generator=torch.Generator().manual_seed(n))
+    case.captured = {"x": x.to(torch.promote_types(case.dtype, torch.float32))}
     case.mods = lambda x: (mask_mod(x), score_mod(x))
 
 

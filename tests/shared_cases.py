@@ -1,10 +1,12 @@
 """Cases that several test files run, on one device and on meshes."""
 
+import math
 import random
 
 import numpy as np
 import oracle
 import torch
+import torch.nn.functional as F
 
 from megattn import Tiles, Tiling, masks
 
@@ -54,3 +56,30 @@ def odd_lengths_and_every_mask():
     case.mask, case.sinks = masks.per_head([mask for mask, _ in kinds]), torch.linspace(-1, 1, 4)
     case.predicate = lambda h, i, j: np.stack([predicate(i[0], j[0]) for _, predicate in kinds])
     return case
+
+
+ON_SCORES = {
+    "arithmetic": lambda s, d: (3 - s) * d / 7 + 2 / (1 + s * s) - s**3 + 1.5**s + (s.abs() + 1) ** 0.7 + s % 1.5,
+    "rounding": lambda s, d: (
+        s.floor() + s.ceil() + s.trunc() + (d / 2).round() + s.detach() // 0.7 + s.sign() + s.long()
+    ),
+    "integers": lambda s, d: (
+        s + (d // 3 + d % 5 + d.fmod(4) + d.div(-3, rounding_mode="trunc") + (d >> 1 ^ d << 1)) / 9
+    ),
+    "exponentials": lambda s, d: s.exp().log1p() + s.exp2().sqrt() + (2 + s.sin()).log2() + (2 + s.cos()).rsqrt(),
+    "gates": lambda s, d: torch.sigmoid(s) + F.softplus(s, 2) + F.logsigmoid(s) + F.silu(s) + torch.erf(s),
+    "activations": lambda s, d: F.gelu(s) + F.gelu(s, approximate="tanh") + F.relu(s) + F.elu(s) + F.leaky_relu(s, 0.2),
+    "choices": lambda s, d: (
+        s.clamp(-1, 1) + torch.minimum(s, d / 9) + torch.maximum(s, -s / 2) + s.min(s * s) + s.detach() * s
+    ),
+    "logic": lambda s, d: s.masked_fill(torch.logical_xor(d > 3, s < 0) | (d == 1).logical_and(d), -math.inf),
+    "constants": lambda s, d: torch.where(d > 0, torch.full_like(s, 2), torch.tensor(0.5) - s) * np.float32(2),
+    "left to torch": lambda s, d: s * torch.atan(d.float()) + torch.bucketize(d, torch.tensor([-5, 0, 9])),
+}
+
+
+def every_operation():
+    def score_mod(s, b, h, i, j):
+        return sum(function(s, i - j) for function in ON_SCORES.values()) / 8
+
+    return oracle.Case(1, 1, 1, 30, 40, mods=lambda: (None, score_mod))

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 from gym_mods import HEADS, LENGTH, MASKS, REFUSED, SCORES
-from shared_cases import SMALL, every_lookup
+from shared_cases import SMALL, every_lookup, every_operation
 from test_tpu_compiler import compile_for, jax
 
 import megattn
@@ -60,8 +60,6 @@ def test_what_is_not_pointwise_is_refused(words):
 
 
 def every_score_mod():
-    from test_mods import every_operation
-
     cases = [*map(score_case, SCORES), every_operation(), every_lookup(1, HEADS, 1, LENGTH, LENGTH)]
     tensors = ({k: x.clone().requires_grad_(x.is_floating_point()) for k, x in case.captured.items()} for case in cases)
     each = [case.mods(**own)[1] for case, own in zip(cases, tensors, strict=True)]

@@ -66,6 +66,11 @@ def test_mods_see_global_indices_and_their_tensors_get_whole_gradients(spmd, str
     spmd(check_case, mods_and_documents, {"context": 2, "data": 2, "tensor": 2}, strategy, order=order, tiling=SMALL)
 
 
+def test_mods_on_a_plain_torch_back_end(spmd):
+    axes = {"context": 2, "data": 2, "tensor": 2}
+    spmd(check_case, mods_and_documents, axes, "all_gather", "blockwise", order=SHUFFLED)
+
+
 def check_random_mesh(seed):
     rng = random.Random(seed)
     sizes = rng.choice([(2, 2, 2), (1, 4, 2), (2, 1, 4), (1, 2, 4)])

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from shared_cases import SMALL, every_lookup
+from shared_cases import ON_SCORES, SMALL, every_lookup, every_operation
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import megattn
@@ -55,38 +55,11 @@ def test_gradients_are_float32_sums_and_the_same_each_time():
     torch.testing.assert_close(gradient(table, "blockwise").float(), want, rtol=2**-8, atol=1e-5)
 
 
-ON_SCORES = {
-    "arithmetic": lambda s, d: (3 - s) * d / 7 + 2 / (1 + s * s) - s**3 + 1.5**s + (s.abs() + 1) ** 0.7 + s % 1.5,
-    "rounding": lambda s, d: (
-        s.floor() + s.ceil() + s.trunc() + (d / 2).round() + s.detach() // 0.7 + s.sign() + s.long()
-    ),
-    "integers": lambda s, d: (
-        s + (d // 3 + d % 5 + d.fmod(4) + d.div(-3, rounding_mode="trunc") + (d >> 1 ^ d << 1)) / 9
-    ),
-    "exponentials": lambda s, d: s.exp().log1p() + s.exp2().sqrt() + (2 + s.sin()).log2() + (2 + s.cos()).rsqrt(),
-    "gates": lambda s, d: torch.sigmoid(s) + F.softplus(s, 2) + F.logsigmoid(s) + F.silu(s) + torch.erf(s),
-    "activations": lambda s, d: F.gelu(s) + F.gelu(s, approximate="tanh") + F.relu(s) + F.elu(s) + F.leaky_relu(s, 0.2),
-    "choices": lambda s, d: (
-        s.clamp(-1, 1) + torch.minimum(s, d / 9) + torch.maximum(s, -s / 2) + s.min(s * s) + s.detach() * s
-    ),
-    "logic": lambda s, d: s.masked_fill(torch.logical_xor(d > 3, s < 0) | (d == 1).logical_and(d), -math.inf),
-    "constants": lambda s, d: torch.where(d > 0, torch.full_like(s, 2), torch.tensor(0.5) - s) * np.float32(2),
-    "left to torch": lambda s, d: s * torch.atan(d.float()) + torch.bucketize(d, torch.tensor([-5, 0, 9])),
-}
-
-
 @pytest.mark.parametrize("backend", ["reference", "blockwise"])
 @pytest.mark.parametrize("name", ON_SCORES)
 def test_operations_mean_what_they_do_in_torch(name, backend):
     case = oracle.Case(q_len=30, k_len=40, mods=lambda: (None, lambda s, b, h, i, j: ON_SCORES[name](s, i - j)))
     oracle.check(case, backend=backend)
-
-
-def every_operation():
-    def score_mod(s, b, h, i, j):
-        return sum(function(s, i - j) for function in ON_SCORES.values()) / 8
-
-    return oracle.Case(1, 1, 1, 30, 40, mods=lambda: (None, score_mod))
 
 
 def test_every_operation_in_the_kernel():

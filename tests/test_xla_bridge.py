@@ -6,6 +6,7 @@ import oracle
 import pytest
 import torch
 import torch.utils.checkpoint
+from shared_cases import every_operation
 
 import megattn
 from megattn import masks
@@ -65,6 +66,34 @@ def test_random_cases(backend, seed):
 @pytest.mark.parametrize("backend", ["pallas", "blockwise", "reference"])
 def test_queries_that_see_nothing(backend):
     oracle.check(oracle.causal_case(q_len=128, k_len=128, ids=(IDS, IDS)), "xla", backend=backend)
+
+
+def test_torch_xla_computes_every_operation_of_a_mod_as_a_cpu_does():
+    oracle.check(every_operation(), "xla", backend="blockwise")
+
+
+def test_one_seed_drops_the_same_weights_on_every_back_end():
+    x, outputs = torch.randn(2, 2, 128, 16).to("xla"), []
+    for backend in ("pallas", "blockwise", "reference"):
+        torch_xla.manual_seed(1)
+        outputs.append(megattn.attention(x, x, x, dropout=0.5, backend=backend).cpu())
+    assert not torch.allclose(outputs[0], megattn.attention(x, x, x, backend="reference").cpu(), atol=0.1)
+    torch.testing.assert_close(outputs[1:], outputs[:1] * 2)
+
+
+def test_a_mod_follows_its_tensors_with_no_compile_and_gives_nan_for_a_bad_index():
+    x, table, outputs = torch.randn(1, 1, 128, 16).to("xla"), torch.randn(4).to("xla"), []
+    for step in range(3):
+        kinds = (torch.arange(128) % (3 + step)).to("xla")
+        mask = masks.from_mod(lambda b, h, i, j, kinds=kinds: kinds[i] == kinds[j])
+        bias = lambda s, b, h, i, j, kinds=kinds: s + table[kinds[j]]  # noqa: E731
+        outputs.append(megattn.attention(x, x, x, mask, score_mod=bias, backend="pallas"))
+        torch_xla.sync(wait=True)
+        if step == 0:
+            metrics.clear_all()
+    assert metrics.counter_value("UncachedCompile") is None and metrics.metric_data("TransferFromDeviceTime") is None
+    first, second, third = (out.cpu() for out in outputs)
+    assert second.isfinite().all() and not torch.allclose(first, second) and third.isnan().all()
 
 
 def test_new_segment_ids_cause_no_trace_no_compile_and_no_read_to_the_host():

@@ -15,7 +15,12 @@ Block = tuple[slice, slice, slice, slice]  # of batch rows, heads, queries and k
 
 def torch_library(device: torch.device, dtype: torch.dtype, integers: torch.dtype = torch.int32) -> Library:
     dtypes = {"bool": torch.bool, "int": integers, "float": dtype}
-    on_xla = {"exp2": lambda x: torch.exp(x * math.log(2))}  # torch_xla would compute exp2 on the host
+    on_xla = {
+        "exp2": lambda x: torch.exp(x * math.log(2)),  # torch_xla would compute it on the host
+        # Its >> and << go by powers of two, which rounds negative numbers the wrong way.
+        "rshift": lambda x, bits: torch.bitwise_right_shift(x, bits).to(x.dtype),
+        "lshift": lambda x, bits: torch.bitwise_left_shift(x, bits).to(x.dtype),
+    }
     return Library(
         torch,
         cast=lambda x, kind: x.to(dtypes[kind]),

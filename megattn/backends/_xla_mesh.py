@@ -35,9 +35,10 @@ def attend(backend: Callable[[Call], Result], call: Call, sharding: Sharding) ->
 
     k, v = (annotated(repeat_kv_heads(x, split), ()) for x in (call.k, call.v))
     q_ids, k_ids = (None if x is None else reordered(x, 1, split, natural=True) for x in (call.q_ids, call.k_ids))
-    result = backend(
-        replace(call, q=annotated(call.q, split.sequence), k=k, v=v, q_ids=q_ids, k_ids=k_ids, sharding=None)
-    )
+    # Whole gradients, since XLA partitions their scatter wrongly on some permuted meshes.
+    captured = tuple(mark_sharding_with_gradients(x * 1, sharding.mesh, (None,) * 4) for x in call.captured)
+    q = annotated(call.q, split.sequence)
+    result = backend(replace(call, q=q, k=k, v=v, q_ids=q_ids, k_ids=k_ids, sharding=None, captured=captured))
     return result.map(lambda x: reordered(x, 2, split, natural=False))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from megattn import _spec
 from megattn._errors import suggest
-from megattn.backends import check_backend
+from megattn.backends import PALLAS_BACKENDS, check_backend
 from megattn.masks import Mask
 from megattn.parallel import Sharding
 
@@ -45,7 +45,7 @@ def _check(
     if score_mod is not None and not callable(score_mod):
         raise TypeError(f"score_mod must be a function of (score, b, h, q_idx, kv_idx), got {score_mod!r}")
     check_backend(backend)
-    if _spec.check_tiling(tiling) is not None and backend not in ("auto", "pallas"):
+    if _spec.check_tiling(tiling) is not None and backend not in ("auto", *PALLAS_BACKENDS):
         raise ValueError(f"tiling sets the Pallas kernel's tiles, but backend is {backend!r}: remove it")
     if sharding is not None and not isinstance(sharding, Sharding):
         raise TypeError(f"sharding must be a megattn.Sharding(mesh, ...), got {type(sharding).__name__}")

@@ -14,7 +14,7 @@ from megattn.backends._call import Call
 from megattn.masks._mods import captured_by
 from megattn.schedule import Axis, schedule
 
-LAZY_DEVICES = ("xla", "meta")  # their values cannot be read, and every block adds to a compiled graph
+LAZY_DEVICES = ("xla", "tpu", "meta")  # their values cannot be read, and every block adds to a compiled graph
 
 
 class Span(NamedTuple):
