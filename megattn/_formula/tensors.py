@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ Block = tuple[slice, slice, slice, slice]  # of batch rows, heads, queries and k
 
 def torch_library(device: torch.device, dtype: torch.dtype, integers: torch.dtype = torch.int32) -> Library:
     dtypes = {"bool": torch.bool, "int": integers, "float": dtype}
-    on_xla = {
+    on_xla: dict[str, Callable[..., Tensor]] = {
         "exp2": lambda x: torch.exp(x * math.log(2)),  # torch_xla would compute it on the host
         # Its >> and << go by powers of two, which rounds negative numbers the wrong way.
         "rshift": lambda x, bits: torch.bitwise_right_shift(x, bits).to(x.dtype),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ def errors(backend: str, length: int = 2048) -> dict[str, tuple[float, float]]:
         return [x.detach().double() for x in (out, *torch.autograd.grad(out, leaves, cotangent.to(dtype)))]
 
     exact, plain = results(_plain, torch.float64), results(_plain, torch.bfloat16)
-    ours = results(lambda *x: megattn.attention(*x[:3], mask=megattn.masks.causal(), backend=backend), torch.bfloat16)
+    ours = results(partial(megattn.attention, mask=megattn.masks.causal(), backend=backend), torch.bfloat16)
     return {
         name: (float((a - want).norm() / want.norm()), float((b - want).norm() / want.norm()))
         for name, want, a, b in zip(_NAMES, exact, ours, plain, strict=True)

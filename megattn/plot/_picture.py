@@ -68,8 +68,8 @@ def plot_mask(
 def _row_of_ids(segment_ids: Any, row: int, q_len: int, k_len: int) -> tuple[np.ndarray, np.ndarray]:
     """As int32, in their own order, and with padding that differs between the two sides."""
     first = segment_ids[0] if isinstance(segment_ids, tuple | list) and segment_ids else segment_ids
-    rows = getattr(first, "shape", None) and first.shape[0]
-    pair = _spec.split_segment_ids(segment_ids, (rows or 1, 1, q_len), (1, 1, k_len))
+    rows = (getattr(first, "shape", None) or (1,))[0]
+    pair = _spec.split_segment_ids(segment_ids, (rows, 1, q_len), (1, 1, k_len))
     if 1 < rows <= row:
         raise ValueError(f"row is {row}, but segment_ids has {rows} rows")
     both = np.concatenate([np.asarray(ids[min(row, len(ids) - 1)].tolist()) for ids in pair])
