@@ -74,6 +74,7 @@ ON_SCORES = {
     ),
     "logic": lambda s, d: s.masked_fill(torch.logical_xor(d > 3, s < 0) | (d == 1).logical_and(d), -math.inf),
     "constants": lambda s, d: torch.where(d > 0, torch.full_like(s, 2), torch.tensor(0.5) - s) * np.float32(2),
+    "constant tests": lambda s, d: torch.where(~(torch.ones_like(d) > 0) | (d > 3), s, -s),
     "left to torch": lambda s, d: s * torch.atan(d.float()) + torch.bucketize(d, torch.tensor([-5, 0, 9])),
 }
 

@@ -90,17 +90,15 @@ class Binding:
         along, kind = str(self._along(index)), self.record.nodes[index].kind
         tensor = self._grids[along == "diagonal"][index]
         if kind == "int":
-            fits = (tensor >= -(2**31)) & (tensor < 2**31)
-            self.checks.require(
-                fits, "a mod's integers are 32 bits wide, and a captured one is not", _start_of(function)
-            )
+            problem = "a mod's integers are 32 bits wide, and a captured one is not"
+            self.checks.require((tensor >= -(2**31)) & (tensor < 2**31), problem, _start_of(function))
         trained = trains and tensor.requires_grad and torch.is_grad_enabled()
         self.captured.append(Captured(along, trained))
         self.tensors.append(tensor if trained else tensor.detach() if kind == "float" else tensor.int())
         read = built.add(Node("captured", "float" if kind == "float" else "int", (), len(self.tensors) - 1))
-        return (
-            built.add(Node("ne", kind, (read, built.add(Node("constant", "int", (), 0))))) if kind == "bool" else read
-        )
+        if kind != "bool":
+            return read
+        return built.add(Node("ne", kind, (read, built.add(Node("constant", "int", (), 0)))))
 
 
 def on_host(bind: Callable[[Any], Any], row: int, head: int, q_len: int, k_len: int) -> tuple[Any, list[Any]]:

@@ -34,6 +34,7 @@ JAX = Library(
     constant=lambda value, kind: value,
     special={
         "erf": _erf,
+        "invert": jnp.invert,  # a comparison of two constants is a Python bool, whose ~ is an integer
         # A TPU has no instruction that divides integers.
         "floordiv": lambda x, y: x >> (y.bit_length() - 1) if _is_power_of_two(y) else x // y,
         "mod": lambda x, y: x & (y - 1) if _is_power_of_two(y) else x % y,

@@ -41,26 +41,18 @@ def run(arguments: argparse.Namespace) -> int:
     figure = Figure(figsize=(5 * across, 5.7 * down), layout="constrained")
     for index, layer in enumerate(layers):
         axes, tiles = figure.add_subplot(down, across, index + 1), layer.tiling and layer.tiling.forward
-        tile = tiles.query if tiles else 256 if length > 256 else 128
+        tile, row, head = tiles.query if tiles else 256 if length > 256 else 128, arguments.row, arguments.head
         try:
-            plot_mask(
-                layer.build_mask(),
-                length,
-                segment_ids=ids,
-                row=arguments.row,
-                head=arguments.head,
-                tile=tile,
-                axes=axes,
-            )
+            plot_mask(layer.build_mask(), length, segment_ids=ids, row=row, head=head, tile=tile, axes=axes)
         except ValueError as error:
             raise InputError(str(error)) from None
-        used = [str(number) for number in range(index, config.model.num_layers, len(layers))]
-        axes.set_title(
-            f"Layer{'s' * (len(used) > 1)} {', '.join(used[:3])}{', ...' * (len(used) > 3)}\n{axes.get_title()}",
-            fontsize=10,
-        )
+        axes.set_title(f"{_named(range(index, config.model.num_layers, len(layers)))}\n{axes.get_title()}", fontsize=10)
         print(axes.get_title().replace("\n", "; "))
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
     print(f"The picture is in {path}")
     return 0
+
+
+def _named(layers: range) -> str:
+    return f"Layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers[:3]))}{', ...' * (len(layers) > 3)}"
