@@ -49,6 +49,7 @@ class RelativeBias(nn.Module):
         buckets = whole_number("RelativeBias's buckets", buckets, 4)
         self.max_distance = whole_number("RelativeBias's max_distance", max_distance, buckets // 2 + 1)
         self.bidirectional = bidirectional
+        self._starts = _bucket_starts(buckets // (1 + bidirectional), self.max_distance)
         self.weight = nn.Parameter(torch.zeros(buckets, whole_number("RelativeBias's heads", heads, 1)))
 
     def reset_parameters(self) -> None:
@@ -60,9 +61,14 @@ class RelativeBias(nn.Module):
 
     def forward(self, score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         count, back = len(self.weight) // (1 + self.bidirectional), q_idx - kv_idx
-        distance, exact = abs(back) if self.bidirectional else back.clamp(min=0), count // 2
-        growth = torch.log(distance.clamp(min=1) / exact) / math.log(self.max_distance / exact)
-        bucket = torch.where(
-            distance < exact, distance, (exact + (growth * (count - exact)).long()).clamp(max=count - 1)
-        )
+        distance = abs(back) if self.bidirectional else back.clamp(min=0)
+        bucket = sum((distance >= start for start in self._starts), distance.clamp(max=count // 2))
         return score + self.weight[bucket + count * (back < 0) if self.bidirectional else bucket, h]
+
+
+def _bucket_starts(count: int, max_distance: int) -> list[int]:
+    """The least distance of each growing bucket but the first. As integers they are the same on every device."""
+    exact = count // 2
+    distances = torch.arange(exact, max_distance + 1, device="cpu")
+    growth = (torch.log(distances.float() / exact) / math.log(max_distance / exact) * (count - exact)).long()
+    return (exact + torch.searchsorted(growth, torch.arange(1, count - exact, device="cpu"))).tolist()

@@ -50,6 +50,13 @@ def _xla_before_autograd():
         sys.modules["torch_xla"].device()
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """No test's numbers depend on the tests that ran before it."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(0)
+
+
 def _enter_spmd(devices):
     os.environ["CPU_NUM_DEVICES"] = str(devices)
     import torch_xla.runtime

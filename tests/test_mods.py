@@ -184,15 +184,15 @@ def test_alibi_has_blooms_slopes_and_aligns_with_the_last_key(heads):
     oracle.assert_close(got, oracle.expected(want), torch.float32)
 
 
+@pytest.mark.parametrize("sizes", [(32, 128), (10, 50)])
 @pytest.mark.parametrize("bidirectional", [False, True])
-def test_relative_bias_has_t5s_buckets(bidirectional):
+def test_relative_bias_has_t5s_buckets(bidirectional, sizes):
     from transformers.models.t5.modeling_t5 import T5Attention
 
-    bias, (q, k, v) = mods.RelativeBias(2, 16, 50, bidirectional), torch.randn(3, 1, 2, 200, 8)
+    bias, (q, k, v) = mods.RelativeBias(2, *sizes, bidirectional).double(), torch.randn(3, 1, 2, 200, 8).double()
     torch.nn.init.normal_(bias.weight)
-    buckets = T5Attention._relative_position_bucket(
-        torch.arange(200) - torch.arange(200)[:, None], bidirectional, 16, 50
-    )
+    ahead = torch.arange(200) - torch.arange(200)[:, None]
+    buckets = T5Attention._relative_position_bucket(ahead, bidirectional, *sizes)
     want = F.scaled_dot_product_attention(q, k, v, bias.weight[buckets].permute(2, 0, 1))
     got = megattn.attention(q, k, v, score_mod=bias)
     torch.testing.assert_close(got, want)
