@@ -119,3 +119,14 @@ def test_matmuls_run_near_the_rated_speed_and_follow_a_prefetched_count(compiled
 @needs_compiler
 def test_what_steers_a_kernel_must_be_known(compiled):
     assert "its value is needed" in compiled["unknown count"]
+
+
+def test_an_unused_operand_does_not_overwrite_a_register_that_its_bundle_sets():
+    from megattn.offline import CHIPS, _machine
+
+    schedule = """
+     0   :  { %s1_s8 = smov 7  ;;  %s2_s8 = inlined_call_operand.vmem [shape: f32[8], index: 0, kind: input] }
+   0x1   :  { %3 = dma.hbm_to_vmem %s4_s0, %s1_s8, %s4_s0, [#allocation1] }
+   0x2   :  { %5 = dma.done.wait [#allocation1], 7 }
+    """
+    assert _machine.run(schedule, [None], [""], CHIPS["v6e"]).dma_bytes == 7 * CHIPS["v6e"].granule

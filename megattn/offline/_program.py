@@ -49,7 +49,10 @@ def _block(bundles: dict[int, str], start: int, stop: int, bases: Bases) -> tupl
         assignments = []
         for instruction in filter(str.strip, bundles.get(start + cycle, "").split(";;")):
             if not _count(instruction, block) and (assignment := translate(instruction, bases, cycle)):
-                assignments.append(assignment)
+                if "inlined_call_operand" in instruction:  # there from the start, so a write in this bundle replaces it
+                    lines.append("=".join(assignment))
+                else:
+                    assignments.append(assignment)
         if assignments:  # a bundle reads all its operands before it writes any
             targets, values = (",".join(f"({x})" for x in side) for side in zip(*assignments, strict=True))
             lines.append(f"{targets}={values}")
