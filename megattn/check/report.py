@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from megattn._ranges import GRANULE
 from megattn.check.memory import gib
 from megattn.check.slices import Slice
-from megattn.config import AttentionConfig
+from megattn.masks import Mask
 from megattn.offline._inventory import take_inventory
 from megattn.schedule import Axis, schedule
 from megattn.training.schema import RunConfig
@@ -17,7 +18,6 @@ from megattn.training.schema import RunConfig
 if TYPE_CHECKING:
     from megattn.offline._torch_graph import Compiled
 
-_TILE = 128  # the kernel plans its keys in these units, whatever its tiles
 Order = Callable[[int], np.ndarray]
 
 
@@ -47,26 +47,28 @@ def body(config: RunConfig, target: Slice, compiled: Compiled, order: Order) -> 
         (f"{calls} x {kind}", f"{inventory.collective_bytes[kind] / 2**20:,.1f} MiB")
         for kind, calls in sorted(inventory.collectives.items())
     ]
-    masks = {layer.build_mask(): layer for layer in config.model.pattern()}
-    tiles = [(str(mask), _describe_tiles(layer, config, order)) for mask, layer in masks.items()]
+    masks = dict.fromkeys(layer.build_mask() for layer in config.model.pattern())
+    tiles = [(str(mask), _describe_tiles(mask, config, order)) for mask in masks]
     share = compiled.peak_bytes / target.hbm
     return "\n".join(
         [
             *_table(f"HBM: {gib(compiled.peak_bytes)} of {gib(target.hbm)} ({share:.0%})", memory),
             *_table("Kernels, with their operands on one chip", kernels),
-            *_table(f"Tiles of {_TILE} x {_TILE} visited, for a head and a row that is one document", tiles),
+            *_table(f"Tiles of {GRANULE} x {GRANULE} visited, for a head and a row that is one document", tiles),
             *_table("Collectives, with the size of their results", collectives),
         ]
     )
 
 
-def _describe_tiles(layer: AttentionConfig, config: RunConfig, order: Order) -> str:
+def _describe_tiles(mask: Mask | None, config: RunConfig, order: Order) -> str:
+    if mask is not None:  # a mask_mod can be planned only once it is traced
+        mask = mask._on_host(0, 0, config.data.seq_length, config.data.seq_length).mask
     shards = 1 if config.mesh.context_strategy == "ulysses" else config.mesh.context  # which splits heads instead
-    length = config.data.seq_length + -config.data.seq_length % (_TILE if shards == 1 else 2 * shards * _TILE)
-    keys = Axis.whole(length, _TILE)
-    held = [keys] if shards == 1 else [Axis(_runs(tokens), _TILE) for tokens in np.split(order(length), shards)]
-    visits = [schedule(layer.build_mask(), queries, keys, 0).live_tiles for queries in held]
-    tiles = (length // _TILE) ** 2
+    length = config.data.seq_length + -config.data.seq_length % (GRANULE if shards == 1 else 2 * shards * GRANULE)
+    keys = Axis.whole(length, GRANULE)
+    held = [keys] if shards == 1 else [Axis(_runs(tokens), GRANULE) for tokens in np.split(order(length), shards)]
+    visits = [schedule(mask, queries, keys, 0).live_tiles for queries in held]
+    tiles = (length // GRANULE) ** 2
     text = f"{sum(visits):,} of {tiles:,} ({sum(visits) / tiles:.0%})"
     return text if shards == 1 else f"{text}; the busiest shard has {max(visits) / np.mean(visits):.2f} x the mean"
 

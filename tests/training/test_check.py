@@ -120,3 +120,12 @@ def test_collectives_are_counted_with_their_loops_and_bytes():
     assert inventory.collectives == {"collective-permute": 6, "all-gather": 1, "reduce-scatter": 1}
     sizes = {"collective-permute": 5 * shard, "all-gather": 4 * shard, "reduce-scatter": shard}
     assert inventory.collective_bytes == pytest.approx(sizes, rel=0.05)
+
+
+def test_the_tiles_of_a_mask_mod_are_counted(tmp_path):
+    from megattn.check.report import _describe_tiles
+    from megattn.training.loader import load_config
+
+    (tmp_path / "near.py").write_text("def near(b, h, i, j):\n    return i - j < 100\n")
+    config = load_config("tiny", ["data.seq_length=512", f"model.attention.mask_mod={tmp_path / 'near.py'}:near"])
+    assert _describe_tiles(config.model.attention.build_mask(), config, None) == "7 of 16 (44%)"
