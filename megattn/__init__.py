@@ -55,10 +55,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "swap":
-        return importlib.import_module("megattn.swap")
-    if name == "mods":
-        return importlib.import_module("megattn.mods")
+    if name in ("mods", "swap"):
+        return importlib.import_module(f"megattn.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'megattn' has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(f"megattn.{_HOMES[name]}"), name)

@@ -12,7 +12,7 @@ from megattn import _megatron_settings, masks
 from megattn._fields import Checked, Count, Positive, Rate, Rule, Share
 from megattn._named import FORMS, is_reference, load_function
 from megattn.backends import PALLAS_BACKENDS, check_backend
-from megattn.masks._base import MAX_LENGTH
+from megattn.masks._bands import band
 from megattn.tiling import Tiles, Tiling
 
 _Reference = Annotated[str, Rule(is_reference, f"a function named as {FORMS}")]
@@ -148,10 +148,8 @@ class AttentionConfig(Checked):
         left, right = self.window_size or (-1, -1)
         if self.is_causal:
             right = 0
-        if (left, right) == (-1, 0):
-            parts.append(masks.causal())
-        elif (left, right) != (-1, -1):
-            parts.append(masks.window(*(MAX_LENGTH if side == -1 else side for side in (left, right))))
+        if (window := band(*(None if side == -1 else side for side in (left, right)))) is not None:
+            parts.append(window)
         if self.chunk_size:
             parts.append(masks.chunked(self.chunk_size))
         if self.mask_mod:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from megattn import _rotary, mods
-from megattn._layout import Spec, is_xla, layout_for
+from megattn._layout import Spec, layout_for
 from megattn._named import load_function
 from megattn.config import AttentionConfig
 from megattn.functional import attention
@@ -158,7 +158,7 @@ def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: t
             f"the {sharding.head_shards} head shards over {sharding.heads} must divide "
             f"num_attention_heads {config.num_attention_heads}"
         )
-    if fsdp and sharding is not None and not is_xla(sharding):
+    if fsdp and sharding is not None and not sharding._on_xla:
         raise ValueError(f"fsdp {fsdp} is for a torch_xla mesh: on a DeviceMesh, wrap the layer in torch's fully_shard")
     free_axes = [] if sharding is None else [axis for axis in sharding.axis_names if axis not in sharding.heads]
     for axis in fsdp:

@@ -9,17 +9,13 @@ from megattn._layout.base import Layout, Spec
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
 
-__all__ = ["Layout", "Spec", "is_xla", "layout_for"]
-
-
-def is_xla(sharding: Sharding) -> bool:
-    return hasattr(sharding.mesh, "device_ids")
+__all__ = ["Layout", "Spec", "layout_for"]
 
 
 def layout_for(sharding: Sharding | None, fsdp: tuple[str, ...] = (), sequence_parallel: bool = False) -> Layout:
     if sharding is None:
         return Layout()
-    if is_xla(sharding):
+    if sharding._on_xla:
         from megattn._layout.xla import XlaLayout
 
         return XlaLayout(sharding, fsdp, sequence_parallel)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from megattn.masks._base import Array, Bounds, Mask, Pairs, Rectangles, whole_number
+from megattn.masks._base import MAX_LENGTH, Array, Bounds, Mask, Pairs, Rectangles, whole_number
 
 
 class _Band(Mask):
@@ -78,6 +78,13 @@ def window(left: int, right: int = 0) -> Mask:
     """Each query sees itself, `left` keys before and `right` after. Hugging Face's window W is `window(W - 1)`."""
     hint = "; for no limit to the left use causal(), and to the right a number as large as the sequence"
     return Window(whole_number("window's left", left, 0, hint), whole_number("window's right", right, 0, hint))
+
+
+def band(left: int | None, right: int | None) -> Mask | None:
+    """The plainest mask for a window whose sides may be None, for no limit."""
+    if left is None and right in (None, 0):
+        return None if right is None else causal()
+    return window(MAX_LENGTH if left is None else left, MAX_LENGTH if right is None else right)
 
 
 def chunked(size: int) -> Mask:

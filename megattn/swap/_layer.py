@@ -26,8 +26,6 @@ class Layer:
         request, rows = lined_up(request, absolute=request.score_mod is not None or not is_relative(request.mask))
         mask, score_mod = _dense.as_mods(request)
         options = {name: self.overrides[name] for name in KEEP_THE_RESULT if name in self.overrides}
-        if score_mod is not None:
-            options["score_mod"] = score_mod
         out = attention(
             request.q,
             request.k,
@@ -38,6 +36,7 @@ class Layer:
             softcap=request.softcap,
             sinks=request.sinks,
             dropout=request.dropout,
+            score_mod=score_mod,
             **options,
         )
         return out if rows is None else out.index_select(2, rows)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megattn import _megatron_settings, masks
-from megattn.masks._base import MAX_LENGTH
+from megattn import _megatron_settings
+from megattn.masks._bands import band
 from megattn.swap import _adapters, _dense, _documents, _overrides
 from megattn.swap._layer import set_layer
 from megattn.swap._request import Request
@@ -124,10 +124,7 @@ def _masked(request: Request, module: Any, dense: Tensor | None, kind: Any) -> R
         raise ValueError(f"window_size {[left, right]} looks ahead, which a causal layer cannot: use [{left}, 0]")
     if causal and (dense is None or dense.shape[-2] == 1):
         right = 0
-    if (left, right) == (-1, 0):
-        request = replace(request, mask=masks.causal())
-    elif (left, right) != (-1, -1):
-        request = replace(request, mask=masks.window(*(MAX_LENGTH if side == -1 else side for side in (left, right))))
+    request = replace(request, mask=band(*(None if side == -1 else side for side in (left, right))))
     return request if dense is None else _dense.with_dense_mask(request, dense, true_hides=True)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megattn._layout import Spec, is_xla, layout_for
+from megattn._layout import Spec, layout_for
 from megattn.config import AttentionConfig
 from megattn.module import SparseSelfAttention
 from megattn.training.schema import ModelConfig
@@ -116,4 +116,4 @@ def _prefixed(prefix: str, specs: dict[str, Spec]) -> dict[str, Spec]:
 
 def _weight_axes(sharding: Sharding | None) -> tuple[str, ...]:
     """On XLA the context axis splits the weights too, or long sequences would leave no chips to hold them."""
-    return ("fsdp", *sharding.sequence) if sharding is not None and is_xla(sharding) else ()
+    return ("fsdp", *sharding.sequence) if sharding is not None and sharding._on_xla else ()

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils._pytree import tree_map_only
 
 from megattn._spec import Spec
 from megattn.backends._blockwise import _passes
 from megattn.backends._blockwise._scores import LOG2_E
 from megattn.backends._call import Call, Result, for_each_captured
 from megattn.backends._spelling import read, spell
+from megattn.backends._torch_compat import keeping_views
 
 
 def attend(call: Call) -> Result:
@@ -51,27 +51,8 @@ class _Attention(torch.autograd.Function):
 _CALL = "str spec, Tensor q, Tensor k, Tensor v, Tensor? q_ids, Tensor? k_ids, Tensor? seed, Tensor[] captured"
 
 
-def _keeping_views(op: Callable[..., Any]) -> Callable[..., Any]:
-    """XLA tensors have views only through torch's functionalization, which is off inside a custom op.
-
-    Without it a write to a view is silently lost. torch has no public way to turn it back on.
-    """
-
-    def unwrapped(x: Tensor) -> Tensor:
-        torch._sync(x)
-        return torch._from_functional_tensor(x)
-
-    def run(*arguments: Any) -> Any:
-        if not any(isinstance(x, Tensor) and x.device.type == "xla" for x in arguments):
-            return op(*arguments)
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
-            return tree_map_only(Tensor, unwrapped, op(*tree_map_only(Tensor, torch._to_functional_tensor, arguments)))
-
-    return run
-
-
 @torch.library.custom_op("megattn::blockwise", mutates_args=(), schema=f"({_CALL}) -> (Tensor, Tensor, Tensor, Tensor)")
-@_keeping_views
+@keeping_views
 def _forward_op(spec: str, *tensors: Any) -> tuple[Tensor, ...]:
     return tuple(_passes.forward(_call(read(spec), (*tensors[:6], *tensors[6]))))
 
@@ -81,7 +62,7 @@ def _forward_op(spec: str, *tensors: Any) -> tuple[Tensor, ...]:
     mutates_args=(),
     schema=f"(Tensor[] outputs, Tensor d_out, Tensor d_lse, {_CALL}) -> Tensor[]",
 )
-@_keeping_views
+@keeping_views
 def _backward_op(outputs: list[Tensor], d_out: Tensor, d_lse: Tensor, spec: str, *tensors: Any) -> list[Tensor]:
     return _passes.backward(_call(read(spec), (*tensors[:6], *tensors[6])), _passes.Outputs(*outputs), d_out, d_lse)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from megattn import masks
-from megattn.masks._base import MAX_LENGTH
+from megattn.masks._bands import band
 
 
 @dataclass
@@ -29,10 +29,7 @@ class Rules:
         return self.left is not None or self.right is not None
 
     def mask(self) -> masks.Mask | None:
-        if self.left is None and self.right == 0:
-            return masks.causal()
-        left, right = (MAX_LENGTH if side is None else side for side in (self.left, self.right))
-        return masks.window(left, right) if self.banded else None
+        return band(self.left, self.right)
 
 
 def _records(operation: str) -> Any:
