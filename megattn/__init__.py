@@ -9,18 +9,20 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from megattn import _transformers_hook, masks
+from megattn import masks
+from megattn.common.import_hook import after_import
+from megattn.common.old_paths import old_paths
 
 if TYPE_CHECKING:
     from megattn import mods
-    from megattn.config import AttentionConfig
+    from megattn.core.schedule import cache_clear, cache_info
+    from megattn.core.tiling import Tiles, Tiling
     from megattn.functional import attention, attention_with_stats
-    from megattn.module import SparseSelfAttention
+    from megattn.layers.config import AttentionConfig
+    from megattn.layers.self_attention import SparseSelfAttention
     from megattn.parallel import Sharding
     from megattn.plot import plot_mask
-    from megattn.schedule import cache_clear, cache_info
     from megattn.swap import swap_attention
-    from megattn.tiling import Tiles, Tiling
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,22 +42,22 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AttentionConfig": "config",
+    "AttentionConfig": "layers.config",
     "Sharding": "parallel",
-    "SparseSelfAttention": "module",
-    "Tiles": "tiling",
-    "Tiling": "tiling",
+    "SparseSelfAttention": "layers.self_attention",
+    "Tiles": "core.tiling",
+    "Tiling": "core.tiling",
     "attention": "functional",
     "attention_with_stats": "functional",
-    "cache_clear": "schedule",
-    "cache_info": "schedule",
+    "cache_clear": "core.schedule",
+    "cache_info": "core.schedule",
     "plot_mask": "plot",
     "swap_attention": "swap",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("mods", "swap"):
+    if name in ("config", "functional", "mods", "module", "parallel", "schedule", "swap", "tiling"):
         return importlib.import_module(f"megattn.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'megattn' has no attribute {name!r}")
@@ -67,4 +69,12 @@ def __dir__() -> list[str]:
     return sorted(__all__)
 
 
-_transformers_hook.register_when_loaded()
+def _register_with_transformers() -> None:
+    from megattn.swap import register_with_transformers
+
+    register_with_transformers()
+
+
+__path__.append(old_paths(__name__))
+# This makes `attn_implementation="megattn"` work. Every model imports that module before it looks an implementation up.
+after_import("transformers.modeling_utils", _register_with_transformers)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megattn import _spec
-from megattn._tracing.binding import Binding
-from megattn.backends import _dispatch, check_backend
-from megattn.backends._call import Call, Result
+from megattn.backends import check_backend, dispatch
+from megattn.core import settings as _spec
+from megattn.core.call import Call, Result
+from megattn.core.tiling import Tiling
+from megattn.formulas.tracing.binding import Binding
 from megattn.masks import Mask
 from megattn.parallel import Sharding
-from megattn.tiling import Tiling
 
 ScoreMod = Callable[..., Any]
 SegmentIds = Tensor | tuple[Tensor, Tensor]
@@ -133,7 +133,7 @@ def _attend(
         call = Call(q, k, v, spec, q_ids, k_ids, seed, sharding, sinks)
         if settings.score_mod is not None or (spec.mask is not None and spec.mask._has_mods()):
             call = _with_mods(call, settings.score_mod)
-        result = _dispatch.attend(backend, call)
+        result = dispatch.attend(backend, call)
     return Result(_laid_out_like(q, result.out), result.lse, result.max_logit)
 
 

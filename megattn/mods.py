@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from megattn.masks._base import whole_number
+from megattn.masks.base import whole_number
 
 __all__ = ["Alibi", "RelativeBias"]
 

@@ -6,7 +6,8 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 import pytest
 from hypothesis import HealthCheck, settings
 
-from megattn._offline_env import use_offline_tpu
+from megattn.common.imports import installed
+from megattn.hardware.environment import use_offline_tpu
 
 STACKS = ("xla", "call-jax", "torch-tpu")
 
@@ -28,6 +29,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "stacks(*names): runs only where --stack is one of these")
+    config.addinivalue_line("markers", "libtpu: needs libtpu, as the TPU compiler or for TorchTPU")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -41,6 +43,11 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("libtpu") and not installed("libtpu"):
+        pytest.skip("libtpu is not installed")
 
 
 @pytest.fixture(scope="session", autouse=True)

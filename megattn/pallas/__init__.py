@@ -1,9 +1,9 @@
-"""The Pallas TPU kernels, for JAX arrays. Importing this package loads JAX but not torch."""
+"""The Pallas TPU kernels, for JAX arrays. Importing this package loads JAX but not torch.
 
-from megattn._offline_env import use_offline_tpu
+`plan` chooses the tiles, `kernel` computes on one device, and `sharded` spreads that over a mesh. `api` wraps them as
+a JAX function, and `export` as a program that the torch back end can splice into its own graph.
+"""
 
-use_offline_tpu()
-
-from megattn.pallas._api import attention  # noqa: E402
+from megattn.pallas.api import attention
 
 __all__ = ["attention"]

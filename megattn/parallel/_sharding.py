@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from megattn._split import STRATEGIES, Split
+from megattn.core.split import STRATEGIES, Split
 
 Axes = str | Sequence[str] | None
 

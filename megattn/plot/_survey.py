@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megattn._formula.graph import NUMPY
-from megattn._ranges import GRANULE, allowed_by_values, key_ranges, shared_documents
-from megattn.masks._base import Mask
-from megattn.masks._mods import captured_by
-from megattn.schedule import Axis, schedule
+from megattn.core.narrowing import GRANULE, allowed_by_values, key_ranges, shared_documents
+from megattn.core.schedule import Axis, schedule
+from megattn.formulas.graph import NUMPY
+from megattn.masks.base import Mask
+from megattn.masks.mask_mod import captured_by
 
 SKIPPED, PARTIAL, FULL = range(3)
 _MOST_POINTS = 1024  # along each side

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megattn import _megatron_settings
-from megattn.masks._bands import band
+from megattn.layers import megatron_settings
+from megattn.masks.bands import band
 from megattn.swap import _adapters, _dense, _documents, _overrides
 from megattn.swap._layer import set_layer
 from megattn.swap._request import Request
@@ -118,7 +118,7 @@ def _scale(module: Any) -> float | None:
 
 def _masked(request: Request, module: Any, dense: Tensor | None, kind: Any) -> Request:
     """As in Megatron, a mask with a row for each query says all, even in a causal layer."""
-    left, right = _megatron_settings.window_of(module.config, module.layer_number) or (-1, -1)
+    left, right = megatron_settings.window_of(module.config, module.layer_number) or (-1, -1)
     causal = "causal" in kind.name
     if causal and right > 0:
         raise ValueError(f"window_size {[left, right]} looks ahead, which a causal layer cannot: use [{left}, 0]")

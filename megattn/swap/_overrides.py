@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from megattn import _spec
-from megattn._errors import suggest
 from megattn.backends import PALLAS_BACKENDS, check_backend
+from megattn.common.errors import suggest
+from megattn.core import settings
 from megattn.masks import Mask
 from megattn.parallel import Sharding
 
@@ -39,13 +39,13 @@ def _check(
 ) -> None:
     if mask is not None and not isinstance(mask, Mask):
         raise TypeError(f"mask must come from megattn.masks, such as masks.window(127), got {type(mask).__name__}")
-    _spec.check_scale(scale, 1)
-    _spec.check_softcap(None if softcap == math.inf else softcap)
-    _spec.check_dropout(dropout)
+    settings.check_scale(scale, 1)
+    settings.check_softcap(None if softcap == math.inf else softcap)
+    settings.check_dropout(dropout)
     if score_mod is not None and not callable(score_mod):
         raise TypeError(f"score_mod must be a function of (score, b, h, q_idx, kv_idx), got {score_mod!r}")
     check_backend(backend)
-    if _spec.check_tiling(tiling) is not None and backend not in ("auto", *PALLAS_BACKENDS):
+    if settings.check_tiling(tiling) is not None and backend not in ("auto", *PALLAS_BACKENDS):
         raise ValueError(f"tiling sets the Pallas kernel's tiles, but backend is {backend!r}: remove it")
     if sharding is not None and not isinstance(sharding, Sharding):
         raise TypeError(f"sharding must be a megattn.Sharding(mesh, ...), got {type(sharding).__name__}")

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megattn.masks import Mask
-from megattn.masks._bands import Causal, Chunked, Window
-from megattn.masks._base import Both, Either, Not, Pairs
-from megattn.masks._heads import PerHead
+from megattn.masks.bands import Causal, Chunked, Window
+from megattn.masks.base import Both, Either, Not, Pairs
+from megattn.masks.heads import PerHead
 from megattn.swap._documents import Ids
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from megattn._errors import suggest
+from megattn.common.errors import suggest
 from megattn.swap import _adapters, _megatron, _nanogpt
 from megattn.swap._layer import layer_of
 from megattn.swap._overrides import Overrides

@@ -14,9 +14,9 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megattn._errors import InputError, suggest
-from megattn._fields import hints
-from megattn.config import AttentionConfig
+from megattn.common.errors import InputError, suggest
+from megattn.common.fields import hints
+from megattn.layers.config import AttentionConfig
 from megattn.training.interpolation import check_interpolations
 from megattn.training.schema import FORMAT_VERSION, RunConfig
 from megattn.training.textfile import read_text

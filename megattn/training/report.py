@@ -16,7 +16,7 @@ from pathlib import Path
 from torch import Tensor
 from tqdm import tqdm
 
-from megattn._errors import InputError
+from megattn.common.errors import InputError
 from megattn.training.loader import dump_config
 from megattn.training.runtimes.hosts import Hosts
 from megattn.training.schema import RunConfig

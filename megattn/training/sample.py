@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megattn.models.gpt import GPT
 from megattn.training.data.tokenizer import Tokenizer
-from megattn.training.model import GPT
 from megattn.training.runtimes.base import Runtime
 
 

@@ -5,80 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from megattn._errors import InputError
-from megattn._fields import Checked, Count, Name, Natural, NonNegative, Positive, Rate, Rule, Share
-from megattn.config import AttentionConfig
-from megattn.masks._base import MAX_LENGTH
+from megattn.common.errors import InputError
+from megattn.common.fields import Checked, Count, Name, Natural, NonNegative, Positive, Rate, Rule, Share
+from megattn.masks.base import MAX_LENGTH
+from megattn.models.config import ModelConfig
 
 FORMAT_VERSION = 1
 _Length = Annotated[int, Rule(lambda x: 1 <= x <= MAX_LENGTH, f"an integer from 1 to {MAX_LENGTH}")]
-_Layers = Annotated[int, Rule(lambda x: 1 <= x <= 4096, "an integer from 1 to 4096")]
 _Paths = Annotated[tuple[Name, ...], Rule(bool, "a non-empty list of them")]
-
-
-@dataclass(frozen=True)
-class ModelConfig(Checked):
-    num_layers: _Layers
-    attention: AttentionConfig  # its hidden_size is the model's
-    layer_pattern: tuple[dict[str, Any], ...] = ()  # changes to `attention`, which the layers take in turn
-    ffn_hidden_size: Count | None = None
-    vocab_size: Count | None = None
-    tie_embeddings: bool = False
-    activation: Literal["silu", "gelu"] = "silu"  # of the feed-forward gate
-    post_norms: bool = False  # also normalises what each sublayer adds
-    scale_embeddings: bool = False  # by the square root of hidden_size
-    logit_softcap: Positive | None = None
-    init_std: Positive = 0.02
-    recompute: bool = False  # activation checkpointing, block by block
-    scan_layers: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_decoder(self.attention, "attention")
-        for index, changes in enumerate(self.layer_pattern):
-            try:
-                layer = dataclasses.replace(self.attention, **changes)
-            except ValueError as error:
-                raise ValueError(f"layer_pattern.{index}.{error}") from None
-            _check_decoder(layer, f"layer_pattern.{index}")
-            if layer.hidden_size != self.hidden_size:
-                raise ValueError(
-                    f"layer_pattern.{index}.hidden_size is {layer.hidden_size}, "
-                    f"but all layers share model.attention.hidden_size, {self.hidden_size}"
-                )
-        if self.scan_layers:
-            self._check_scan()
-
-    def _check_scan(self) -> None:
-        if self.num_layers % len(self.pattern()):
-            raise ValueError(
-                f"scan_layers needs whole rounds of layer_pattern, but its {len(self.pattern())} entries do not "
-                f"divide num_layers {self.num_layers}"
-            )
-        if self.recompute and any(layer.attention_dropout or layer.output_dropout for layer in self.pattern()):
-            raise ValueError("scan_layers with recompute would draw each dropout mask twice: turn one of the three off")
-
-    @property
-    def hidden_size(self) -> int:
-        return self.attention.hidden_size
-
-    @property
-    def ffn_size(self) -> int:
-        return self.ffn_hidden_size or 128 * math.ceil(8 * self.hidden_size / 3 / 128)
-
-    def pattern(self) -> list[AttentionConfig]:
-        return [dataclasses.replace(self.attention, **changes) for changes in self.layer_pattern or ({},)]
-
-    def layers(self) -> list[AttentionConfig]:
-        pattern = self.pattern()
-        return [pattern[index % len(pattern)] for index in range(self.num_layers)]
-
-
-def _check_decoder(layer: AttentionConfig, key: str) -> None:
-    if not layer.is_causal:
-        raise ValueError(f"{key}.causal is false, which would show each token the one it must predict: remove it")
 
 
 @dataclass(frozen=True)

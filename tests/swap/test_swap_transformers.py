@@ -25,7 +25,7 @@ from transformers.masking_utils import create_causal_mask
 
 import megattn
 from megattn import masks
-from megattn.backends._pallas.bridges import traced
+from megattn.backends.pallas.bridges import traced
 
 ONES = torch.ones_like(TOKENS)
 ROWS, COLUMNS = torch.arange(10)[:, None], torch.arange(10)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from megattn import Tiles, Tiling
-from megattn._errors import InputError
+from megattn.common.errors import InputError
 from megattn.training.loader import _all_keys, dump_config, load_config, shipped_configs
 from megattn.training.schema import RunConfig
 

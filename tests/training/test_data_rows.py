@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megattn._errors import InputError
+from megattn.common.errors import InputError
 from megattn.training.data import corpus
 from megattn.training.data.rows import NO_TARGET, PackedRows
 from megattn.training.data.store import TokenStore, tokenize

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 
-from megattn._errors import InputError
+from megattn.common.errors import InputError
 from megattn.training.data import load_data
 from megattn.training.loader import load_config
 

@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from megattn import AttentionConfig, Sharding, SparseSelfAttention
-from megattn._errors import InputError
-from megattn.backends import _xla_compat
-from megattn.check.pretend import placed_like
 from megattn.cli import main
-from megattn.offline._torch_graph import topology_devices
+from megattn.common.errors import InputError
+from megattn.estimator.step.absent_slice import placed_like
+from megattn.estimator.step.compiler import topology_devices
+from megattn.hardware import xla_compat
 from megattn.training import loop
 from megattn.training.loader import load_config
 
@@ -47,7 +47,7 @@ def shards(tensor):
 
 def shard_shape(tensor):
     tensor.cpu()
-    return tensor.shape if "replicated" in _xla_compat.sharding_of(tensor) else shards(tensor)[0].data.shape
+    return tensor.shape if "replicated" in xla_compat.sharding_of(tensor) else shards(tensor)[0].data.shape
 
 
 def train(folder, *overrides, stop_at=None):
@@ -156,7 +156,7 @@ def check_two_slices():
     chips = topology_devices("v6e:2x2", num_slices=2)
     config = load_config("tiny", ["mesh.slices=2", "mesh.fsdp=2", "mesh.tensor=2"])
     for local in ([0, 1, 2, 3], [4, 5, 6, 7], [0, 1], [3, 4]):
-        with placed_like(chips), mock.patch.object(_xla_compat, "local_device_ids", return_value=local):
+        with placed_like(chips), mock.patch.object(xla_compat, "local_device_ids", return_value=local):
             runtime = XlaRuntime(config)
         placed = shards(runtime.place_rows(np.arange(8, dtype=np.int32).repeat(2).reshape(8, 2)))
         needed = {row for device in local for row in placed[device].data.flatten().tolist()}
@@ -170,6 +170,7 @@ def check_two_slices():
         XlaRuntime(load_config("tiny"))
 
 
+@pytest.mark.libtpu
 def test_only_data_spans_slices_and_a_host_reads_the_rows_of_its_chips(spmd):
     spmd(check_two_slices)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from megattn import masks
-from megattn.masks._bands import band
+from megattn.masks.bands import band
 
 
 @dataclass

@@ -15,7 +15,7 @@ import fsspec
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
-from megattn._errors import InputError
+from megattn.common.errors import InputError
 from megattn.training.checkpoints.state import Progress
 from megattn.training.checkpoints.storage import INDEX, Damaged, Folder, Reader, Writer, read_index
 from megattn.training.runtimes.base import Runtime

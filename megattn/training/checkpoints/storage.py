@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from megattn._errors import InputError
+from megattn.common.errors import InputError
 
 FORMAT_VERSION = 1
 INDEX = "index.json"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from megattn._errors import InputError
+from megattn.common.errors import InputError
 from megattn.training.data import corpus, megatron
 from megattn.training.data.rows import PackedRows
 from megattn.training.data.store import TokenStore, tokenize

@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from megattn._errors import InputError
+from megattn.common.errors import InputError
 from megattn.training.schema import DataConfig
 from megattn.training.textfile import read_lines, read_text
 

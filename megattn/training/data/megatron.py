@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megattn._errors import InputError
+from megattn.common.errors import InputError
 from megattn.training.data.store import TokenStore
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from megattn._errors import InputError
+from megattn.common.errors import InputError
 from megattn.training.data.tokenizer import Tokenizer
 
 _CHARACTERS_AT_ONCE = 1 << 20

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from megattn._errors import InputError, missing_extra
+from megattn.common.errors import InputError, missing_extra
 
 
 class Tokenizer(Protocol):

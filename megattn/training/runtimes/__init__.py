@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 
 import torch
 
-from megattn._errors import InputError, missing_extra
-from megattn._offline_env import has_tpu, use_offline_tpu
+from megattn.common.errors import InputError
+from megattn.common.imports import require
+from megattn.hardware.environment import has_tpu, use_offline_tpu
+from megattn.hardware.pjrt import prepare_xla
 from megattn.training.runtimes import torch_tpu
 from megattn.training.runtimes.base import Runtime
 from megattn.training.schema import RunConfig
-
-_MAX_VIRTUAL_DEVICES = 1024
 
 
 def start_runtime(config: RunConfig) -> Runtime:
@@ -45,17 +44,6 @@ def start_runtime(config: RunConfig) -> Runtime:
     return Runtime(torch.device(device), config)
 
 
-def prepare_xla(devices: int, feature: str = "device xla") -> None:
-    """Loads torch_xla. Where it has no TPU to use, it gets this many virtual devices."""
-    if os.environ.setdefault("PJRT_DEVICE", "TPU" if has_tpu() else "CPU") == "CPU":
-        if devices > _MAX_VIRTUAL_DEVICES:
-            raise InputError(f"the mesh has {devices} devices; at most {_MAX_VIRTUAL_DEVICES} can be virtual")
-        os.environ["CPU_NUM_DEVICES"] = str(devices)
-        if devices > 127:  # autograd keeps a thread for each local device, and counts them in an int8
-            torch.autograd.set_multithreading_enabled(False)
-    _require("torch_xla", feature, "tpu" if has_tpu() else "xla")
-
-
 def _start_xla(config: RunConfig) -> Runtime:
     prepare_xla(config.mesh.size)
     from megattn.training.runtimes.xla import XlaRuntime
@@ -69,13 +57,6 @@ def _check_without_xla(config: RunConfig, device: str) -> None:
     if any(layer.backend == "pallas" for layer in config.model.pattern()):
         if device != "cpu":
             raise InputError(f"backend pallas runs on device xla or cpu, not {device}: use backend auto")
-        _require("jax", "backend pallas", "xla")
+        require("jax", "backend pallas", "xla")
     if any(layer.tiling and layer.backend != "pallas" for layer in config.model.pattern()):
         raise InputError("model.attention.tiling sets the Pallas kernel's tiles: use backend pallas, or tiling=null")
-
-
-def _require(module: str, feature: str, extra: str) -> None:
-    try:
-        importlib.import_module(module)
-    except ImportError as error:
-        raise missing_extra(feature, extra, error) from None

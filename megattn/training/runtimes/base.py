@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.utils.checkpoint import checkpoint
 
+from megattn.models.gpt import GPT, Block
 from megattn.training.data.rows import NO_TARGET
-from megattn.training.model import GPT, Block
 from megattn.training.runtimes.hosts import Hosts
 from megattn.training.schema import RunConfig
 

@@ -14,10 +14,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from megattn._errors import InputError
-from megattn._layout.dtensor import DTensorLayout
+from megattn.common.errors import InputError
+from megattn.models.gpt import GPT
 from megattn.parallel import Sharding
-from megattn.training.model import GPT
+from megattn.parallel.layout.dtensor import DTensorLayout
 from megattn.training.runtimes.base import Runtime
 from megattn.training.schema import RunConfig
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 
 import torch
 
-from megattn._errors import InputError, missing_extra
-from megattn._offline_env import has_tpu
+from megattn.common.errors import InputError
+from megattn.common.imports import installed, require_installed
+from megattn.hardware.environment import has_tpu
 from megattn.training.runtimes.base import Runtime
 from megattn.training.schema import RunConfig
 
@@ -17,13 +17,11 @@ _LAUNCH_SETTINGS = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY")  #
 
 
 def is_present() -> bool:
-    return has_tpu() and importlib.util.find_spec("torch_tpu") is not None
+    return has_tpu() and installed("torch_tpu")
 
 
 def start(config: RunConfig, ranks: int) -> Runtime:
-    for module in ("torch_tpu", "jax"):
-        if importlib.util.find_spec(module) is None:
-            raise missing_extra("device tpu", "torch-tpu", ImportError(f"{module} is not installed"))
+    require_installed(("torch_tpu", "jax"), "device tpu", "torch-tpu")
     if not has_tpu():
         raise InputError("device is tpu, but this machine has no TPU: use device=auto")
     if config.model.scan_layers:

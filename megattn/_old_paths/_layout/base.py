@@ -1,0 +1,1 @@
+from megattn.parallel.layout.base import Layout, MeshLayout, ParallelLinear

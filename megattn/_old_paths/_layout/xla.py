@@ -1,0 +1,1 @@
+from megattn.parallel.layout.xla import XlaLayout

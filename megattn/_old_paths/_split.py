@@ -1,0 +1,1 @@
+from megattn.core.split import Split

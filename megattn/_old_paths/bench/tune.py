@@ -1,0 +1,1 @@
+from megattn.cli.tune import add_arguments, run

@@ -1,0 +1,1 @@
+from megattn.cli.check import add_arguments, run

@@ -1,0 +1,1 @@
+from megattn.estimator.step.memory import check_state_fits, gib, refusal

@@ -1,0 +1,1 @@
+from megattn.estimator.step.report import Order, body, heading

@@ -1,0 +1,2 @@
+from megattn.hardware.chips import GIB
+from megattn.hardware.slices import Slice, find_slice

@@ -1,0 +1,1 @@
+from megattn.layers.config import AttentionConfig

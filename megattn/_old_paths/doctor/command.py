@@ -1,0 +1,1 @@
+from megattn.cli.doctor import add_arguments, run

@@ -1,0 +1,1 @@
+from megattn.bench.trials import TOLERANCE, TRIALS, Trial, choices, dtype_for, errors

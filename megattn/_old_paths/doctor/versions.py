@@ -1,0 +1,1 @@
+from megattn.hardware.versions import PACKAGES, Finding, Versions, findings, installed

@@ -1,0 +1,1 @@
+from megattn.masks.bands import Causal, Chunked, Prefix, Window

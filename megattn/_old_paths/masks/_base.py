@@ -1,0 +1,1 @@
+from megattn.masks.base import Both, Bounds, Either, Mask, Not, Pairs, Rectangles

@@ -1,0 +1,1 @@
+from megattn.masks.flex_block_mask import PerRow

@@ -1,0 +1,1 @@
+from megattn.masks.block_layout import Blocks

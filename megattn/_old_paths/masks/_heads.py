@@ -1,0 +1,1 @@
+from megattn.masks.heads import PerHead

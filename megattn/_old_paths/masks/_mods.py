@@ -1,0 +1,1 @@
+from megattn.masks.mask_mod import Mod

@@ -1,0 +1,1 @@
+from megattn.layers.self_attention import SparseSelfAttention

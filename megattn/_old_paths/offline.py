@@ -1,0 +1,9 @@
+from types import SimpleNamespace
+
+from megattn.estimator.kernel import RATES, Report, estimate, prepare
+from megattn.hardware import chips
+
+CHIPS = {
+    name: SimpleNamespace(**vars(rates), granule=rates.dma_unit, topology=chips.CHIPS[name].topology)
+    for name, rates in RATES.items()
+}

@@ -1,0 +1,1 @@
+from megattn.cli.plot import add_arguments, run

@@ -1,0 +1,1 @@
+from megattn.core.tiling import Tiles, Tiling

@@ -1,0 +1,1 @@
+from megattn.cli.train import add_arguments, run

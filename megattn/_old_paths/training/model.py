@@ -1,0 +1,1 @@
+from megattn.models.gpt import GPT, Block

@@ -1,0 +1,154 @@
+"""The two passes: an online softmax over each strip's blocks, and its gradient from the same blocks recomputed."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megattn.backends.blockwise.plan import Span, Strip, strips
+from megattn.backends.blockwise.scores import LOG2_E, Block, Scorer, fold, through_softcap
+from megattn.core.call import Call
+from megattn.formulas.derivative import chain
+from megattn.formulas.tensors import add_to_part
+
+
+class Outputs(NamedTuple):
+    """In float32, or float64 for float64 inputs. All but `out` are [B, H, Sq]."""
+
+    out: Tensor
+    lse: Tensor
+    peak: Tensor  # the greatest score, in units of log 2
+    total: Tensor  # the sum of exp2(score - peak), or 1 for a query that sees no key
+
+
+class _Cotangents(NamedTuple):
+    """A strip's, folded. They are divided by the softmax's denominator, so that no block has to be."""
+
+    out: Tensor
+    mean: Tensor  # of the weights' cotangents, less lse's
+
+
+class _Sums(NamedTuple):
+    k: Tensor  # times the scorer's unit
+    v: Tensor
+    captured: dict[int, Tensor]
+
+
+def forward(call: Call) -> Outputs:
+    rows, dtype = call.q.shape[:3], torch.promote_types(call.q.dtype, torch.float32)
+    out, peak, total = (call.q.new_empty(shape, dtype=dtype) for shape in ((*rows, call.v.shape[3]), rows, rows))
+    with _without_autocast(out), _untracked(out):
+        scorer = Scorer(call)
+        results = [scorer.grouped(x) for x in (out, peak, total)]
+        for strip in strips(call):
+            if strip.spans:
+                for result, part in zip(results, _forward_strip(scorer, strip), strict=True):
+                    strip.of(result).copy_(strip.unfold(part))
+            else:
+                for result, value in zip(results, (0, -math.inf, 1), strict=True):
+                    strip.of(result).fill_(value)
+    return Outputs(out, peak / LOG2_E + total.log(), peak, total)
+
+
+def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor]:
+    """The strip's out, peak and total."""
+    q, lowest = scorer.queries(strip), torch.finfo(scorer.dtype).min
+    earlier = None
+    for span in strip.spans:
+        keys = scorer.keys(strip, span)
+        block = scorer.block(q, scorer.k[keys], strip, span)
+        peak = block.scores.amax(2, keepdim=True)
+        if earlier is not None:
+            peak = torch.maximum(peak, earlier[1])
+        shift = peak.clamp_min(lowest)
+        weights = _exp2_(block.scores.sub_(shift))
+        total = weights.sum(2, keepdim=True)
+        out = torch.bmm(weights if block.kept is None else weights.mul_(block.kept), scorer.v[keys])
+        if earlier is not None:
+            decay = _exp2_(earlier[1] - shift)
+            out, total = out.addcmul_(earlier[0], decay), total.addcmul_(earlier[2], decay)
+        earlier = out, peak, total
+    if q.device.type == "xla":  # where the maximum of a row of -inf is finite
+        peak = peak.masked_fill(total == 0, -math.inf)
+    total = total.clamp_min(1)
+    return out.div_(total * (1 - scorer.spec.dropout) if scorer.spec.dropout else total), peak, total
+
+
+def backward(call: Call, outputs: Outputs, d_out: Tensor, d_lse: Tensor) -> list[Tensor]:
+    """The gradients of q, k, v and the trained captured inputs."""
+    dq = call.q.new_empty(call.q.shape)
+    dk, dv = (outputs.out.new_zeros(x.shape[0] * x.shape[1], *x.shape[2:]) for x in (call.k, call.v))
+    sums = _Sums(dk, dv, {place: dk.new_zeros(call.captured[place].shape) for place in call.spec.trained})
+    blind, keep = outputs.peak == -math.inf, 1 - call.spec.dropout
+    shift, d_lse = outputs.peak.masked_fill(blind, 0), d_lse.masked_fill(blind, 0) / outputs.total
+    with _without_autocast(dq), _untracked(dq):
+        scorer = Scorer(call, backward=True)
+        out, d_out, d_lse, shift, divisor, grouped_dq = map(
+            scorer.grouped, (outputs.out, d_out, d_lse, shift, outputs.total * keep, dq)
+        )
+        for strip in strips(call):
+            if not strip.spans:
+                strip.of(grouped_dq).fill_(0)
+                continue
+            scaled = strip.of(d_out) / strip.of(divisor)
+            mean = (scaled * strip.of(out)).sum(4, keepdim=True).mul_(keep).sub_(strip.of(d_lse))
+            part = _backward_strip(scorer, strip, fold(strip.of(shift)), _Cotangents(fold(scaled), fold(mean)), sums)
+            strip.of(grouped_dq).copy_(strip.unfold(part.mul_(call.spec.scale)))
+    dk, dv = dk.div_(scorer.unit).view(call.k.shape), dv.view(call.v.shape)
+    return [dq, dk.to(dq.dtype), dv.to(dq.dtype), *sums.captured.values()]
+
+
+def _backward_strip(scorer: Scorer, strip: Strip, shift: Tensor, d: _Cotangents, sums: _Sums) -> Tensor:
+    """Adds to the sums, and returns the strip's `dq / scale`."""
+    q, dq = scorer.queries(strip), None
+    for span in strip.spans:
+        keys = scorer.keys(strip, span)
+        k = scorer.k[keys]
+        block = scorer.block(q, k, strip, span)
+        weights = _exp2_(block.scores.sub_(shift))
+        _add_product(sums.v[keys], (weights if block.kept is None else weights * block.kept).mT, d.out)
+        d_weights = scorer.product("d_weights", d.out, scorer.v[keys].mT)
+        if block.kept is not None:
+            d_weights.mul_(block.kept)
+        d_scores = _through_mod(scorer, strip, span, block, d_weights.sub_(d.mean).mul_(weights), sums)
+        d_scores = through_softcap(d_scores, block)
+        _add_product(sums.k[keys], d_scores.mT, q)
+        dq = torch.bmm(d_scores, k) if dq is None else _add_product(dq, d_scores, k)
+    assert dq is not None
+    return dq
+
+
+def _through_mod(scorer: Scorer, strip: Strip, span: Span, block: Block, d_scores: Tensor, sums: _Sums) -> Tensor:
+    if block.modified is None:
+        return d_scores
+    call, unfolded = scorer.call, strip.unfold(d_scores)
+    where = call.in_whole(scorer.unfolded_block(strip, slice(span.start, span.stop)))
+    for place, slope in block.modified.by_captured.items():
+        term = chain(unfolded, slope, scorer.library).flatten(1, 2)
+        add_to_part(sums.captured[place], call.spec.captured[place], where, call.k.shape[2], term)
+    return fold(chain(unfolded, block.modified.by_score, scorer.library))
+
+
+def _exp2_(x: Tensor) -> Tensor:
+    """On a CPU exp is slow for -inf and exp2 is not, but torch_xla would compute exp2 on the host."""
+    return x.exp2_() if x.device.type != "xla" else x.mul_(math.log(2)).exp_()
+
+
+def _add_product(to: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """On a strided target baddbmm_ loops over the batch, which pays only while the batch is small."""
+    return to.baddbmm_(a, b) if to.is_cpu and to.shape[0] <= 4 else to.add_(torch.bmm(a, b))
+
+
+def _untracked(x: Tensor) -> contextlib.AbstractContextManager:
+    """Spares each small operator the upkeep of views and versions. What is returned must be allocated outside."""
+    return torch.inference_mode() if x.is_cpu else contextlib.nullcontext()
+
+
+def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager:
+    """A backward pass or a compiled graph may run under the caller's autocast, which would narrow the matmuls."""
+    active = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.autocast(x.device.type, enabled=False) if active else contextlib.nullcontext()

@@ -1,0 +1,152 @@
+"""One block of scores: product, softcap, score_mod, mask and dropout. Both passes compute it with this code.
+
+The N query heads of a KV head are folded into the rows of one matmul, so a strip's part of a tensor over queries is
+[rows * groups, N * queries, size]. Scores are in units of log 2, for exp2.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megattn.backends.blockwise.plan import LAZY_DEVICES, Span, Strip
+from megattn.core.call import Call
+from megattn.core.dropout import keeps
+from megattn.formulas.derivative import Modified, with_derivatives
+from megattn.formulas.graph import Formula
+from megattn.masks.base import Pairs
+
+LOG2_E = math.log2(math.e)
+_LEAST_FULL = 64  # fewer keys that need no mask are not worth the extra operators
+
+
+class Block(NamedTuple):
+    scores: Tensor  # [rows * groups, N * queries, keys], -inf where hidden; the caller may overwrite it
+    kept: Tensor | None  # 0 where dropout takes the weight, else 1
+    tanh: Tensor | None  # the softcap's
+    modified: Modified | None = None  # the score_mod's derivatives, unfolded, in the backward pass
+
+
+class Scorer:
+    """What one pass needs to score any block of a call."""
+
+    def __init__(self, call: Call, backward: bool = False) -> None:
+        self.call, self.spec, self.device = call, call.spec, call.q.device
+        self.dtype = torch.promote_types(call.q.dtype, torch.float32)
+        self.groups, self.backward = call.k.shape[1], backward
+        self._base = LOG2_E if self.spec.score_mod is None else 1.0  # a score_mod takes scores in natural units
+        self.unit = self._base if self.spec.softcap is None else 1 / self.spec.softcap  # q @ k over the scaled score
+        self.k, self.v = (x.to(self.dtype).contiguous().flatten(0, 1) for x in (call.k, call.v))
+        self._q = self.grouped(call.q)
+
+        # What masks and dropout take for global indices, each shaped for [rows, groups, N, queries, keys].
+        pairs = call.pairs()
+        self._row, self._head = pairs.batch.unsqueeze(4), pairs.head.view(self.groups, -1, 1, 1)
+        self._query, self._key, self._offset, self.library = pairs.query, pairs.key, pairs.offset, pairs.library
+        self._ids = None
+        if call.q_ids is not None and call.k_ids is not None:  # padding gets two ids that never meet
+            q_ids, k_ids = call.q_ids.clamp_min(-1), call.k_ids.masked_fill(call.k_ids < 0, -2)
+            self._ids = q_ids[:, None, None, :, None], k_ids[:, None, None, None]
+        self._tables: dict[int, tuple[np.ndarray, Tensor]] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self._zero, self._hidden = (self.k.new_full((1,), value) for value in (0, -math.inf))
+
+    def grouped(self, x: Tensor) -> Tensor:
+        """[B, H, Sq, size] or [B, H, Sq] -> [B, G, N, Sq, size or 1], a view for `Strip.of`."""
+        return (x if x.ndim == 4 else x.unsqueeze(3)).unflatten(1, (self.groups, -1))
+
+    def queries(self, strip: Strip) -> Tensor:
+        """Folded, and scaled by `scale * unit`."""
+        return fold(strip.of(self._q).to(self.dtype) * (self.spec.scale * self.unit))
+
+    def keys(self, strip: Strip, span: Span) -> tuple[slice, slice]:
+        """The block's index into `k` and `v`."""
+        first, last = strip.rows.start * self.groups, (strip.rows.stop - 1) * self.groups
+        return slice(first + strip.groups.start, last + strip.groups.stop), slice(span.start, span.stop)
+
+    def product(self, name: str, a: Tensor, b: Tensor) -> Tensor:
+        """`a @ b`, valid until the next product of that name. Reusing the memory keeps it mapped and in the cache."""
+        if self.device.type in LAZY_DEVICES:
+            return torch.bmm(a, b)
+        count, rows, columns = a.shape[0], a.shape[1], b.shape[2]
+        if name not in self._buffers or self._buffers[name].numel() < count * rows * columns:
+            self._buffers[name] = a.new_empty(2 * count * rows * columns)
+        out = self._buffers[name].as_strided((count, rows, columns), (rows * columns, columns, 1))
+        return torch.bmm(a, b, out=out)
+
+    def block(self, q: Tensor, k: Tensor, strip: Strip, span: Span) -> Block:
+        scores, tanh, kept, modified = self.product("scores", q, k.mT), None, None, None
+        if self.spec.softcap is not None:
+            tanh = scores.tanh_()
+            scores = tanh * (self.spec.softcap * self._base)
+        if self.spec.score_mod is not None:
+            scores, modified = self._modify(self.spec.score_mod, scores, strip, span)
+        for start, stop in _masked_parts(span):
+            if (visible := self._visible(strip, slice(start, stop))) is not None:
+                part = strip.unfold(scores).narrow(4, start - span.start, stop - start)
+                if self.spec.score_mod is None:
+                    part.add_(torch.where(visible, self._zero, self._hidden))  # much faster than masked_fill_
+                else:  # which may have left NaN there
+                    part.masked_fill_(~visible, -math.inf)
+        if self.spec.dropout:
+            pairs = self._pairs(strip, slice(span.start, span.stop))
+            kept = fold(keeps(pairs, self.call.seed, self.spec.dropout)).to(self.dtype)
+        return Block(scores, kept, tanh, modified)
+
+    def unfolded_block(self, strip: Strip, keys: slice) -> tuple[slice, slice, slice, slice]:
+        """Its batch rows, query heads, queries and keys."""
+        stacked = self._q.shape[2]
+        return strip.rows, slice(strip.groups.start * stacked, strip.groups.stop * stacked), strip.queries, keys
+
+    def _modify(self, formula: Formula, scores: Tensor, strip: Strip, span: Span) -> tuple[Tensor, Modified | None]:
+        pairs = replace(self._pairs(strip, slice(span.start, span.stop)), score=strip.unfold(scores))
+        modified = with_derivatives(formula, self.spec.captured, self.library, pairs.read) if self.backward else None
+        changed = formula(self.library, pairs.read) if modified is None else modified.score
+        return (changed.expand(pairs.score.shape) * LOG2_E).reshape(scores.shape), modified
+
+    def _visible(self, strip: Strip, keys: slice) -> Tensor | None:
+        allowed = None if self.spec.mask is None else self.spec.mask._allows(self._pairs(strip, keys))
+        if self._ids is None:
+            return allowed
+        together = self._ids[0][strip.rows, :, :, strip.queries] == self._ids[1][strip.rows, ..., keys]
+        return together if allowed is None else together & allowed
+
+    def _pairs(self, strip: Strip, keys: slice) -> Pairs:
+        indices = self._row[strip.rows], self._head[strip.groups], self._query[strip.queries], self._key[keys]
+
+        def captured(place: int) -> Tensor:
+            part = self.call.captured_part(place, self.unfolded_block(strip, keys))
+            return part.unflatten(1, (-1, self._q.shape[2] if part.shape[1] > 1 else 1))
+
+        return Pairs(*indices, self._offset, self._on_device, self.library, captured)
+
+    def _on_device(self, table: np.ndarray) -> Tensor:
+        """A mask's table, copied once a pass. The entry holds the table, so that its id stays its own."""
+        if id(table) not in self._tables:
+            self._tables[id(table)] = table, torch.as_tensor(table, device=self.device)
+        return self._tables[id(table)][1]
+
+
+def through_softcap(d_scores: Tensor, block: Block) -> Tensor:
+    """Takes the gradient of the capped score back to that of the scaled product, in place."""
+    if block.tanh is None:
+        return d_scores
+    return d_scores.addcmul_(d_scores, block.tanh.mul_(block.tanh), value=-1)
+
+
+def fold(x: Tensor) -> Tensor:
+    rows, groups, stacked, queries, size = x.shape
+    return x.reshape(rows * groups, stacked * queries, size)
+
+
+def _masked_parts(span: Span) -> list[tuple[int, int]]:
+    if span.full_width < min(_LEAST_FULL, span.width):
+        return [(span.start, span.stop)]
+    return [
+        (start, stop) for start, stop in ((span.start, span.full_start), (span.full_stop, span.stop)) if start < stop
+    ]

@@ -1,0 +1,104 @@
+"""Calls FlexAttention, compiled once for each configuration."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import flex_attention as flex
+
+from megattn.backends import torch_compat
+from megattn.backends.flex import limits, tiles
+from megattn.backends.flex import mods as _mods
+from megattn.core.call import Call, Result
+from megattn.core.schedule import CACHE_SIZE
+from megattn.core.serialization import read, spell
+
+_LEAST_HEAD_SIZE = 16  # of Triton's matrix product
+_MOST_VARIANTS = 64  # of one configuration: dtypes, head counts, strides, and lengths of one tile or several
+_TRACEABLE = types.ModuleType("megattn_flex_mods")
+_serial = itertools.count()
+
+
+def attend(call: Call) -> Result:
+    spec, device_type = call.spec, call.q.device.type
+    if (missing := limits.obstacle(call, device_type)) is not None:
+        raise ValueError(f"backend 'flex' has no {missing}: use backend='auto' or 'blockwise'")
+    fused = device_type != "cpu" or (_cpu_has_kernel() and not (spec.needs_lse or limits.needs_gradient(call)))
+    tables = tiles.tables(call)
+    form, operands = _mods.operands_of(call, tables[tiles.LISTS :])
+    settings = spec.scale, spec.needs_lse, spec.needs_max
+    arguments: tuple[Any, ...] = *_prepared(call, fused), tables[: tiles.LISTS], operands
+    if torch.compiler.is_compiling():
+        out, lse, peak = _flex(getattr(_TRACEABLE, _made_traceable(spell(form))), *settings, *arguments)
+    else:
+        with torch_compat.recompile_limit(_MOST_VARIANTS):
+            out, lse, peak = _compiled(form, settings, fused)(*arguments)
+    return Result(out[..., : call.v.shape[3]].to(call.q.dtype), lse, None if peak is None else peak.detach())
+
+
+def _prepared(call: Call, fused: bool) -> list[Tensor]:
+    """q, k and v as the kernel needs them. The unfused form would round its scores to their dtype."""
+    tensors = [call.q, call.k, call.v] if fused else [x.float() for x in (call.q, call.k, call.v)]
+    tensors = [F.pad(x, (0, _LEAST_HEAD_SIZE - x.shape[3])) if x.shape[3] < _LEAST_HEAD_SIZE else x for x in tensors]
+    q, k, v = (x if torch.is_grad_enabled() else x.detach() for x in tensors)
+    # The CPU's kernel refuses one tensor in two roles.
+    return [q, k.clone() if k is q else k, v.clone() if v is q or v is k else v]
+
+
+def _flex(
+    mods: _mods.Mods,
+    scale: float,
+    needs_lse: bool,
+    needs_max: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lists: list[Any],
+    operands: dict[str, Tensor],
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return mods.mask(b, h, q_idx, kv_idx, operands)
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return mods.score(score, b, h, q_idx, kv_idx, operands)
+
+    layout: list[Any] = [(q.shape[2], k.shape[2]), *lists, (tiles.TILE, tiles.TILE), mask_mod]
+    wanted = flex.AuxRequest(lse=needs_lse, max_scores=needs_max)
+    result: Any = flex.flex_attention(q, k, v, score_mod, flex.BlockMask(*layout), scale, True, return_aux=wanted)
+    return result[0], result[1].lse, result[1].max_scores
+
+
+@torch.compiler.assume_constant_result
+def _made_traceable(form: str) -> str:
+    """A caller's torch.compile can follow a function that it finds as an attribute, but not one given as a constant."""
+    name = "mods_" + hashlib.sha256(form.encode()).hexdigest()
+    if not hasattr(_TRACEABLE, name):
+        setattr(_TRACEABLE, name, _mods.recorded(_mods.Form(*read(form))))
+    return name
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _compiled(form: _mods.Form, settings: tuple[float, bool, bool], fused: bool) -> Callable[..., Any]:
+    """torch.compile keeps its variants, and counts them, by code object. So each configuration gets its own."""
+    mods = _mods.recorded(form)
+
+    def run(*arguments: Any) -> Any:
+        return _flex(mods, *settings, *arguments)
+
+    code = run.__code__.replace(co_name=f"flex_{next(_serial)}")
+    own = types.FunctionType(code, run.__globals__, closure=run.__closure__)
+    return torch.compile(own, fullgraph=True, backend="inductor" if fused else "eager")
+
+
+@torch.compiler.assume_constant_result
+def _cpu_has_kernel() -> bool:
+    return sys.platform != "darwin" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")

@@ -1,0 +1,109 @@
+"""What FlexAttention cannot do on each kind of device."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from packaging.version import Version
+
+from megattn.common.imports import installed
+from megattn.core.call import Call
+from megattn.core.schedule import CACHE_SIZE
+from megattn.core.serialization import read, spell
+from megattn.core.settings import Spec
+from megattn.formulas.graph import Formula
+from megattn.masks.bands import Causal, Chunked, Prefix, Window
+from megattn.masks.base import Both, Either
+from megattn.masks.heads import PerHead
+from megattn.masks.mask_mod import Traced
+
+# torch's Metal lowering has few operators and computes them all in float32, which holds integers up to 2**24.
+_METAL_INTEGERS = 1 << 24
+_METAL_MASKS = (Causal, Window, Chunked, Prefix, Both, Either, PerHead, Traced)
+_METAL_OPERATIONS = {
+    "bool": {"lt", "le", "eq", "ne", "and_", "or_"},
+    "int": {"batch", "head", "query", "key", "constant", "add", "sub", "neg", "abs", "mod", "minimum", "maximum"},
+    "float": {"score", "captured", "constant", "cast", "where", "add", "sub", "mul", "truediv", "neg", "abs"}
+    | {"minimum", "maximum", "exp", "exp2", "log", "sqrt", "tanh", "sin", "cos"},
+}
+
+
+def obstacle(call: Call, device_type: str) -> str | None:
+    """What FlexAttention lacks for this call, as the end of "flex has no ...", or None if it can take it."""
+    spec = call.spec
+    if (missing := _missing_kernel(device_type)) is not None:
+        return missing
+    if spec.dropout:
+        return "dropout"
+    if call.q.dtype == torch.float64:
+        return "float64"
+    if device_type == "cuda":
+        return None
+    if spec.needs_max:
+        return f"row maxima on {device_type}"
+    if needs_gradient(call) and _is_torch_2_13():
+        return f"backward pass on {device_type}"
+    return _obstacle_on_metal(call) if device_type == "mps" else None
+
+
+def needs_gradient(call: Call) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in (call.q, call.k, call.v, *call.captured))
+
+
+@torch.compiler.assume_constant_result
+def _missing_kernel(device_type: str) -> str | None:
+    if device_type == "cuda":
+        return _missing_on_cuda()
+    if device_type == "mps":
+        return None if _is_torch_2_13() else "kernel for mps before torch 2.13"
+    return None if device_type == "cpu" else f"kernel for {device_type}"
+
+
+@functools.cache
+def _missing_on_cuda() -> str | None:
+    if not installed("triton"):
+        return "kernel for cuda without Triton"
+    return None if _capability() >= (8, 0) else "kernel for a GPU below compute capability 8.0"
+
+
+def _capability() -> tuple[int, int]:
+    return torch.cuda.get_device_capability()
+
+
+@torch.compiler.assume_constant_result
+def _is_torch_2_13() -> bool:
+    """Or newer. It brought the Metal kernel, and refuses gradients on the CPU even in eager mode."""
+    return Version(torch.__version__).release >= (2, 13)
+
+
+def _obstacle_on_metal(call: Call) -> str | None:
+    if call.spec.needs_lse:
+        return "lse, which sinks need too, on mps"
+    if call.q.shape[0] > 1 and 0 in (call.k.stride(0), call.v.stride(0)):
+        return "batch broadcast on mps"
+    if max(call.q.shape[2], call.k.shape[2]) > _METAL_INTEGERS // 2:
+        return "exact positions at this length on mps"
+    if any(x.shape[2] * x.shape[3] > 1 for x in call.captured):
+        return "captured tensors that vary along the tokens on mps"  # each new length would be compiled again
+    return _missing_in_metal(spell(call.spec))
+
+
+@torch.compiler.assume_constant_result
+def _missing_in_metal(spec: str) -> str | None:
+    return _unlowered(read(spec))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _unlowered(spec: Spec) -> str | None:
+    parts = [] if spec.mask is None else list(spec.mask._walk())
+    for part in parts:
+        if not isinstance(part, _METAL_MASKS):
+            return f"mask {part} on mps"
+    formulas: list[Formula | None] = [spec.score_mod, *(part.formula for part in parts if isinstance(part, Traced))]
+    for node in (node for formula in formulas if formula is not None for node in formula.nodes):
+        if node.op not in _METAL_OPERATIONS[node.kind]:
+            return f"{node.kind} operation {node.op!r} in a mod on mps"
+        if node.op == "constant" and node.kind == "int" and abs(node.value) > _METAL_INTEGERS // 4:
+            return f"exact integer {node.value} in a mod on mps"
+    return None

@@ -1,0 +1,168 @@
+"""A call's mask, documents, softcap and score formula as FlexAttention's two mods.
+
+Both are recorded once as straight-line torch code, so that torch.compile never has to look into a Mask or a Formula.
+They read their tensors from a dictionary of operands, and so serve every batch.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from megattn.backends import torch_compat
+from megattn.core.call import Call
+from megattn.core.settings import Spec
+from megattn.formulas.graph import Array, Library
+from megattn.masks.base import Mask, Pairs
+from megattn.masks.block_layout import layouts_in
+
+_DTYPES = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
+
+
+class Form(NamedTuple):
+    """All that the mods' code depends on."""
+
+    spec: Spec
+    has_ids: bool
+    has_offset: bool
+    axes: tuple[tuple[int, ...], ...]  # along which each captured input varies
+
+
+def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tensor]]:
+    """Lengths go in as tensors, so that a new length needs no new code."""
+    spec, k_len = call.spec, call.k.shape[2]
+    operands = {f"layout_{place}": table for place, table in enumerate(layouts)}
+    if call.q_ids is not None and call.k_ids is not None:
+        ids = _for_metal(call.q_ids, call.k_ids) if call.q.is_mps else (call.q_ids, call.k_ids)
+        operands["q_ids"], operands["k_ids"] = (x.contiguous() for x in ids)
+    offset = k_len - spec.placed(call.q.shape).q_len
+    has_offset = True if spec.mask is not None and offset != 0 else False  # noqa: SIM210  (it may be symbolic)
+    if has_offset:
+        operands["offset"] = call.q.new_full((1,), offset, dtype=torch.int32)
+    if any(each.along == "diagonal" for each in spec.captured):
+        operands["last_key"] = call.q.new_full((1,), k_len - 1, dtype=torch.int32)
+    axes = tuple([tuple([axis for axis in range(4) if x.shape[axis] > 1]) for x in call.captured])
+    for place, x in enumerate(call.captured):
+        operands[f"captured_{place}"] = x.reshape([x.shape[axis] for axis in axes[place]] or [1]).contiguous()
+    if call.q.is_mps:  # Metal takes no symbolic size in a mod
+        for x in operands.values():
+            torch_compat.fix_shape(x)
+    return Form(spec, call.q_ids is not None, has_offset, axes), operands
+
+
+def _for_metal(q_ids: Tensor, k_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Metal compares ids as float32, and compiles their shape in. So they become ranks, padded to a power of two."""
+    ordered = k_ids.sort(1).values
+
+    def ranks(ids: Tensor) -> Tensor:
+        rank = torch.searchsorted(ordered, ids.contiguous()).clamp(max=ordered.shape[1] - 1)
+        known = (ordered.gather(1, rank) == ids) & (ids >= 0)
+        length = int(ids.shape[1])
+        return F.pad(torch.where(known, rank, -1).int(), (0, max(1 << (length - 1).bit_length(), 1024) - length))
+
+    return ranks(q_ids), ranks(k_ids)
+
+
+class Mods(NamedTuple):
+    """Each takes FlexAttention's arguments and then the operands."""
+
+    mask: Callable[..., Tensor]
+    score: Callable[..., Tensor]
+
+
+def recorded(form: Form) -> Mods:
+    def mask_mod(b: Array, h: Array, q_idx: Array, kv_idx: Array, operands: Array) -> Array:
+        return _Reader(form, (b, h, q_idx, kv_idx), operands).visible()
+
+    def score_mod(score: Array, b: Array, h: Array, q_idx: Array, kv_idx: Array, operands: Array) -> Array:
+        return _Reader(form, (b, h, q_idx, kv_idx), operands).modified(score)
+
+    return Mods(_straight_line(mask_mod), _straight_line(score_mod))
+
+
+def _straight_line(function: Callable[..., Array]) -> Callable[..., Tensor]:
+    """The recorded code needs nothing of its module. symbolic_trace would defer writing it, under torch.compile."""
+    module = fx.GraphModule(torch.nn.Module(), fx.Tracer().trace(function))
+    return functools.partial(type(module).forward, None)
+
+
+@dataclass(frozen=True)
+class _Pairs(Pairs):
+    """One pair inside a mod, where the offset and the block layouts are operands."""
+
+    layout: Any = None
+
+    @property
+    def position(self) -> Array:
+        return self.query if isinstance(self.offset, int) else self.query + self.offset
+
+    def lookup(self, owner: Mask, table: np.ndarray, row: Array, block_size: int) -> Array:
+        return self.layout(owner)[row, (self.key // block_size).clip(0, table.shape[1] - 1)]
+
+
+class _Reader:
+    """Evaluates a Form at the pair that a mod was given. Its indices count from the first of this shard."""
+
+    def __init__(self, form: Form, indices: tuple[Array, ...], operands: Array) -> None:
+        self.form, self.spec, self.operands = form, form.spec, operands
+        self.local = [index.to(torch.int32) for index in indices]
+        shard = form.spec.shard
+        firsts = (0, 0, 0, 0) if shard is None else (shard.first_row, shard.first_head, shard.first_query, 0)
+        self.whole = [index + first if first else index for index, first in zip(self.local, firsts, strict=True)]
+
+    def visible(self) -> Array:
+        b, _, query, key = self.local
+        allowed = query >= 0 if self.spec.mask is None else self.spec.mask._allows(self._pairs(self._captured))
+        if not self.form.has_ids:
+            return allowed
+        own = self.operands["q_ids"][b, query]
+        return allowed & (own == self.operands["k_ids"][b, key]) & (own >= 0)
+
+    def modified(self, score: Array) -> Array:
+        if self.spec.softcap is not None:
+            score = torch.tanh(score * (1 / self.spec.softcap)) * self.spec.softcap
+        if self.spec.score_mod is None:
+            return score
+        visible = self.visible() if self.spec.trained else None
+
+        def captured(place: int) -> Array:
+            """A hidden pair must send no gradient, even where the formula's slope is not finite."""
+            x = self._captured(place)
+            return torch.where(visible, x, 0.0) if visible is not None and self.spec.captured[place].trained else x
+
+        pairs = self._pairs(captured, score)
+        return self.spec.score_mod(pairs.library, pairs.read) + score * 0  # FlexAttention needs a slope by the score
+
+    def _captured(self, place: int) -> Array:
+        (b, h, _, key), query = self.local, self.whole[2]
+        if self.spec.captured[place].along == "diagonal":
+            key = query - key + self._single("last_key")
+        index = tuple((b, h, query, key)[axis] for axis in self.form.axes[place])
+        return self.operands[f"captured_{place}"][index] if index else self._single(f"captured_{place}")
+
+    def _single(self, name: str) -> Array:
+        """An operand of shape [1]. Inductor may take one of no dimensions for a number, and then fail to load it."""
+        return self.operands[name][self.local[1] - self.local[1]]
+
+    def _pairs(self, captured: Callable[[int], Array], score: Array = None) -> Pairs:
+        library = Library(
+            torch,
+            cast=lambda x, kind: x.to(_DTYPES[kind]),
+            constant=lambda value, kind: self.local[2].new_full((), value, dtype=_DTYPES[kind]),
+            special={"detach": torch.detach},
+        )
+        layouts = layouts_in(self.spec.mask)
+        b, h, query, key = self.whole
+        offset = self._single("offset") if self.form.has_offset else 0
+
+        def layout(owner: Any) -> Array:
+            return self.operands[f"layout_{layouts.index(owner)}"]
+
+        return _Pairs(b, h, query, key, offset, library=library, captured=captured, score=score, layout=layout)

@@ -1,0 +1,103 @@
+"""The JAX functions that are measured: a forward and a backward pass, by our kernel or by a peer's.
+
+The peers get every advantage that a careful user could give them: q already scaled, and with `rows` set one call for
+each batch row, where joining the rows is not counted.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from megattn.bench.jobs import Job, Passes, Setting
+from megattn.bench.workloads import Workload
+from megattn.pallas import attention, export, jax_compat
+
+Attend = Callable[[Any, Any, Any, Any], Any]  # q, k, v, segment ids
+_PACKAGES = {
+    "splash": "jax.experimental.pallas.ops.tpu.splash_attention",
+    "tokamax": "tokamax._src.ops.experimental.tpu.splash_attention",  # its public op does not take these settings
+}
+
+
+class Step(NamedTuple):
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]  # shapes for the data, and real segment ids
+
+
+def steps(job: Job) -> list[Step]:
+    work = job.work
+    ids = work.segment_ids() if job.segment_ids is None else job.segment_ids
+    if job.passes is not None:
+        return [_passes(job, job.passes)]
+    if job.peer is None:
+        return [_step(_ours(job), work, (work.batch,), ids)]
+    assert job.setting is not None
+    jax_compat.older_mosaic_ir.keep()
+    attend = _peer(job.peer, work, job.setting)
+    if work.batch == 1 or job.setting.get("rows"):
+        return [_step(attend, work, (), row) for row in ids]
+    return [_step(jax.vmap(attend), work, (work.batch,), ids)]
+
+
+def _step(attend: Attend, work: Workload, lead: tuple[int, ...], ids: Any) -> Step:
+    def step(q: Any, k: Any, v: Any, cotangent: Any, ids: Any) -> Any:
+        out, pull = jax.vjp(lambda q, k, v: attend(q, k, v, ids), q, k, v)
+        return out, pull(cotangent)
+
+    shapes = ((*lead, heads, work.length, work.head_dim) for heads in (work.heads, work.kv_heads))
+    q, kv = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    return Step(step, (q, kv, kv, q, ids))
+
+
+def _ours(job: Job) -> Attend:
+    work = job.work
+    mask, packed = work.mask() if job.mask is None else job.mask, work.documents or job.segment_ids is not None
+    return lambda q, k, v, ids: attention(
+        q, k, v, mask=mask, segment_ids=ids if packed else None, softcap=work.softcap, chip=job.chip, tiling=job.tiling
+    )
+
+
+def _passes(job: Job, passes: Passes) -> Step:
+    jax_compat.older_mosaic_ir.keep()
+    work, program = job.work, export.program(dataclasses.replace(passes.spec, tiling=job.tiling), None, job.chip)
+    steering = (job.segment_ids, job.segment_ids, np.array([1, 2], np.int32) if passes.spec.dropout else None)
+
+    def step(q: Any, k: Any, v: Any, out: Any, d_out: Any, lse: Any, *given: Any) -> Any:
+        remaining = iter(given)
+        operands = q, k, v, *(x if x is None else next(remaining) for x in steering), *remaining
+        saved = (out, lse) if passes.only == "backward" else program(*operands)
+        gradients = None if passes.only == "forward" else program(*operands, *saved, d_out, None)
+        return None if passes.only == "backward" else saved, gradients
+
+    shapes = ((work.batch, heads, work.length, work.head_dim) for heads in (work.heads, work.kv_heads))
+    q, kv = (jax.ShapeDtypeStruct(shape, passes.dtype) for shape in shapes)
+    lse = jax.ShapeDtypeStruct((work.batch, work.heads, 1, work.length), jnp.float32)
+    return Step(step, (q, kv, kv, q, q, lse, *(x for x in steering if x is not None), *passes.captured))
+
+
+def _peer(peer: str, work: Workload, setting: Setting) -> Attend:
+    kernels, masks = (importlib.import_module(f"{_PACKAGES[peer]}.splash_attention_{x}") for x in ("kernel", "mask"))
+    shape = (work.length, work.length)
+    mask = masks.LocalMask(shape, (work.window - 1, 0), 0) if work.window else masks.CausalMask(shape)
+    blocks = (*setting["forward"], *setting["backward"])
+    layouts = {f"{x}_layout": kernels.QKVLayout(int(code)) for x, code in zip("qkv", setting["layout"], strict=True)}
+    options = layouts | setting["options"]
+    if peer == "splash":
+        kernel = kernels.make_splash_mha(
+            masks.MultiHeadMask([mask] * work.heads),
+            head_shards=1,
+            q_seq_shards=1,
+            attn_logits_soft_cap=work.softcap,
+            block_sizes=kernels.BlockSizes(*blocks, use_fused_bwd_kernel=True, **options),
+        )
+    else:
+        config = kernels.SplashConfig(*blocks, attn_logits_soft_cap=work.softcap, **options)
+        kernel = kernels.make_splash_mha(mask, config=config, q_seq_shards=1)
+    return lambda q, k, v, ids: kernel(q, k, v, kernels.SegmentIds(ids, ids) if work.documents else None)

@@ -1,0 +1,89 @@
+"""What a call costs the host: dispatching a cached one to torch_xla, planning a long one, and how costs grow."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import time
+import timeit
+import tracemalloc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import megattn
+from megattn import masks
+from megattn.bench.table import Check
+from megattn.core.schedule import Axis, schedule
+from megattn.formulas.tracing.binding import Binding
+from megattn.hardware.pjrt import prepare_xla
+
+_LENGTH = 131072
+
+
+class _Cost(NamedTuple):
+    seconds: float
+    bytes: int
+
+
+def measure() -> list[Check]:
+    built_in = masks.causal() & masks.window(1023)
+    traced = masks.from_mod(lambda b, h, q, kv: (q >= kv) & (q - kv < 1024))
+    usual, as_mod, longer = _plan(built_in, _LENGTH), _plan(traced, _LENGTH), _plan(built_in, 10 * _LENGTH)
+    checks = [
+        Check("A cached call on torch_xla, with segment ids and autograd", _dispatch(), "us", 100),
+        Check(f"Planning causal and window for {_LENGTH:,} tokens", 1e3 * usual.seconds, "ms", 1000),
+        Check("Tracing and planning the same as a mask_mod", 1e3 * as_mod.seconds, "ms", 2000),
+        Check("The peak memory of that", as_mod.bytes / 1e6, "MB", 500),
+    ]
+    growths = {"Planning": (usual, longer), "Blockwise on packed documents": (_blockwise(4096), _blockwise(40960))}
+    for name, (small, large) in growths.items():
+        checks.append(Check(f"{name}, ten times as long: time", large.seconds / small.seconds, "x", None))
+        checks.append(Check(f"{name}, ten times as long: peak memory", large.bytes / small.bytes, "x", None))
+    return checks
+
+
+def _best_time(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, megattn.cache_clear, number=1, repeat=3))
+
+
+def _plan(mask: masks.Mask, length: int) -> _Cost:
+    def plan() -> None:
+        binding = Binding((1, 32, length, length), torch.device("cpu"), torch.float32)
+        schedule(mask._bound(binding.mask_mod), Axis.whole(length, 256), Axis.whole(length, 128), 0)
+
+    megattn.cache_clear()
+    tracemalloc.start()
+    plan()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return _Cost(_best_time(plan), peak)
+
+
+def _blockwise(length: int) -> _Cost:
+    """Forward and backward, on documents of 512 tokens."""
+    qkv, ids = [torch.randn(1, n, length, 64, requires_grad=True) for n in (8, 2, 2)], torch.arange(length)[None] // 512
+
+    def attend() -> None:
+        torch.autograd.grad(megattn.attention(qkv[0], qkv[1], qkv[2], masks.causal(), ids).sum(), qkv)
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        attend()
+    events = sorted(profile.events(), key=lambda event: event.time_range.end)
+    return _Cost(_best_time(attend), max(itertools.accumulate(event.self_cpu_memory_usage for event in events)))
+
+
+def _dispatch() -> float:
+    """The median, in microseconds. The graph is built and never run."""
+    prepare_xla(feature="--host")
+    import torch_xla
+
+    device, mask = torch_xla.device(), masks.causal()
+    q, k, v = (torch.zeros(1, n, 256, 128, dtype=torch.bfloat16).to(device).requires_grad_() for n in (4, 1, 1))
+    ids, times = torch.zeros(1, 256, dtype=torch.int32).to(device), []
+    for _ in range(2000):
+        start = time.perf_counter()
+        megattn.attention(q, k, v, mask, ids, softcap=50.0, backend="pallas")
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times)

@@ -1,0 +1,118 @@
+"""Runs measurements in a process of their own.
+
+libtpu reads its flags once, so this is how the peers get their larger VMEM limit while our kernel compiles with the
+default one. It also lets a caller that has loaded libtpu estimate, and survive a compiler that aborts.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megattn.bench.workloads import Workload
+from megattn.common.errors import InputError
+from megattn.common.imports import require_installed
+from megattn.core.settings import Spec
+from megattn.core.tiling import Tiling
+from megattn.estimator.kernel import Report, rates_of
+from megattn.masks import Mask
+
+Setting = dict[str, Any]  # of a peer, as in peers.json
+_PEER_FLAGS = "--xla_tpu_scoped_vmem_limit_kib=65536"
+
+
+class MeasurementError(InputError):
+    """A kernel could not be compiled, estimated or timed. The traceback, if there is one, is in the notes."""
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Our kernel as torch calls it, with settings that the JAX entry point lacks."""
+
+    spec: Spec
+    captured: tuple[np.ndarray, ...] = ()
+    dtype: str = "bfloat16"
+    only: str | None = None  # "forward" or "backward"
+
+
+@dataclass(frozen=True)
+class Job:
+    work: Workload
+    chip: str
+    timed: bool = False  # on the attached TPU; otherwise estimated
+    peer: str | None = None  # None is our kernel
+    setting: Setting | None = None
+    tiling: Tiling | None = None
+    mask: Mask | None = None
+    segment_ids: np.ndarray | None = None
+    passes: Passes | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    ms: float
+    temp_bytes: int
+
+
+def estimate(
+    work: Workload,
+    chip: str,
+    tiling: Tiling | None = None,
+    *,
+    mask: Mask | None = None,
+    segment_ids: np.ndarray | None = None,
+) -> Report:
+    """Our kernel's forward and backward on `chip`, with default compiler flags. Needs no TPU, and is thread-safe.
+
+    `mask` and `segment_ids` [B, S] replace the workload's own. A tiling that does not compile raises MeasurementError.
+    """
+    rates_of(chip)
+    report = measure(Job(work, chip, tiling=tiling, mask=mask, segment_ids=segment_ids))
+    assert isinstance(report, Report)
+    return report
+
+
+def measure(job: Job) -> Report | Timing:
+    return _in_new_process("measure", job, environment=environment(job))
+
+
+def try_each(jobs: list[Job]) -> list[Report | Timing | MeasurementError]:
+    """Jobs with one environment share a process, to import JAX once. If one of them aborts it, each gets its own."""
+    try:
+        return _in_new_process("try_each", jobs, environment=environment(jobs[0]))
+    except MeasurementError as error:
+        return [error] if len(jobs) == 1 else [result for job in jobs for result in try_each([job])]
+
+
+def attached_chip() -> str:
+    """JAX's name for the TPU that is present. Asking here would keep the chip from the measuring processes."""
+    return _in_new_process("device_kind", environment={"JAX_PLATFORMS": "tpu"})
+
+
+def environment(job: Job) -> dict[str, str]:
+    flags = os.environ.get("LIBTPU_INIT_ARGS", "").split() + ([_PEER_FLAGS] if job.peer else [])
+    return {"LIBTPU_INIT_ARGS": " ".join(flags), "JAX_PLATFORMS": "tpu" if job.timed else "cpu"}
+
+
+def _in_new_process(function: str, *args: Any, environment: dict[str, str]) -> Any:
+    """Calls a function of `worker`."""
+    require_installed(("jax", "libtpu"), "measuring a TPU kernel", "xla")
+    with tempfile.TemporaryDirectory(prefix="megattn-bench-") as folder:
+        exchange = Path(folder, "exchange")
+        exchange.write_bytes(pickle.dumps((function, args)))
+        command = [sys.executable, "-m", "megattn.bench.worker", str(exchange)]
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise MeasurementError(f"the measuring process ended with code {done.returncode}: {done.stderr[-2000:]}")
+        result = pickle.loads(exchange.read_bytes())
+    if isinstance(result, MeasurementError):
+        raise result
+    return result

@@ -1,0 +1,65 @@
+"""Searches for tiles that beat the automatic ones, on a config's own layers and documents."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from megattn.bench.jobs import Job, MeasurementError, try_each
+from megattn.bench.mod_costs import traced_passes
+from megattn.bench.workloads import Workload
+from megattn.core.settings import Spec
+from megattn.core.tiling import Tiles, Tiling, head_counts
+from megattn.layers.config import AttentionConfig
+from megattn.layers.self_attention import build_score_mod
+from megattn.training.schema import RunConfig
+
+_QUERIES, _KEYS, _COLUMNS = (128, 256, 512, 1024), (256, 512, 1024), range(512, 2049)
+_LEAST_GAIN = 0.01
+
+
+def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: str, timed: bool) -> Job:
+    """The first chip's share of a layer."""
+    shards = config.mesh.tensor * config.mesh.context
+    heads, kv_heads = layer.num_attention_heads, math.lcm(layer.kv_heads, shards)
+    work = Workload(len(ids), heads, kv_heads, ids.shape[1], layer.head_size)
+    scale = layer.head_size**-0.5 if layer.softmax_scale is None else layer.softmax_scale
+    spec = Spec(layer.build_mask(), scale, layer.softcap, layer.attention_dropout)
+    passes = traced_passes(work, spec, build_score_mod(layer), dtype=config.train.precision)
+    work = dataclasses.replace(work, heads=heads // shards, kv_heads=kv_heads // shards)
+    passes = dataclasses.replace(passes, captured=tuple(x[:, : work.heads] for x in passes.captured))
+    return Job(work, chip, timed, segment_ids=ids, passes=passes)
+
+
+def search(
+    job: Job, name: str, show: Callable[[Tiles | None, float | MeasurementError], None]
+) -> tuple[Tiles | None, dict[Tiles | None, float]]:
+    """Tunes the pass with this name. It settles the queries and heads of a tile first, and then the keys.
+
+    Returns the best tiles, or None if the automatic ones are as good, and the milliseconds of all that were tried.
+    `show` is called with each result as it arrives.
+    """
+    work, times = job.work, dict[Tiles | None, float]()
+
+    def best(candidates: list[Tiles | None]) -> Tiles | None:
+        assert job.passes is not None
+        new, passes = [x for x in candidates if x not in times], dataclasses.replace(job.passes, only=name)
+        jobs = [dataclasses.replace(job, passes=passes, tiling=Tiling(**{name: tiles})) for tiles in new]
+        for tiles, result in zip(new, try_each(jobs) if jobs else [], strict=True):
+            if isinstance(result, MeasurementError) and tiles is None:
+                raise result
+            times[tiles] = math.inf if isinstance(result, MeasurementError) else result.ms
+            show(tiles, result if isinstance(result, MeasurementError) else result.ms)
+        return min(candidates, key=times.__getitem__)
+
+    longest = work.length + -work.length % 128
+    counts = [n for n in head_counts(work.heads, work.kv_heads) if n <= 8]
+    shapes = [(query, heads) for query in _QUERIES for heads in counts if query <= longest]
+    shapes = [(query, heads) for query, heads in shapes if query * heads in _COLUMNS] or shapes[-1:]
+    first = best([Tiles(query, min(_KEYS[1], longest), heads) for query, heads in shapes])
+    assert first is not None
+    chosen = best([None, *dict.fromkeys(dataclasses.replace(first, key=min(key, longest)) for key in _KEYS)])
+    return chosen if times[chosen] < (1 - _LEAST_GAIN) * times[None] else None, times

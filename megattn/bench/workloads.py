@@ -1,0 +1,110 @@
+"""The benchmark's workloads, and the speed that each should reach."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from megattn import masks
+from megattn.common.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One training call, forward and backward: bf16, causal, [B, H, S, D]."""
+
+    batch: int = 1
+    heads: int = 32
+    kv_heads: int = 8
+    length: int = 8192
+    head_dim: int = 128
+    softcap: float | None = None
+    window: int | None = None  # keys seen, the query's own included
+    documents: str | None = None  # "even": 512 to 1536 tokens; "web": log-normal, mean about 700
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("batch", "heads", "kv_heads", "length", "head_dim", "window", "seed"):
+            value, least = getattr(self, name), int(name != "seed")
+            if (type(value) is not int or value < least) and (name, value) != ("window", None):
+                raise InputError(f"{name} must be an integer of at least {least}, got {value!r}")
+        if self.heads % self.kv_heads:
+            raise InputError(f"kv_heads={self.kv_heads} must divide heads={self.heads}: set both")
+        if self.softcap is not None and not (isinstance(self.softcap, int | float) and 0 < self.softcap < math.inf):
+            raise InputError(f"softcap must be a positive number, or left out, got {self.softcap!r}")
+        if self.documents not in (None, "even", "web"):
+            raise InputError(f"documents must be even or web, or left out, got {self.documents!r}")
+
+    @classmethod
+    def parse(cls, text: str) -> Workload:
+        """From `key=value,key=value`. Other fields keep their defaults."""
+        keys = [field.name for field in dataclasses.fields(cls) if field.name != "seed"]
+        values: dict[str, Any] = {}
+        for item in text.split(","):
+            key, equals, value = (part.strip() for part in item.partition("="))
+            if not equals or key in values:
+                raise InputError(
+                    f"a shape gives each key once, as in length=4096,head_dim=64; got {item!r} in {text!r}"
+                )
+            if key not in keys:
+                raise InputError(f"a shape has no key {key!r}: {suggest(key, keys)}")
+            try:
+                values[key] = {"softcap": float, "documents": str}.get(key, int)(value)
+            except ValueError:
+                values[key] = value  # refused by name below
+        return cls(**values)
+
+    def with_seed(self, seed: int) -> Workload:
+        return dataclasses.replace(self, seed=seed) if self.documents else self
+
+    def mask(self) -> masks.Mask:
+        return masks.window(self.window - 1) if self.window else masks.causal()
+
+    def segment_ids(self) -> np.ndarray:
+        rng = np.random.default_rng(self.seed)
+        rows = []
+        for _ in range(self.batch):
+            if self.documents == "even":
+                lengths = rng.integers(512, 1537, self.length // 512 + 1)
+            elif self.documents == "web":
+                lengths = 1 + rng.lognormal(6.05, 1.0, self.length).astype(int)
+            else:
+                lengths = np.array([self.length])
+            rows.append(np.searchsorted(np.cumsum(lengths), np.arange(self.length), side="right"))
+        return np.array(rows, np.int32)
+
+    def useful_flops(self) -> float:
+        """Seven matmuls (two forward, five backward) over the visible pairs."""
+        seen = np.array([np.arange(self.length) - np.searchsorted(row, row) + 1 for row in self.segment_ids()])
+        return float(14.0 * self.head_dim * self.heads * np.minimum(seen, self.window or self.length).sum())
+
+
+WORKLOADS = {
+    "causal": Workload(),
+    "softcap": Workload(softcap=50.0),
+    "window": Workload(window=1024),
+    "documents": Workload(softcap=50.0, documents="even"),
+    "web-batch": Workload(batch=4, softcap=50.0, documents="web"),
+    "long": Workload(heads=8, kv_heads=2, length=32768, softcap=50.0),
+    "gpt2": Workload(batch=8, heads=12, kv_heads=12, length=1024, head_dim=64),
+}
+
+# How many times faster than the best peer our kernel should be, on the peers' own compiler.
+_TARGETS = {
+    "causal": {"v5e": 1.2, "v6e": 1.25},
+    "softcap": {"v5e": 1.22, "v6e": 1.4},
+    "window": {"v5e": 1.55, "v6e": 1.65},
+    "documents": {"v5e": 2.0, "v6e": 2.0},
+    "web-batch": {"v5e": 2.0, "v6e": 2.0},
+    "long": {"v5e": 1.1, "v6e": 1.25},
+    "gpt2": {"v5e": 1.3, "v6e": 1.2},
+}
+_OTHER_SHAPES = {"v5e": 1.1, "v6e": 1.1}
+
+
+def target(name: str, chip: str) -> float | None:
+    return _TARGETS.get(name, _OTHER_SHAPES).get(chip)

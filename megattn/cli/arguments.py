@@ -1,0 +1,35 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+
+from megattn.common.errors import InputError
+from megattn.hardware.chips import CHIPS
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    from megattn.training.loader import shipped_configs  # `megattn bench` also runs where OmegaConf is not installed
+
+    parser.add_argument(
+        "config", help=f"a YAML file, or a config that ships with megattn: {', '.join(shipped_configs())}"
+    )
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.steps=100")
+
+
+def choose_chips(asked: list[str] | None, timed: bool) -> list[str]:
+    """Returns the chips to measure. Only the attached chip can be timed, and only a modelled one can be estimated."""
+    from megattn.bench import jobs
+    from megattn.estimator.kernel import RATES
+
+    if not timed:
+        for chip in asked or []:
+            if chip not in RATES:
+                raise InputError(f"{chip} can only be timed on the chip itself; the estimator knows {', '.join(RATES)}")
+        return list(dict.fromkeys(asked or ["v5e", "v6e"]))
+    kind = jobs.attached_chip()
+    attached = [name for name, chip in CHIPS.items() if kind in chip.device_kinds]
+    if not attached or set(asked or attached) != set(attached):
+        wanted = " and ".join(asked) if asked else f"any of {', '.join(CHIPS)}"
+        raise InputError(f"this machine has a {kind}, so it cannot time {wanted}: add --estimate")
+    return attached

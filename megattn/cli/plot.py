@@ -1,0 +1,58 @@
+"""`megattn plot CONFIG [key=value ...]`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from megattn.cli.arguments import add_config_arguments
+from megattn.common.errors import InputError
+from megattn.plot._picture import plot_mask
+from megattn.training.data import load_data
+from megattn.training.loader import load_config
+
+_ACROSS = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--row", type=int, default=0, help="of the first training batch (default: 0)")
+    parser.add_argument("--head", type=int, default=0, help="the query head (default: 0)")
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help=".png, .svg or .pdf (default: output_dir/masks.png)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = load_config(arguments.config, arguments.overrides)
+    layers, path = config.model.pattern(), arguments.output or Path(config.output_dir).expanduser() / "masks.png"
+    counts = {"row": config.train.batch_size, "head": min(layer.num_attention_heads for layer in layers)}
+    for name, count in counts.items():
+        if not 0 <= getattr(arguments, name) < count:
+            raise InputError(f"--{name} must be from 0 to {count - 1}, got {getattr(arguments, name)}")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--output must name a .png, .svg or .pdf file, got {path}")
+    ids, length = load_data(config).rows.batch(0, arguments.row + 1).segment_ids, config.data.seq_length
+
+    layers = layers[: config.model.num_layers]
+    across, down = min(len(layers), _ACROSS), -(-len(layers) // _ACROSS)
+    figure = Figure(figsize=(5 * across, 5.7 * down), layout="constrained")
+    for index, layer in enumerate(layers):
+        axes, tiles = figure.add_subplot(down, across, index + 1), layer.tiling and layer.tiling.forward
+        tile, row, head = tiles.query if tiles else 256 if length > 256 else 128, arguments.row, arguments.head
+        try:
+            plot_mask(layer.build_mask(), length, segment_ids=ids, row=row, head=head, tile=tile, axes=axes)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        axes.set_title(f"{_named(range(index, config.model.num_layers, len(layers)))}\n{axes.get_title()}", fontsize=10)
+        print(axes.get_title().replace("\n", "; "))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+    print(f"The picture is in {path}")
+    return 0
+
+
+def _named(layers: range) -> str:
+    return f"Layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers[:3]))}{', ...' * (len(layers) > 3)}"

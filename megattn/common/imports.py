@@ -1,0 +1,68 @@
+"""Imports by name: optional packages, and the functions that a config names."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from megattn.common.errors import InputError, missing_extra
+
+FORMS = "package.module:function or path/to/file.py:function"
+
+
+def installed(module: str) -> bool:
+    """Says whether a module could be imported, without importing it."""
+    return importlib.util.find_spec(module) is not None
+
+
+def require_installed(modules: Iterable[str], feature: str, extra: str) -> None:
+    """Refuses a feature unless its modules are installed. It imports none of them."""
+    for module in modules:
+        if not installed(module):
+            raise missing_extra(feature, extra, ImportError(f"{module} is not installed"))
+
+
+def require(module: str, feature: str, extra: str) -> None:
+    """Imports a module, or refuses the feature that needs it and names the extra that installs it."""
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(feature, extra, error) from None
+
+
+def is_reference(text: str) -> bool:
+    return bool(re.fullmatch(r"(.+\.py|[^\W\d][\w.]*):[^\W\d]\w*", text))
+
+
+def load_function(key: str, reference: str) -> Callable[..., Any]:
+    """This imports the module or file, and so runs its code."""
+    source, _, name = reference.rpartition(":")
+    try:
+        found = getattr(_import_file(source), name) if source.endswith(".py") else resolve_name(reference)
+    except (ImportError, OSError) as error:
+        raise InputError(f"{key} is {reference}, which cannot be loaded: {error}. Name it as {FORMS}") from error
+    except AttributeError as error:
+        raise InputError(f"{key} is {reference}, but loading {source} gave no {name}: {error}") from error
+    if not callable(found):
+        raise InputError(f"{key} is {reference}, which is a {type(found).__name__} and no function")
+    return found
+
+
+def _import_file(source: str) -> Any:
+    path = Path(source).expanduser().resolve()
+    name = f"_megattn_file_{zlib.crc32(bytes(path))}"
+    if name not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,52 @@
+"""Has libtpu write each kernel's schedule to a folder, and finds the schedules there."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from megattn.hardware.environment import use_offline_tpu
+
+# In this pass a bundle's address is its issue cycle. The later `final_bundles` has lost the stall cycles.
+_PASS = "packed-bundles-post-ra"
+_LONGEST_NAME = 100  # file names cut longer ones short
+
+
+@functools.cache
+def prepare() -> Path:
+    """Makes this a process that only compiles, with JAX on the CPU, and returns the folder for its dumps.
+
+    libtpu reads its flags once, so this must run before anything loads it. The first `estimate` calls it.
+    """
+    folder = Path(tempfile.mkdtemp(prefix="megattn-llo-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    use_offline_tpu()
+    others = [flag for flag in os.environ.get("LIBTPU_INIT_ARGS", "").split() if not flag.startswith("--xla_jf_dump")]
+    ours = [f"--xla_jf_dump_to={folder}", "--xla_jf_dump_llo_text=true", f"--xla_jf_dump_llo_pass_label_regex={_PASS}"]
+    os.environ["LIBTPU_INIT_ARGS"] = " ".join(ours + others)
+
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    return folder
+
+
+def clear() -> None:
+    for old in prepare().iterdir():
+        old.unlink()
+
+
+def read_schedule(call: str) -> str:
+    """The schedule of the custom call with this name in the HLO."""
+    stem = call + "-" if len(call) < _LONGEST_NAME else call[:_LONGEST_NAME]
+    paths = list(prepare().glob(f"*[0-9]-{stem}*[0-9]-{_PASS}.txt"))
+    if len(paths) != 1:
+        raise RuntimeError(
+            f"libtpu wrote {len(paths)} schedules for kernel {call}, not one: "
+            "call megattn.offline.prepare() before anything loads libtpu, or estimate in a new process"
+        )
+    return paths[0].read_text()

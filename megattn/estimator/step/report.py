@@ -1,0 +1,82 @@
+"""The text that `megattn check` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from megattn.core.narrowing import GRANULE
+from megattn.core.schedule import Axis, schedule
+from megattn.estimator.step.inventory import take_inventory
+from megattn.estimator.step.memory import gib
+from megattn.hardware.slices import Slice
+from megattn.masks import Mask
+from megattn.training.schema import RunConfig
+
+if TYPE_CHECKING:
+    from megattn.estimator.step.compiler import Compiled
+
+Order = Callable[[int], np.ndarray]
+
+
+def heading(config: RunConfig, target: Slice, parameters: int) -> str:
+    mesh, train = config.mesh, config.train
+    lines = [
+        f"{parameters:,} parameters on {target.name} ({target.chips} chips), {mesh}"
+        + (f" ({mesh.context_strategy})" if mesh.context > 1 else ""),
+        f"A step is {train.accumulation_steps} x {train.part_size} rows of {config.data.seq_length:,} tokens, "
+        f"in {train.precision}. Figures are for one chip, and the last part with the update.",
+    ]
+    if mesh.slices > 1:
+        lines.append(f"This compiles one of the {mesh.slices} slices, without the gradients' all-reduce between them.")
+    return "\n".join(lines)
+
+
+def body(config: RunConfig, target: Slice, compiled: Compiled, order: Order) -> str:
+    inventory = take_inventory(compiled.hlo)
+    memory = [
+        ("inputs: weights, optimiser, accumulated gradients, rows", gib(compiled.argument_bytes)),
+        ("outputs that reuse no input", gib(compiled.output_bytes - compiled.alias_bytes)),
+        ("temporaries", gib(compiled.temporary_bytes)),
+        ("program", gib(compiled.code_bytes)),
+    ]
+    kernels = [(f"{calls} x {kernel.name}", " ".join(kernel.operands)) for kernel, calls in inventory.kernels.items()]
+    collectives = [
+        (f"{calls} x {kind}", f"{inventory.collective_bytes[kind] / 2**20:,.1f} MiB")
+        for kind, calls in sorted(inventory.collectives.items())
+    ]
+    masks = dict.fromkeys(layer.build_mask() for layer in config.model.pattern())
+    tiles = [(str(mask), _describe_tiles(mask, config, order)) for mask in masks]
+    share = compiled.peak_bytes / target.hbm
+    return "\n".join(
+        [
+            *_table(f"HBM: {gib(compiled.peak_bytes)} of {gib(target.hbm)} ({share:.0%})", memory),
+            *_table("Kernels, with their operands on one chip", kernels),
+            *_table(f"Tiles of {GRANULE} x {GRANULE} visited, for a head and a row that is one document", tiles),
+            *_table("Collectives, with the size of their results", collectives),
+        ]
+    )
+
+
+def _describe_tiles(mask: Mask | None, config: RunConfig, order: Order) -> str:
+    if mask is not None:  # a mask_mod can be planned only once it is traced
+        mask = mask._on_host(0, 0, config.data.seq_length, config.data.seq_length).mask
+    shards = 1 if config.mesh.context_strategy == "ulysses" else config.mesh.context  # which splits heads instead
+    length = config.data.seq_length + -config.data.seq_length % (GRANULE if shards == 1 else 2 * shards * GRANULE)
+    keys = Axis.whole(length, GRANULE)
+    held = [keys] if shards == 1 else [Axis(_runs(tokens), GRANULE) for tokens in np.split(order(length), shards)]
+    visits = [schedule(mask, queries, keys, 0).live_tiles for queries in held]
+    tiles = (length // GRANULE) ** 2
+    text = f"{sum(visits):,} of {tiles:,} ({sum(visits) / tiles:.0%})"
+    return text if shards == 1 else f"{text}; the busiest shard has {max(visits) / np.mean(visits):.2f} x the mean"
+
+
+def _runs(tokens: np.ndarray) -> tuple[range, ...]:
+    return tuple(range(run[0], run[-1] + 1) for run in np.split(tokens, np.flatnonzero(np.diff(tokens) != 1) + 1))
+
+
+def _table(title: str, rows: Sequence[tuple[str, str]]) -> Iterable[str]:
+    width = max((len(label) for label, _ in rows), default=0)
+    return ["", title, *([f"  {label:{width}}  {value}" for label, value in rows] or ["  none"])]

@@ -1,0 +1,91 @@
+"""Records the trainer's own step, on tensors that have a shape and a sharding but no storage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch_xla.core.xla_builder as xb
+from torch import Tensor
+
+from megattn.estimator.step.absent_slice import placed_like
+from megattn.estimator.step.compiler import topology_devices
+from megattn.hardware import devices, xla_compat
+from megattn.hardware.slices import Slice
+from megattn.models.gpt import GPT
+from megattn.parallel.layout import Spec
+from megattn.training.data import vocab_size
+from megattn.training.data.rows import Batch
+from megattn.training.data.tokenizer import load_tokenizer
+from megattn.training.runtimes.xla import XlaRuntime
+from megattn.training.schema import RunConfig
+from megattn.training.step import make_optimizer, prepare_update, set_steps_done, train_step
+
+
+class RecordedStep(NamedTuple):
+    graph: bytes  # a serialised HloModuleProto
+    inputs: dict[int, str]  # the sharding of each input that the step overwrites or frees, by its position
+    token_order: Callable[[int], np.ndarray]
+
+
+def count_parameters(config: RunConfig) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in GPT(config.model, _vocab_size(config)).parameters())
+
+
+def trace_step(config: RunConfig, target: Slice) -> RecordedStep:
+    """The last part of the batch and the update. It holds the earlier parts' gradients too, so it is the largest."""
+    with placed_like(topology_devices(target.name)):
+        runtime, settings = _Recorder(config), config.train
+    model = runtime.build_model(_vocab_size(config))
+    optimizer = make_optimizer(model, runtime)
+    set_steps_done(optimizer, 1, runtime)
+    if settings.accumulation_steps > 1:
+        for parameter in model.parameters():
+            parameter.grad = runtime.zeros_like(parameter)
+    part = Batch(*np.zeros((4, settings.part_size, config.data.seq_length), np.int32))
+    prepare_update(optimizer, settings.steps, runtime)
+    with devices.lowering_for(target.chip):
+        results = train_step(model, optimizer, [part], part.targets.size, runtime)
+
+    state = [tensor for tensors in optimizer.state.values() for tensor in tensors.values()]
+    placeholders, shardings = zip(*runtime.placeholders, strict=True)
+    graph, positions = xla_compat.export_with_inputs([*results, *model.parameters(), *state], placeholders)
+    return RecordedStep(graph, dict(zip(positions, shardings, strict=True)), runtime.token_order)
+
+
+class _Recorder(XlaRuntime):
+    """Weights, gradients and optimiser state are placeholders, and nothing runs."""
+
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(config)
+        self.placeholders: list[tuple[Tensor, str]] = []
+
+    def first_weights(self, model: GPT) -> Iterator[tuple[str, Tensor]]:
+        specs = model.weight_specs()
+        for name, parameter in list(model.named_parameters()):
+            yield name, self._placeholder(parameter.shape, specs.get(name, ()))
+
+    def zeros_like(self, parameter: Tensor) -> Tensor:
+        spec = self.specs[parameter]
+        return self.mark(self._placeholder(parameter.shape, spec), spec)
+
+    def counter(self, value: int) -> Tensor:
+        return self._placeholder(torch.Size(), ())
+
+    def launch(self) -> None:
+        pass
+
+    def _placeholder(self, shape: torch.Size, spec: Spec) -> Tensor:
+        """A placeholder cannot be annotated, so its sharding is noted for the compiler, and the model gets a copy."""
+        placeholder = xb.create_placeholder_tensor(shape, torch.float32)
+        self.placeholders.append((placeholder, xla_compat.sharding_of(self.mark(placeholder * 1, spec))))
+        return placeholder * 1
+
+
+def _vocab_size(config: RunConfig) -> int:
+    """A stated size spares the check a tokenizer's download."""
+    name = config.data.tokenizer
+    return vocab_size(config, None if config.model.vocab_size or name is None else load_tokenizer(name))

@@ -1,0 +1,118 @@
+"""The table of TPU generations. Everything that megattn knows about a chip stands here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+MIB, GIB = 1 << 20, 1 << 30
+LANES = 128  # the width of a vector register, on every generation
+
+
+@dataclass(frozen=True)
+class CoreRates:
+    """How fast the parts of one core work. The kernel estimator turns a schedule into a time with these."""
+
+    hz: float  # cycles a second, taken as the peak bf16 FLOP/s divided by the FLOP in a cycle
+    hbm: float  # bytes a second between HBM and the core
+    mxu: float  # operand tiles of 8 rows that all the matrix units together take in a cycle
+    valu: int  # vector operations in a cycle
+    store: int  # vector stores in a cycle
+    eup: float  # transcendental operations, such as exp2, in a cycle
+    load: int = 3  # vector loads in a cycle
+    dma_unit: int = 32  # a DMA states its size in units of this many bytes
+    dma_latency: float = 0.5e-6  # seconds; this is an assumption
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    vmem: int  # bytes of vector memory in one core
+    mxu: int  # the side of a matrix unit
+    cores: int = 1  # behind one device; a megacore chip has two
+    flops: float = 0.0  # the rated bf16 FLOP/s of one device
+    hbm_gib: float | None = None  # what the compiler may use; None for a chip that torch_xla's compiler does not know
+    topology: str = ""  # a small slice that libtpu can describe without having it
+    pci_id: str = ""
+    device_kinds: tuple[str, ...] = ()  # what JAX calls the chip
+    aliases: tuple[str, ...] = ()  # other short names, as in Cloud TPU's accelerator types
+    rates: CoreRates | None = None  # None for a chip that the estimator has no model of
+
+    @property
+    def usable_vmem(self) -> int:
+        return self.vmem - MIB
+
+
+_ALL = (
+    Chip(
+        "v4",
+        vmem=16 * MIB,
+        mxu=128,
+        cores=2,
+        flops=275e12,
+        hbm_gib=30.75,
+        topology="v4:2x2x1",
+        pci_id="0x005e",
+        device_kinds=("TPU v4",),
+    ),
+    Chip(
+        "v5e",
+        vmem=128 * MIB,
+        mxu=128,
+        flops=197e12,
+        hbm_gib=15.75,
+        topology="v5e:2x2",
+        pci_id="0x0063",
+        device_kinds=("TPU v5 lite", "TPU v5e"),
+        aliases=("v5lite", "v5litepod"),
+        rates=CoreRates(hz=1.5e9, hbm=0.82e12, mxu=0.5, valu=4, store=1, eup=1),
+    ),
+    Chip(
+        "v5p",
+        vmem=64 * MIB,
+        mxu=128,
+        cores=2,
+        flops=459e12,
+        hbm_gib=95.74,
+        topology="v5p:2x2x1",
+        pci_id="0x0062",
+        device_kinds=("TPU v5", "TPU v5p"),
+        aliases=("v5",),
+    ),
+    Chip(
+        "v6e",
+        vmem=128 * MIB,
+        mxu=256,
+        flops=918e12,
+        hbm_gib=31.25,
+        topology="v6e:2x2",
+        pci_id="0x006f",
+        device_kinds=("TPU v6 lite", "TPU v6e"),
+        aliases=("v6lite",),
+        rates=CoreRates(hz=1.75e9, hbm=1.64e12, mxu=0.5, valu=4, store=2, eup=1),
+    ),
+    Chip(
+        "tpu7x",
+        vmem=64 * MIB,
+        mxu=256,
+        flops=2307e12 / 2,  # each of the chip's two cores is a device of its own
+        topology="tpu7x:2x2x1",
+        pci_id="0x0076",
+        device_kinds=("TPU7x",),
+        aliases=("7x", "v7x"),
+        rates=CoreRates(hz=2.2e9, hbm=3.7e12, mxu=0.5, valu=4, store=2, eup=1),
+    ),
+)
+CHIPS = {chip.name: chip for chip in _ALL}
+NAMES_BY_PCI_ID = {"0x0027": "v3"} | {chip.pci_id: chip.name for chip in _ALL}  # v3 is recognised but not supported
+INTERPRETER = Chip("interpreter", vmem=1 << 40, mxu=128)
+
+
+def find_chip(name: str) -> Chip:
+    """Takes our names, JAX's device kinds ("TPU v5 lite") and Cloud TPU's accelerator types ("v5litepod-4")."""
+    short = str(name).lower().replace(" ", "").removeprefix("tpu").split("-")[0]
+    for chip in _ALL:
+        if short == chip.name or short in chip.aliases:
+            return chip
+    raise ValueError(
+        f"the Pallas kernel supports {', '.join(CHIPS)}, not {name!r}: on another chip, set backend='blockwise'"
+    )

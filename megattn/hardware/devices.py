@@ -1,0 +1,40 @@
+"""What stands behind a device, and what is installed to drive it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from megattn.hardware.environment import attached_tpu
+
+_absent_chip: str | None = None
+
+
+@torch.compiler.assume_constant_result
+def tpu_chip(device_type: str) -> str | None:
+    """The kind of TPU behind torch_xla's device "xla" or TorchTPU's "tpu". None if the device is no TPU."""
+    return (_absent_chip or _attached_chip(device_type)) if device_type in ("xla", "tpu") else None
+
+
+@contextlib.contextmanager
+def lowering_for(chip: str) -> Iterator[None]:
+    """Builds XLA graphs as if this chip were attached. They can be exported and compiled, but not run."""
+    global _absent_chip
+    before, _absent_chip = _absent_chip, chip
+    try:
+        yield
+    finally:
+        _absent_chip = before
+
+
+@functools.cache
+def _attached_chip(device_type: str) -> str | None:
+    if device_type == "xla":
+        from torch_xla import runtime
+
+        if runtime.device_type() != "TPU":
+            return None
+    return attached_tpu() or "an unknown TPU"  # xla_device_kind() would say, but it fails in SPMD mode

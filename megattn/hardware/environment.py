@@ -1,0 +1,61 @@
+"""Finds an attached TPU, and sets the variables that let libtpu load as a compiler on a machine that has none."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from megattn.common.scoped import SharedContext
+from megattn.hardware.chips import NAMES_BY_PCI_ID
+
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+# The classes of Google's other PCI devices on a cloud machine: storage, network, display, bridges and peripherals.
+_NOT_ACCELERATORS = ("0x01", "0x02", "0x03", "0x06", "0x08")
+_OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",  # without this, libtpu asks the cloud's metadata server for the topology
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # a process that only compiles holds no chip, so several may run at once
+}
+
+
+def attached_tpu(pci_devices: Path = Path("/sys/bus/pci/devices")) -> str | None:
+    """Returns the generation of this machine's TPU, without loading libtpu or using the network."""
+    for device in pci_devices.glob("*"):
+        vendor, kind, model = ((device / name).read_text().strip() for name in ("vendor", "class", "device"))
+        if vendor == _GOOGLE_PCI_VENDOR and (model in NAMES_BY_PCI_ID or not kind.startswith(_NOT_ACCELERATORS)):
+            return NAMES_BY_PCI_ID.get(model, f"PCI device {model}")
+    return None
+
+
+@functools.cache
+def has_tpu() -> bool:
+    return attached_tpu() is not None
+
+
+def use_offline_tpu() -> list[str]:
+    """Sets the variables for the whole process, as a command does before libtpu loads. Returns those that it set.
+
+    It changes nothing on a machine with a TPU, and it leaves alone any variable that is already set.
+    """
+    unset = [] if has_tpu() else [name for name in _OFFLINE if name not in os.environ]
+    os.environ.update({name: _OFFLINE[name] for name in unset})
+    return unset
+
+
+@contextlib.contextmanager
+def _offline_for_a_while() -> Iterator[None]:
+    names = use_offline_tpu()
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+
+
+# Library code enters this around anything that may start JAX, because JAX loads libtpu whenever it is installed.
+offline_tpu = SharedContext(_offline_for_a_while)

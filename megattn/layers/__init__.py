@@ -1,0 +1,1 @@
+"""The attention layer, `SparseSelfAttention`, with its config and its rotary position embeddings."""

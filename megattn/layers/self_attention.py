@@ -1,0 +1,181 @@
+"""The attention layer: Megatron's projections around `attention()`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from megattn import mods
+from megattn.common.imports import load_function
+from megattn.functional import attention
+from megattn.layers import rotary
+from megattn.layers.config import AttentionConfig
+from megattn.parallel.layout import Spec, layout_for
+
+if TYPE_CHECKING:
+    from megattn.parallel import Sharding
+
+
+class SparseSelfAttention(nn.Module):
+    """Self-attention from [B, S, hidden] to [B, S, hidden].
+
+    `linear_qkv`'s rows run q..q k v for each KV group, as in Megatron, so a tensor shard holds whole groups.
+
+    Args:
+        config: The layer's sizes, mask and options.
+        sharding: How to split the work over a device mesh. Once the layer is on the XLA device, `linear_qkv` is
+            column-parallel and `linear_proj` row-parallel over `sharding.heads`. On a DeviceMesh they are so at once,
+            as DTensors.
+        fsdp: The axis or axes of a torch_xla mesh over which the weights' hidden dimension is split as well.
+        sequence_parallel: Leaves the output's tokens split over `sharding.heads` too, as Megatron's option does.
+    """
+
+    def __init__(
+        self,
+        config: AttentionConfig,
+        sharding: Sharding | None = None,
+        *,
+        fsdp: str | Sequence[str] | None = None,
+        sequence_parallel: bool = False,
+    ) -> None:
+        super().__init__()
+        fsdp = (fsdp,) if isinstance(fsdp, str) else tuple(fsdp or ())
+        _check_arguments(config, sharding, fsdp)
+        self.config, self.sharding, self.mask = config, sharding, config.build_mask()
+        self.layout = layout_for(sharding, fsdp, sequence_parallel)
+
+        heads, size = config.num_attention_heads, config.head_size
+        qkv_bias = config.add_qkv_bias or config.add_bias_linear
+        self.linear_qkv = self.layout.projection("column", config.hidden_size, config.qkv_size, qkv_bias)
+        self.linear_proj = self.layout.projection("row", heads * size, config.hidden_size, config.add_bias_linear)
+        self.q_layernorm = nn.RMSNorm(size, config.layernorm_epsilon) if config.qk_layernorm else None
+        self.k_layernorm = nn.RMSNorm(size, config.layernorm_epsilon) if config.qk_layernorm else None
+        self.sinks = nn.Parameter(torch.zeros(heads)) if config.learnable_sinks else None
+        self.score_mod = build_score_mod(config)
+        self.layout.shard(self, self._weight_specs())
+
+    def forward(self, hidden: Tensor, segment_ids: Tensor | None = None, position_ids: Tensor | None = None) -> Tensor:
+        """Either of the ids, integers [B, S] or [1, S], implies the other. A balanced sharding needs both, or none.
+
+        Args:
+            hidden: [B, S, hidden]. On a DeviceMesh, a DTensor gives a DTensor and a plain tensor a plain one.
+            segment_ids: Only tokens with equal ids attend, and a negative id is padding. When absent, a new document
+                starts wherever `position_ids` fails to rise.
+            position_ids: RoPE's positions. When absent, they count from 0 within each document.
+        """
+        config, layout = self.config, self.layout
+        self._check_inputs(hidden, segment_ids, position_ids)
+        segment_ids, position_ids = (ids if ids is None else layout.whole(ids) for ids in (segment_ids, position_ids))
+        if segment_ids is None and position_ids is not None:
+            segment_ids = rotary.segments_from_positions(position_ids)
+
+        q, k, v = self._project(hidden)
+        if config.rotary_channels:
+            positions = self._positions(hidden, segment_ids) if position_ids is None else position_ids
+            q, k = layout.rotate(functools.partial(rotary.rotate, config=config), q, k, positions)
+        out = attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            mask=self.mask,
+            segment_ids=segment_ids,
+            scale=config.softmax_scale,
+            softcap=config.softcap,
+            sinks=self.sinks,
+            dropout=config.attention_dropout if self.training else 0.0,
+            score_mod=self.score_mod,
+            sharding=self.sharding,
+            backend=config.backend,
+            tiling=config.tiling,
+        )
+        out = self.linear_proj(out.transpose(1, 2).flatten(2))
+        if self.training and config.output_dropout:
+            out = layout.dropout(out, config.output_dropout)
+        return layout.like(hidden, out)
+
+    def reset_parameters(self) -> None:
+        """Resets the layer's own parameter, as after `to_empty`. Its submodules reset theirs."""
+        if self.sinks is not None:
+            nn.init.zeros_(self.sinks)
+
+    def extra_repr(self) -> str:
+        config = self.config
+        return f"heads={config.num_attention_heads}, kv_heads={config.kv_heads}, mask={self.mask}"
+
+    def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """q [B, S, H, D], and k and v [B, S, G, D]."""
+        qkv = self.layout.whole_groups(self.linear_qkv(hidden), self.config.kv_heads)
+        groups = qkv.unflatten(-1, (self.config.kv_heads, -1, self.config.head_size))
+        q, k, v = groups[..., :-2, :].flatten(2, 3), groups[..., -2, :], groups[..., -1, :]
+        return _normalize(q, self.q_layernorm), _normalize(k, self.k_layernorm), v
+
+    def _positions(self, hidden: Tensor, segment_ids: Tensor | None) -> Tensor:
+        if segment_ids is not None:
+            return rotary.positions_from_segments(segment_ids)
+        if self.sharding is not None and self.sharding.balanced:
+            return torch.tensor(self.sharding.token_order(hidden.shape[1]), device=hidden.device)[None]
+        return torch.arange(hidden.shape[1], device=hidden.device)[None]
+
+    def _check_inputs(self, hidden: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None) -> None:
+        if hidden.dim() != 3 or hidden.shape[2] != self.config.hidden_size:
+            raise ValueError(f"hidden must be [batch, length, {self.config.hidden_size}], got {tuple(hidden.shape)}")
+        if self.sharding is not None and self.sharding.balanced and (segment_ids is None) != (position_ids is None):
+            raise ValueError(
+                "with balanced=True the tokens are reordered, so neither of segment_ids and position_ids implies "
+                "the other: pass both in sharding.token_order, or neither"
+            )
+        batch, length = hidden.shape[:2]
+        for name, ids in (("segment_ids", segment_ids), ("position_ids", position_ids)):
+            if ids is None:
+                continue
+            if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dtype == torch.bool:
+                raise TypeError(f"{name} must be a tensor of integers, got {getattr(ids, 'dtype', type(ids).__name__)}")
+            if ids.dim() != 2 or ids.shape[0] not in (1, batch) or ids.shape[1] != length:
+                raise ValueError(f"{name} must have shape {(batch, length)} or {(1, length)}, got {tuple(ids.shape)}")
+            if ids.device != hidden.device:
+                raise ValueError(f"{name} is on {ids.device} but hidden is on {hidden.device}: move them to one device")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every `.to()` passes through here. Only XLA tensors hold a sharding, so the weights get theirs on arrival."""
+        before = self.linear_qkv.weight.device
+        super()._apply(fn, recurse)
+        if self.linear_qkv.weight.device != before:
+            self.layout.shard(self, self._weight_specs())
+        return self
+
+    def _weight_specs(self) -> dict[str, Spec]:
+        return self.layout.specs(linear_qkv="column", linear_proj="row")
+
+
+def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: tuple[str, ...]) -> None:
+    if not isinstance(config, AttentionConfig):
+        raise TypeError(f"config must be a megattn.AttentionConfig, got {type(config).__name__}")
+    if sharding is not None and config.num_attention_heads % sharding.head_shards:
+        raise ValueError(
+            f"the {sharding.head_shards} head shards over {sharding.heads} must divide "
+            f"num_attention_heads {config.num_attention_heads}"
+        )
+    if fsdp and sharding is not None and not sharding._on_xla:
+        raise ValueError(f"fsdp {fsdp} is for a torch_xla mesh: on a DeviceMesh, wrap the layer in torch's fully_shard")
+    free_axes = [] if sharding is None else [axis for axis in sharding.axis_names if axis not in sharding.heads]
+    for axis in fsdp:
+        if axis not in free_axes:
+            raise ValueError(f"fsdp must be an axis of sharding's mesh that splits no heads, {free_axes}, got {axis!r}")
+
+
+def build_score_mod(config: AttentionConfig) -> Callable[..., Any] | None:
+    """One that is a Module becomes a submodule of the layer, and so is trained and saved with it."""
+    if config.score_mod == "alibi":
+        return mods.Alibi(config.num_attention_heads)
+    if config.score_mod == "relative_bias":
+        return mods.RelativeBias(config.num_attention_heads, *config.relative_buckets, not config.is_causal)
+    return load_function("score_mod", config.score_mod) if isinstance(config.score_mod, str) else config.score_mod
+
+
+def _normalize(x: Tensor, norm: nn.RMSNorm | None) -> Tensor:
+    """Under autocast x is narrower than the norm's weight."""
+    return x if norm is None else norm(x.to(norm.weight.dtype)).to(x.dtype)

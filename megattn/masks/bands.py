@@ -1,0 +1,97 @@
+"""Masks in which each query sees one range of keys."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from megattn.masks.base import MAX_LENGTH, Array, Bounds, Mask, Pairs, Rectangles, whole_number
+
+
+class _Band(Mask):
+    @abstractmethod
+    def _range(self, position: Array) -> tuple[Array | None, Array]:
+        """The first key (None for no limit) and the last that a query sees. Neither falls as `position` grows."""
+
+    def _allows(self, pairs: Pairs) -> Array:
+        first, last = self._range(pairs.position)
+        return pairs.key <= last if first is None else (pairs.key >= first) & (pairs.key <= last)
+
+    def _bounds(self, area: Rectangles) -> Bounds:
+        (top_first, top_last), (bottom_first, bottom_last) = map(self._range, area.positions)
+        some, every = area.first_key <= bottom_last, area.last_key <= top_last
+        if top_first is None:
+            return Bounds(some, every)
+        return Bounds(some & (area.last_key >= top_first), every & (area.first_key >= bottom_first))
+
+
+@dataclass(frozen=True, repr=False)
+class Causal(_Band):
+    def _range(self, position: Array) -> tuple[None, Array]:
+        return None, position
+
+    def __repr__(self) -> str:
+        return "causal()"
+
+
+@dataclass(frozen=True, repr=False)
+class Window(_Band):
+    left: int
+    right: int
+
+    def _range(self, position: Array) -> tuple[Array, Array]:
+        return position - self.left, position + self.right
+
+    def __repr__(self) -> str:
+        return f"window({self.left}, {self.right})"
+
+
+@dataclass(frozen=True, repr=False)
+class Chunked(_Band):
+    size: int
+
+    def _range(self, position: Array) -> tuple[Array, Array]:
+        start = position - position % self.size
+        return start, start + (self.size - 1)
+
+    def __repr__(self) -> str:
+        return f"chunked({self.size})"
+
+
+@dataclass(frozen=True, repr=False)
+class Prefix(_Band):
+    length: int
+
+    def _range(self, position: Array) -> tuple[None, int]:
+        return None, self.length - 1
+
+    def __repr__(self) -> str:
+        return f"prefix({self.length})"
+
+
+def causal() -> Mask:
+    """Each query sees its own position and all before it."""
+    return Causal()
+
+
+def window(left: int, right: int = 0) -> Mask:
+    """Each query sees itself, `left` keys before and `right` after. Hugging Face's window W is `window(W - 1)`."""
+    hint = "; for no limit to the left use causal(), and to the right a number as large as the sequence"
+    return Window(whole_number("window's left", left, 0, hint), whole_number("window's right", right, 0, hint))
+
+
+def band(left: int | None, right: int | None) -> Mask | None:
+    """The plainest mask for a window whose sides may be None, for no limit."""
+    if left is None and right in (None, 0):
+        return None if right is None else causal()
+    return window(MAX_LENGTH if left is None else left, MAX_LENGTH if right is None else right)
+
+
+def chunked(size: int) -> Mask:
+    """Each query sees all of its own chunk of `size` positions. `causal() & chunked(size)` hides the later ones."""
+    return Chunked(whole_number("chunked's size", size, 1))
+
+
+def prefix(length: int) -> Mask:
+    """Every query sees the first `length` keys. `causal() | prefix(n)` is a prefix LM."""
+    return Prefix(whole_number("prefix's length", length, 0))

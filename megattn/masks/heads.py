@@ -1,0 +1,59 @@
+"""A mask for each query head."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from megattn.formulas.graph import Formula
+from megattn.masks.base import Array, Bounds, Mask, Pairs, Rectangles
+
+
+@dataclass(frozen=True, repr=False)
+class PerHead(Mask):
+    masks: tuple[Mask, ...]
+
+    def _allows(self, pairs: Pairs) -> Array:
+        def uses(mask: Mask) -> Array:
+            return reduce(operator.or_, (pairs.head == head for head, own in enumerate(self.masks) if own == mask))
+
+        return reduce(operator.or_, (uses(mask) & mask._allows(pairs) for mask in self._children()))
+
+    def _bounds(self, area: Rectangles) -> Bounds:
+        if area.head is None:
+            return Bounds.of_any(mask._bounds(area) for mask in self._children())
+        if area.head >= len(self.masks):
+            raise ValueError(f"per_head has {len(self.masks)} masks, so there is no head {area.head}")
+        return self.masks[area.head]._bounds(area)
+
+    def _bound(self, trace: Callable[[Any], tuple[Formula, bool]]) -> Mask:
+        bound = {mask: mask._bound(trace) for mask in self._children()}
+        return PerHead(tuple(bound[mask] for mask in self.masks))
+
+    def _children(self) -> tuple[Mask, ...]:
+        return tuple(dict.fromkeys(self.masks))
+
+    def _varies_by_head(self) -> bool:
+        return True
+
+    def _check(self, heads: int, q_len: int, k_len: int, batch: int = 0) -> None:
+        if len(self.masks) != heads:
+            raise ValueError(f"per_head has {len(self.masks)} masks for {heads} query heads: give one for each")
+        super()._check(heads, q_len, k_len, batch)
+
+    def __repr__(self) -> str:
+        return f"per_head({list(self.masks)})"
+
+
+def per_head(masks: Iterable[Mask]) -> Mask:
+    """Query head h uses `masks[h]`."""
+    each = tuple(masks)
+    if not each:
+        raise ValueError("per_head needs one mask for each query head, got none")
+    for head, mask in enumerate(each):
+        if not isinstance(mask, Mask):
+            raise TypeError(f"per_head takes masks from megattn.masks, got {mask!r} for head {head}")
+    return PerHead(each)

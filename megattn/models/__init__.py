@@ -1,0 +1,1 @@
+"""The GPT that the trainer builds, and loaders for the weights of other projects."""

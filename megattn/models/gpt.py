@@ -1,0 +1,119 @@
+"""A GPT of pre-norm blocks, with RMSNorm, a gated feed-forward layer and `SparseSelfAttention`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megattn.layers.config import AttentionConfig
+from megattn.layers.self_attention import SparseSelfAttention
+from megattn.models.config import ModelConfig
+from megattn.parallel.layout import Spec, layout_for
+
+if TYPE_CHECKING:
+    from megattn.parallel import Sharding
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": functools.partial(F.gelu, approximate="tanh"),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, attention: SparseSelfAttention) -> None:
+        super().__init__()
+        self.layout, self.activation = attention.layout, _ACTIVATIONS[config.activation]
+        self.attention_norm = _norm(attention.config)
+        self.attention = attention
+        self.post_attention_norm = _norm(attention.config) if config.post_norms else nn.Identity()
+        self.ffn_norm = _norm(attention.config)
+        self.gate = self.layout.projection("column", config.hidden_size, config.ffn_size)
+        self.up = self.layout.projection("column", config.hidden_size, config.ffn_size)
+        self.down = self.layout.projection("row", config.ffn_size, config.hidden_size)
+        self.post_ffn_norm = _norm(attention.config) if config.post_norms else nn.Identity()
+
+    def forward(self, hidden: Tensor, segment_ids: Tensor, position_ids: Tensor) -> Tensor:
+        attended = self.attention(self.attention_norm(hidden), segment_ids, position_ids)
+        hidden = hidden + self.post_attention_norm(attended.to(hidden.dtype))
+        normed = self.ffn_norm(hidden)
+        fed = self.down(self.activation(self.gate(normed)) * self.up(normed))
+        return self.layout.stream(hidden + self.post_ffn_norm(fed.to(hidden.dtype)))
+
+    def weight_specs(self) -> dict[str, Spec]:
+        own = self.layout.specs(gate="column", up="column", down="row")
+        return own | _prefixed("attention", self.attention._weight_specs())
+
+
+class GPT(nn.Module):
+    """A runtime may replace `run_block`, to recompute each block, and `run_blocks`, to scan them."""
+
+    def __init__(
+        self, config: ModelConfig, vocab_size: int, sharding: Sharding | None = None, sequence_parallel: bool = False
+    ) -> None:
+        super().__init__()
+        fsdp = _weight_axes(sharding)
+        layer = functools.partial(
+            SparseSelfAttention, sharding=sharding, fsdp=fsdp, sequence_parallel=sequence_parallel
+        )
+        self.config, self.layout = config, layout_for(sharding, fsdp, sequence_parallel)
+        self.embedding = nn.Embedding(vocab_size, config.hidden_size)
+        self.blocks = nn.ModuleList(Block(config, layer(settings)) for settings in config.layers())
+        self.norm = _norm(config.attention)
+        # A tied head is no module: two modules that share a weight come apart when they move to XLA.
+        self.head = None if config.tie_embeddings else nn.Linear(config.hidden_size, vocab_size, bias=False)
+        self.run_block: Callable[..., Tensor] = nn.Module.__call__
+        self.run_blocks: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+
+    def forward(self, tokens: Tensor, segment_ids: Tensor, position_ids: Tensor) -> Tensor:
+        """Logits [B, S, vocabulary], from integers [B, S]."""
+        hidden = self.layout.embed(tokens, self.embedding.weight)
+        if self.config.scale_embeddings:
+            hidden = hidden * math.sqrt(self.config.hidden_size)
+        if self.run_blocks is None:
+            for block in self.blocks:
+                hidden = self.run_block(block, hidden, segment_ids, position_ids)
+        else:
+            hidden = self.run_blocks(hidden, segment_ids, position_ids)
+        logits = self.layout.linear("column", self.norm(hidden), (self.head or self.embedding).weight)
+        cap = self.config.logit_softcap
+        return logits if cap is None else cap * torch.tanh(logits / cap)
+
+    def weight_specs(self) -> dict[str, Spec]:
+        specs = self.layout.specs(embedding="column", head="column")
+        for number, block in enumerate(self.blocks):
+            assert isinstance(block, Block)
+            specs |= _prefixed(f"blocks.{number}", block.weight_specs())
+        return specs
+
+    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        """Each parameter's first value, on the CPU.
+
+        As in GPT-2 and Megatron, the projections that write to the residual stream start smaller.
+        """
+        random, std = torch.Generator().manual_seed(seed), self.config.init_std
+        for name, shape in [(name, parameter.shape) for name, parameter in self.named_parameters()]:
+            if name.endswith(("linear_proj.weight", "down.weight")):
+                yield name, torch.normal(0, std / math.sqrt(2 * self.config.num_layers), shape, generator=random)
+            elif len(shape) == 2 and ".score_mod." not in name:
+                yield name, torch.normal(0, std, shape, generator=random)
+            else:
+                yield name, torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
+
+
+def _norm(config: AttentionConfig) -> nn.RMSNorm:
+    return nn.RMSNorm(config.hidden_size, config.layernorm_epsilon)
+
+
+def _prefixed(prefix: str, specs: dict[str, Spec]) -> dict[str, Spec]:
+    return {f"{prefix}.{name}": spec for name, spec in specs.items()}
+
+
+def _weight_axes(sharding: Sharding | None) -> tuple[str, ...]:
+    """On XLA the context axis splits the weights too, or long sequences would leave no chips to hold them."""
+    return ("fsdp", *sharding.sequence) if sharding is not None and sharding._on_xla else ()

@@ -1,0 +1,87 @@
+"""The kernels as one differentiable JAX function."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from megattn.core import settings
+from megattn.core.tiling import Tiling
+from megattn.hardware.chips import INTERPRETER, find_chip
+from megattn.hardware.environment import offline_tpu
+from megattn.masks import Mask
+from megattn.pallas.ids import id_words
+from megattn.pallas.jax_compat import older_mosaic_ir
+from megattn.pallas.kernel.backward import backward
+from megattn.pallas.kernel.forward import forward
+from megattn.pallas.problem import Operands, Outputs, Problem, Saved
+
+
+@offline_tpu
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask | None = None,
+    segment_ids: jax.Array | tuple[jax.Array, jax.Array] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    *,
+    chip: str | None = None,
+    tiling: Tiling | None = None,
+    interpret: Any = None,
+) -> jax.Array:
+    """`megattn.attention` for JAX arrays, on one device. Under a mesh, call it inside `jax.shard_map`.
+
+    Args:
+        chip: The TPU to lower for, present or not: "v4", "v5e", "v5p", "v6e" or "tpu7x". The default is the TPU that
+            JAX finds, or with none Pallas's interpreter.
+        interpret: True, or a `pltpu.InterpretParams`, runs the kernels in the interpreter, laid out as for `chip`.
+    """
+    settings.check_shapes(q.shape, k.shape, v.shape)
+    if not q.dtype == k.dtype == v.dtype or q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        raise TypeError(f"q, k and v must all be bfloat16, float16 or float32, got {q.dtype}, {k.dtype} and {v.dtype}")
+    spec = settings.Spec(
+        settings.check_mask(mask, q.shape, k.shape),
+        settings.check_scale(scale, q.shape[3]),
+        settings.check_softcap(softcap),
+        tiling=settings.check_tiling(tiling),
+    )
+    if spec.mask is not None and spec.mask._has_mods():
+        raise TypeError(f"{spec.mask} holds a torch function, which only megattn.attention can trace")
+    ids = () if segment_ids is None else id_words(*settings.split_segment_ids(segment_ids, q.shape, k.shape))
+    if not (q.size and k.size):
+        return jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype)
+    arrays: list[Any] = [jnp.broadcast_to(x, (q.shape[0], *x.shape[1:])) for x in (q, k, v, *ids)]
+
+    if chip is None and jax.default_backend() == "tpu":
+        chip = jax.devices()[0].device_kind
+    interpret = chip is None if interpret is None else interpret
+    target = INTERPRETER if chip is None else find_chip(chip)
+    if not interpret:
+        older_mosaic_ir.keep()  # the caller's jax.jit lowers the kernels later, so the switch cannot end with this call
+    return _attend(Problem(spec, target, q.shape[1], q.shape[2], k.shape[2], interpret=interpret), Operands(*arrays))
+
+
+_forward, _backward = (jax.jit(one_pass, static_argnums=0) for one_pass in (forward, backward))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(problem: Problem, operands: Operands) -> jax.Array:
+    return _attend_forward(problem, operands)[0]
+
+
+def _attend_forward(problem: Problem, operands: Operands) -> tuple[jax.Array, tuple[Operands, Outputs]]:
+    outputs = _forward(problem, operands)
+    return outputs.out, (operands, outputs)
+
+
+def _attend_backward(problem: Problem, saved: tuple[Operands, Outputs], d_out: jax.Array) -> tuple[Operands]:
+    operands, outputs = saved
+    return (Operands(*_backward(problem, operands, Saved(outputs.out, outputs.lse, d_out, None))[:3]),)
+
+
+_attend.defvjp(_attend_forward, _attend_backward)

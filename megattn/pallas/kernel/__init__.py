@@ -1,0 +1,1 @@
+"""The forward and backward kernels, which run on one device."""

@@ -1,0 +1,53 @@
+"""Block layouts inside the kernel, which cannot gather.
+
+Each query carries its row of the layout as packed bits. A granule of keys loads the few words that hold its bits.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from megattn.core.narrowing import GRANULE
+from megattn.masks.base import Mask, Pairs
+from megattn.masks.block_layout import Blocks, layouts_in
+from megattn.pallas.plan.tables import Plan
+from megattn.pallas.problem import Problem
+
+
+def layout_words(problem: Problem, plan: Plan) -> list[jax.Array]:
+    """For each layout in the mask, int32 [words, Sq]."""
+
+    def words(layout: Blocks) -> jax.Array:
+        bits = np.pad(layout.table, [(0, 0), (0, -layout.shape[1] % 32)])
+        packed = np.packbits(bits, axis=1, bitorder="little").view("<i4")
+        return jnp.asarray(packed)[layout.row(plan.window.queries.indices(), problem.k_len - problem.q_len)].T
+
+    return [words(layout) for layout in layouts_in(plan.mask)]
+
+
+@dataclass(frozen=True)
+class GranulePairs(Pairs):
+    """The pairs of one granule of keys and one tile of queries, as [keys, queries]."""
+
+    first_key: Any = None
+    columns: Any = None  # the tile's slice of its block of queries
+    words: Any = None  # a ref for each layout
+
+    def lookup(self, owner: Mask, table: np.ndarray, row: jax.Array, block_size: int) -> jax.Array:
+        ref, keys_per_word = self.words[owner], min(32 * block_size, 1 << 30)
+        first = lax.div(self.first_key, keys_per_word)
+
+        def load(index: jax.Array) -> jax.Array:
+            return ref[pl.ds(jnp.minimum(index, ref.shape[0] - 1), 1), self.columns]
+
+        word = load(first)
+        for later in range(1, 1 + (keys_per_word % GRANULE and pl.cdiv(GRANULE, keys_per_word))):
+            word = jnp.where(self.key >= (first + later) * keys_per_word, load(first + later), word)
+        return (word >> (lax.div(self.key, block_size) & 31)) & 1 == 1

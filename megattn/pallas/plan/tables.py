@@ -1,0 +1,139 @@
+"""The scalar-prefetched tables that steer a kernel: static runs from the mask, and key ranges found on the device."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from megattn import masks
+from megattn.core.narrowing import GRANULE, allowed_by_values, key_ranges, shared_documents
+from megattn.core.schedule import Axis, Schedule, coarsened, schedule
+from megattn.masks.mask_mod import captured_by, first_queries
+from megattn.pallas.jax_formulas import OUTSIDE_THE_KERNEL, Window
+from megattn.pallas.plan.kernel_config import Layout
+from megattn.pallas.plan.tokens import Tokens
+from megattn.pallas.problem import Operands, Place, Problem
+
+SMEM_WORDS = 240 << 10  # of the 256 Ki that a core has
+
+
+class Tables(NamedTuple):
+    """Flat int32 arrays, since scalar memory pads the rows of any other shape. Key ranges count granules."""
+
+    offsets: jax.Array  # per (schedule, query tile): where its runs start, and one more entry for the end
+    runs: jax.Array  # per run: start, stop, full_start, full_stop
+    schedule_of: jax.Array | None  # per tile of heads, if the mask differs among them
+    ranges: jax.Array | None  # per (field of a run, batch row, query tile): what documents and captured inputs leave
+    origin: jax.Array | None  # for a shard: its first batch row and head, then the start of each piece of its Place
+    seed: jax.Array | None
+
+
+class Plan(NamedTuple):
+    tables: Tables
+    mask: masks.Mask | None  # the call's mask, narrowed to hide padded keys
+    runs: np.ndarray  # every static run that some device walks
+    place: Place  # of the first device; the others' pieces are as many and as long
+    window: Window
+    captured: list[jax.Array]  # this device's part of each
+
+
+def make_plan(problem: Problem, layout: Layout, padded: Operands) -> Plan:
+    (batch, _, q_len, _), k_len = padded.q.shape, padded.k.shape[2]
+    places = [
+        Place(_stretched(queries, q_len), _stretched(keys, k_len))
+        for queries, keys in problem.places or [((range(q_len),), (range(k_len),))]
+    ]
+    mask, index = _without_padding(problem, places), 0 if padded.shard is None else padded.shard[2]
+    origin, window = _locate(places, padded.shard)
+    kinds = problem.spec.captured
+    captured = [
+        window.take(problem, x, kind.along, layout.sheared) for x, kind in zip(padded.captured, kinds, strict=True)
+    ]
+
+    narrowed = []
+    if padded.q_ids is not None and padded.k_ids is not None:
+        narrowed.append(shared_documents(padded.q_ids, padded.k_ids, layout.tile))
+    if mask is not None and captured_by(mask):
+        rows = jnp.arange(batch, dtype=jnp.int32) + (0 if origin is None else origin[0])
+        indices = rows, window.queries.indices().reshape(-1, layout.tile), window.keys.indices().reshape(-1, GRANULE)
+        parts = [(x.mT if kind.along == "query" else x, kind) for x, kind in zip(captured, kinds, strict=True)]
+        narrowed.append(allowed_by_values(mask, indices, problem.k_len - problem.q_len, parts, OUTSIDE_THE_KERNEL))
+    ranges = key_ranges(narrowed).reshape(-1) if narrowed else None
+
+    words = SMEM_WORDS - (0 if ranges is None else ranges.size)
+    offsets, runs, schedule_of = _stack([_schedules(problem, layout, mask, place) for place in places], words)
+    if offsets[0].size + runs[0].size > words:
+        raise ValueError(
+            f"the tile tables of {batch} rows of {q_len} queries, in tiles of {layout.tile}, do not fit scalar memory: "
+            f"shard the batch or the sequence, or set tiling to query tiles of {2 * layout.tile} or more"
+        )
+    if captured_by(mask):  # then the ranges alone say which tiles are full
+        runs[..., 2:] = runs[..., :2]
+
+    def own(table: np.ndarray) -> jax.Array:
+        flat = table.reshape(len(table), -1).astype(np.int32)
+        return jnp.asarray(flat[0]) if len(table) == 1 else jnp.asarray(flat)[index]
+
+    varies = mask is not None and mask._varies_by_head()
+    tables = Tables(own(offsets), own(runs), own(schedule_of) if varies else None, ranges, origin, padded.seed)
+    return Plan(tables, mask, runs.reshape(-1, 4), places[0], window, captured)
+
+
+def _without_padding(problem: Problem, places: list[Place]) -> masks.Mask | None:
+    """A padded query scores 0 and is harmless, unless a score_mod makes something else of that."""
+    parts = [] if problem.spec.mask is None else [problem.spec.mask]
+    if any(place.keys[-1].stop > problem.k_len for place in places):
+        parts.append(masks.prefix(problem.k_len))
+    if problem.spec.score_mod is not None and any(place.queries[-1].stop > problem.query_stop for place in places):
+        parts.append(first_queries(problem.query_stop))
+    return functools.reduce(operator.and_, parts) if parts else None
+
+
+def _locate(places: list[Place], shard: jax.Array | None) -> tuple[jax.Array | None, Window]:
+    """The table `origin`, and this device's tokens."""
+    table = [[piece.start for piece in place.queries + place.keys] for place in places]
+    origin = None if shard is None else jnp.concatenate([shard[:2], jnp.array(table, jnp.int32)[shard[2]]])
+    starts = iter(table[0] if origin is None or len(places) == 1 else origin[2:])
+    sides = (
+        Tokens(tuple(next(starts) for _ in pieces), tuple(map(len, pieces)), max(x[side][-1].stop for x in places))
+        for side, pieces in enumerate(places[0])
+    )
+    return origin, Window(*sides)
+
+
+def _stretched(pieces: tuple[range, ...], length: int) -> tuple[range, ...]:
+    """The last piece takes in the padding."""
+    return (*pieces[:-1], range(pieces[-1].start, pieces[-1].stop + length - sum(map(len, pieces))))
+
+
+def _schedules(problem: Problem, layout: Layout, mask: masks.Mask | None, place: Place) -> list[Schedule]:
+    """One for each tile of heads, or one for all."""
+    axes = Axis(place.queries, layout.tile), Axis(place.keys, GRANULE)
+    offset = problem.k_len - problem.q_len
+    if mask is None or not mask._varies_by_head():
+        return [schedule(mask, *axes, offset)]
+    firsts = range(0, problem.heads, layout.heads)
+    return [schedule(mask, *axes, offset, range(first, first + layout.heads)) for first in firsts]
+
+
+def _stack(by_place: list[list[Schedule]], words: int) -> tuple[np.ndarray, ...]:
+    """Per place: offsets, runs and schedule_of, with equal schedules stored once and all padded to one size."""
+    columns = []
+    for schedules in by_place:
+        keys = [each.offsets.tobytes() + each.runs.tobytes() for each in schedules]
+        distinct = dict(zip(keys, schedules, strict=True))
+        lengths = np.concatenate([np.diff(each.offsets) for each in distinct.values()])
+        joined = Schedule(np.r_[0, lengths.cumsum()], np.concatenate([each.runs for each in distinct.values()]))
+        offsets, runs = coarsened(joined, (words - len(joined.offsets)) // 4)
+        columns.append((offsets, runs, np.array([list(distinct).index(key) for key in keys])))
+
+    def padded(parts: tuple[np.ndarray, ...]) -> np.ndarray:
+        longest = max(1, *map(len, parts))
+        return np.stack([np.pad(x, [(0, longest - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in parts])
+
+    return tuple(map(padded, zip(*columns, strict=True)))

@@ -1,0 +1,88 @@
+"""What one device is asked to compute: the static description, and the arrays that go with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from megattn.core.settings import Spec
+from megattn.hardware.chips import Chip
+
+Move = Callable[[Any, int], Any]  # takes an array and the axis that runs along its tokens
+
+
+class Place(NamedTuple):
+    """Which tokens of the whole sequences a device holds. Several pieces are equally long, in whole granules."""
+
+    queries: tuple[range, ...]
+    keys: tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    spec: Spec
+    chip: Chip
+    heads: int  # these three describe the whole call, of which the arrays may be a shard
+    q_len: int
+    k_len: int
+    places: tuple[Place, ...] = ()  # every place that some device takes; none if each holds all tokens
+    interpret: Any = False  # True, or the TPU interpreter's parameters
+
+    @property
+    def query_stop(self) -> int:
+        """One past the last query that is no padding."""
+        return min(self.q_len, max((place.queries[-1].stop for place in self.places), default=self.q_len))
+
+
+class Operands(NamedTuple):
+    """One device's arrays."""
+
+    q: jax.Array  # [B, H, Sq, D]
+    k: jax.Array  # [B, G, Sk, D]
+    v: jax.Array  # [B, G, Sk, Dv]
+    q_ids: jax.Array | None = None  # int32 [B, words, Sq]; the first word is negative for padding
+    k_ids: jax.Array | None = None
+    seed: jax.Array | None = None  # int32 [2]
+    shard: Any = None  # int32 [3]: the first batch row, the first head and an index into `places`
+    captured: tuple[jax.Array, ...] = ()  # as spec.captured describes: of this device's rows and heads, and all tokens
+
+    def map_queries(self, move: Move) -> Operands:
+        return self._replace(q=move(self.q, 2), q_ids=_maybe(move, self.q_ids, 2))
+
+    def map_keys(self, move: Move) -> Operands:
+        return self._replace(k=move(self.k, 2), v=move(self.v, 2), k_ids=_maybe(move, self.k_ids, 2))
+
+
+class Outputs(NamedTuple):
+    out: Any  # [B, H, Sq, Dv]
+    lse: Any  # float32 [B, H, 1, Sq], which a TPU stores without padding
+    max_logit: Any  # the same, or None unless the spec needs it
+
+    def map(self, move: Move) -> Outputs:
+        return Outputs(move(self.out, 2), move(self.lse, 3), _maybe(move, self.max_logit, 3))
+
+
+class Saved(NamedTuple):
+    """The forward pass's results, and their cotangents."""
+
+    out: Any
+    lse: Any
+    d_out: Any
+    d_lse: Any  # None if no gradient flows through lse
+
+    def map(self, move: Move) -> Saved:
+        return Saved(move(self.out, 2), move(self.lse, 3), move(self.d_out, 2), _maybe(move, self.d_lse, 3))
+
+
+class Gradients(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    captured: tuple[Any, ...] = ()  # of the trained inputs
+
+
+def _maybe(move: Move, x: jax.Array | None, axis: int) -> jax.Array | None:
+    return None if x is None else move(x, axis)

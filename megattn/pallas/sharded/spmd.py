@@ -1,0 +1,113 @@
+"""The two passes as functions of whole arrays: each device of a mesh runs the kernels on its own shard."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+
+from megattn.core.split import Split
+from megattn.pallas.kernel.launch import pad
+from megattn.pallas.problem import Gradients, Operands, Outputs, Problem, Saved
+from megattn.pallas.sharded.context import AllGather, Local, Ulysses
+from megattn.pallas.sharded.ring import Ring
+
+Axes = tuple[str, ...]
+_STRATEGIES = {"all_gather": AllGather, "ring": Ring, "ulysses": Ulysses}
+
+
+def sharded_forward(problem: Problem, split: Split, operands: Operands) -> Outputs:
+    rows, stats = _specs(split)
+    specs = Outputs(rows, stats, stats if problem.spec.needs_max else None)
+    out, *statistics = _on_shards(split, _strategy(problem, split).forward, operands, specs)
+    return Outputs(out[:, :, : problem.q_len], *(x if x is None else x[..., : problem.q_len] for x in statistics))
+
+
+def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: Saved) -> Gradients:
+    """Captured inputs get whole gradients on every device, except for those as large as all pairs.
+
+    They go on into a scatter, which XLA partitions wrongly on some permuted meshes. There all are whole.
+    """
+    (rows, _), in_order = _specs(split), split.devices == tuple(sorted(split.devices))
+    holders = [_captured_axes(split, operands.captured[place]) for place in problem.spec.trained]
+    stay_split = [in_order and problem.spec.captured[place].along == "pair" for place in problem.spec.trained]
+
+    def summed(shard: jax.Array, place: int, x: jax.Array, held: tuple[Axes, Axes], stays: bool) -> jax.Array:
+        working = split.batch + split.heads + split.sequence
+        if stays:
+            return lax.psum(x, tuple(axis for axis in working if axis not in held[0] + held[1]))
+        first_head = shard[1] + (shard[2] * x.shape[1] if split.strategy == "ulysses" else 0)
+        starts = shard[0] if held[0] else 0, first_head if held[1] else 0, 0, 0
+        return lax.psum(lax.dynamic_update_slice(jnp.zeros(shapes[place], x.dtype), x, starts), working)
+
+    def local(operands: Operands, saved: Saved) -> Gradients:
+        found = _strategy(problem, split).backward(operands, saved)
+        sums = map(partial(summed, operands.shard), problem.spec.trained, found.captured, holders, stay_split)
+        return found._replace(captured=tuple(sums))
+
+    shapes = [x.shape for x in operands.captured]
+    specs = tuple(_spec_of(held) if stays else P() for held, stays in zip(holders, stay_split, strict=True))
+    dq, dk, dv, captured = _on_shards(split, local, operands, Gradients(rows, rows, rows, specs), saved)
+    if dk.shape[1] != operands.k.shape[1]:
+        dk, dv = (x.reshape(*operands.k.shape[:2], -1, *x.shape[2:]).sum(2, jnp.float32) for x in (dk, dv))
+    dk, dv = (x[:, :, : problem.k_len].astype(dq.dtype) for x in (dk, dv))
+    return Gradients(dq[:, :, : problem.q_len], dk, dv, captured)
+
+
+def _captured_axes(split: Split, x: jax.Array) -> tuple[Axes, Axes]:
+    """Those that split a captured input's rows and heads. Every device holds all its tokens."""
+    return split.batch if x.shape[0] > 1 else (), split.head_axes if x.shape[1] > 1 else ()
+
+
+def _spec_of(held: tuple[Axes, Axes]) -> P:
+    return P(*(axes or None for axes in held))
+
+
+def _strategy(problem: Problem, split: Split) -> Local:
+    return (_STRATEGIES[split.strategy] if split.shards(split.sequence) > 1 else Local)(problem, split)
+
+
+def _specs(split: Split) -> tuple[P, P]:
+    """For [B, H, S, size] and for [B, H, 1, S]."""
+    batch, heads, sequence = split.batch or None, split.heads or None, split.sequence or None
+    return P(batch, heads, sequence), P(batch, heads, None, sequence)
+
+
+def _on_shards(split: Split, local: Callable[..., Any], operands: Operands, out_specs: Any, *saved: Saved) -> Any:
+    """Runs `local(operands, *saved)` in a manual region. Outside one, every device would run the whole kernel."""
+    multiple = split.length_multiple if split.shards(split.sequence) > 1 else 1
+    copies = split.kv_copies(operands.k.shape[1])
+    k, v = (jnp.repeat(x, copies, axis=1) if copies > 1 else x for x in (operands.k, operands.v))
+    operands = operands._replace(k=k, v=v, shard=_shard_table(split, *operands.q.shape[:2]))
+    operands = operands.map_queries(lambda x, axis: pad(x, axis, multiple))
+    operands = operands.map_keys(lambda x, axis: pad(x, axis, multiple))
+
+    (rows, stats), ids = _specs(split), P(split.batch or None, None, split.sequence or None)
+    captured = tuple(_spec_of(_captured_axes(split, x)) for x in operands.captured)
+    specs = Operands._make([rows, rows, rows, ids, ids, P(), rows, captured])
+    return jax.shard_map(
+        lambda x, *rest: local(x._replace(shard=x.shard.reshape(-1)), *rest),
+        mesh=AbstractMesh(split.axis_sizes, split.axis_names),
+        in_specs=(specs, *[Saved(rows, stats, rows, stats)] * len(saved)),
+        out_specs=out_specs,
+        check_vma=False,
+    )(operands, *(each.map(lambda x, axis: pad(x, axis, multiple)) for each in saved))
+
+
+def _shard_table(split: Split, batch: int, heads: int) -> jax.Array:
+    """Each device's first batch row, first head and sequence shard.
+
+    A device reads these from its shard of this table, which stays right however the mesh orders its devices.
+    """
+    firsts = [
+        np.arange(0, size, size // split.shards(axes)) for size, axes in ((batch, split.batch), (heads, split.heads))
+    ]
+    grid = np.meshgrid(*firsts, np.arange(split.shards(split.sequence)), indexing="ij")
+    return jnp.asarray(np.stack(grid, axis=-1), jnp.int32)

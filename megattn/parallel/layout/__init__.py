@@ -1,0 +1,24 @@
+"""Where a layer's weights and activations lie on a mesh: Megatron's column and row parallelism."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from megattn.parallel.layout.base import Layout, Spec
+
+if TYPE_CHECKING:
+    from megattn.parallel import Sharding
+
+__all__ = ["Layout", "Spec", "layout_for"]
+
+
+def layout_for(sharding: Sharding | None, fsdp: tuple[str, ...] = (), sequence_parallel: bool = False) -> Layout:
+    if sharding is None:
+        return Layout()
+    if sharding._on_xla:
+        from megattn.parallel.layout.xla import XlaLayout
+
+        return XlaLayout(sharding, fsdp, sequence_parallel)
+    from megattn.parallel.layout.dtensor import DTensorLayout
+
+    return DTensorLayout(sharding, sequence_parallel)

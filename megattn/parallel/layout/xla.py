@@ -1,0 +1,60 @@
+"""The layout on a torch_xla mesh: annotations, from which the compiler derives the collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch_xla.distributed.spmd as xs
+from torch import Tensor, nn
+from torch_xla.distributed.spmd.xla_sharding import XLAPatchedLinear
+
+from megattn.parallel.layout.base import Kind, MeshLayout, Spec
+
+if TYPE_CHECKING:
+    from megattn.parallel import Sharding
+
+
+class XlaLayout(MeshLayout):
+    def __init__(self, sharding: Sharding, fsdp: tuple[str, ...], sequence_parallel: bool) -> None:
+        self.sharding, self.heads, self.fsdp = sharding, sharding.heads, fsdp
+        self._stream = (sharding.batch, sharding.sequence + (self.heads if sequence_parallel else ()), ())
+
+    def shard(self, module: nn.Module, specs: Mapping[str, Spec]) -> None:
+        """Weights that nothing splits stay unannotated, so that a wrapper such as FSDPv2 may shard them."""
+        for name, parameter in module.named_parameters():
+            if parameter.device.type == "xla":
+                self.mark(parameter, specs.get(name, ()))
+
+    def mark(self, x: Tensor, spec: Spec) -> Tensor:
+        """Annotates x in place."""
+        if any(spec):
+            xs.mark_sharding(x, self.sharding.mesh, _partition(spec))
+        return x
+
+    def pin(self, x: Tensor, spec: Spec) -> Tensor:
+        """x, with it and its gradient held to `spec`."""
+        if x.device.type != "xla":
+            return x  # attention() refuses it by name
+        # The product is a new tensor, free of any annotation that x has. XLA removes it.
+        return xs.mark_sharding_with_gradients(x * 1, self.sharding.mesh, _partition(spec))
+
+    def linear(self, kind: Kind, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """An einsum. `F.linear` would merge rows and tokens, and the merged dimension cannot keep both splits."""
+        if x.device.type != "xla":
+            return super().linear(kind, x, weight, bias)
+        tokens = (self.sharding.batch, self.sharding.sequence)
+        if kind == "column":
+            return self.pin(XLAPatchedLinear.apply(self.pin(x, (*tokens, ())), weight, bias), (*tokens, self.heads))
+        return self.stream(XLAPatchedLinear.apply(self.pin(x, (*tokens, self.heads)), weight, bias))
+
+    def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
+        """Gathers the table, which is smaller than all chips' activations. Indexing keeps rows and tokens apart."""
+        return self.stream(self.pin(table, ((), ()))[tokens])
+
+    def stream(self, hidden: Tensor) -> Tensor:
+        return self.pin(hidden, self._stream)
+
+
+def _partition(spec: Spec) -> tuple[Any, ...]:
+    return tuple(axes or None for axes in spec)

@@ -1,0 +1,49 @@
+"""Sharding on a torch_xla mesh, for the back ends that are made of plain torch ops and that XLA can partition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from megattn.core.call import Call, Result, reordered, repeat_kv_heads
+
+if TYPE_CHECKING:
+    from megattn.parallel import Sharding
+
+
+def check(q: Tensor) -> None:
+    if q.device.type != "xla":
+        raise ValueError(f"sharding has a torch_xla mesh, but q is on {q.device}: move the tensors to 'xla'")
+    if not _in_spmd_mode():
+        raise ValueError("sharding needs SPMD mode: call torch_xla.runtime.use_spmd() before making any XLA tensor")
+
+
+def attend(backend: Callable[[Call], Result], call: Call, sharding: Sharding) -> Result:
+    """Annotates the operands, in natural order, and leaves the collectives to XLA."""
+    from torch_xla.distributed.spmd import mark_sharding_with_gradients
+
+    split = sharding._split
+
+    def annotated(x: Tensor, sequence: tuple[str, ...]) -> Any:
+        # The product is a new tensor, free of any annotation that the caller's has. XLA removes it.
+        spec = (split.batch or None, split.heads or None, sequence or None, None)
+        return mark_sharding_with_gradients(reordered(x, 2, split, natural=True) * 1, sharding.mesh, spec)
+
+    k, v = (annotated(repeat_kv_heads(x, split), ()) for x in (call.k, call.v))
+    q_ids, k_ids = (None if x is None else reordered(x, 1, split, natural=True) for x in (call.q_ids, call.k_ids))
+    # Whole gradients, since XLA partitions their scatter wrongly on some permuted meshes.
+    captured = tuple(mark_sharding_with_gradients(x * 1, sharding.mesh, (None,) * 4) for x in call.captured)
+    q = annotated(call.q, split.sequence)
+    result = backend(replace(call, q=q, k=k, v=v, q_ids=q_ids, k_ids=k_ids, sharding=None, captured=captured))
+    return result.map(lambda x: reordered(x, 2, split, natural=False))
+
+
+@torch.compiler.assume_constant_result
+def _in_spmd_mode() -> bool:
+    from torch_xla import runtime
+
+    return bool(runtime.is_spmd())

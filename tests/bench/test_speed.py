@@ -1,0 +1,20 @@
+"""Two rows of the benchmark, held to docs/performance.md. An estimate is deterministic, so nothing is timed."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from megattn import bench
+
+pytestmark = pytest.mark.libtpu
+
+
+@pytest.mark.parametrize(("chip", "name"), [("v5e", "documents"), ("v6e", "gpt2")])
+def test_the_estimate_is_within_5_percent_of_the_documented_one(chip, name, monkeypatch):
+    monkeypatch.delenv("LIBTPU_INIT_ARGS", raising=False)
+    page = (Path(__file__).parents[2] / "docs/performance.md").read_text()
+    documented = float(re.search(rf"^\| {chip} \| {name} \|.* \| ([\d.]+) \|$", page, re.M)[1])  # on the xla stack
+    report = bench.estimate(bench.WORKLOADS[name], chip)
+    assert report.ms == pytest.approx(documented, rel=0.05)
+    assert report.temp_bytes < 5e6

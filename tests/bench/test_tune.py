@@ -1,0 +1,58 @@
+"""`megattn tune`: its search with stand-in times, and the real estimate of one pass."""
+
+import math
+
+import numpy as np
+import pytest
+import yaml
+
+from megattn import Tiles, Tiling, masks, mods
+from megattn.bench import Workload, jobs, mod_costs, tuning
+from megattn.cli import main, tune
+from megattn.core.settings import Spec
+from megattn.training.loader import load_config
+
+
+@pytest.fixture
+def arguments(tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "has_tpu", lambda: False)
+    (tmp_path / "text.jsonl").write_text(('{"text": "%s"}\n' % ("x" * 511)) * 100)
+    settings = "data.seq_length=2048 mesh.data=4 mesh.tensor=2 model.attention.num_attention_heads=8"
+    return ["tiny", f"data.path={tmp_path / 'text.jsonl'}", *settings.split()]
+
+
+def test_it_finds_the_best_tiles_for_a_chips_share_and_prints_them_as_yaml(arguments, monkeypatch, capsys):
+    seen = []
+
+    def time(job):
+        """Forward is best at (512, 1024, 2), the largest queries do not compile, and backward cannot be improved."""
+        seen.append(job)
+        tiles = getattr(job.tiling, job.passes.only)
+        if tiles and tiles.query == 1024:
+            return jobs.MeasurementError("too large")
+        apart = tiles and abs(math.log2(tiles.query / 512)) + abs(math.log2(tiles.key / 1024)) + abs(tiles.heads - 2)
+        return jobs.Timing(1.0 if tiles is None else apart + (0.5 if job.passes.only == "forward" else 0.995), 0)
+
+    monkeypatch.setattr(tuning, "try_each", lambda given: [*map(time, given)])
+    assert main(["tune", *arguments, "--chip", "v6e"]) == 0
+    lines = [line for line in capsys.readouterr().out.splitlines() if "tiling:" in line]
+    tiling = yaml.safe_load(lines[0])["tiling"]
+    config = load_config("tiny", [f"model.attention.tiling={tiling}"])
+    assert len(lines) == 2 and config.model.attention.tiling == Tiling(forward=Tiles(512, 1024, 2))
+    assert {job.passes.spec.mask for job in seen} == {masks.window(63), masks.causal()}
+    assert seen[0].work == Workload(batch=2, heads=4, kv_heads=1, length=2048, head_dim=16)
+    assert (seen[0].segment_ids == np.arange(2048) // 512).all()
+
+
+def test_it_needs_a_chip(arguments, capsys):
+    assert main(["tune", *arguments]) == 1
+    assert "name one to estimate for, such as --chip v6e" in capsys.readouterr().err
+
+
+@pytest.mark.libtpu
+def test_one_pass_is_estimated_alone_with_documents_dropout_and_a_trained_mod():
+    work, ids = Workload(heads=1, kv_heads=1, length=256), np.zeros((1, 256), np.int32)
+    spec, tiling = Spec(masks.causal(), 0.1, dropout=0.1), Tiling(*[Tiles(128, 128, 1)] * 2)
+    passes = (mod_costs.traced_passes(work, spec, mods.RelativeBias(1), only=name) for name in ("forward", "backward"))
+    reports = jobs.try_each([jobs.Job(work, "v5e", tiling=tiling, segment_ids=ids, passes=each) for each in passes])
+    assert [[name for name, _ in report.kernels] for report in reports] == [["megattn_forward"], ["megattn_backward"]]

@@ -1,0 +1,144 @@
+"""The kernels through their JAX entry point, laid out as on real chips, in Pallas's interpreters."""
+
+import dataclasses
+import random
+
+import jax
+import numpy as np
+import oracle
+import pytest
+import torch
+from jax.experimental.pallas import tpu as pltpu
+
+import megattn.pallas
+from megattn import Tiles, Tiling, masks
+from megattn.core import narrowing
+from megattn.pallas.kernel import launch
+from megattn.pallas.plan import (
+    kernel_config,
+    tables,
+)
+
+STRICT = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan", out_of_bounds_reads="raise")
+SMALL = Tiling(Tiles(128, 256, 2), Tiles(128, 256, 2))
+
+
+@pytest.fixture
+def layouts(monkeypatch):
+    """The layouts that were chosen. Those that `layouts.wanted` rejects are passed over, as if VMEM were too small."""
+
+    class Chosen(list):
+        wanted = staticmethod(lambda layout: True)
+
+    chosen, candidates = Chosen(), kernel_config._candidates
+    monkeypatch.setattr(kernel_config, "_candidates", lambda *x: filter(chosen.wanted, candidates(*x)))
+    monkeypatch.setattr(launch, "choose", lambda *x: chosen.append(kernel_config.choose(*x)) or chosen[-1])
+    yield chosen
+    jax.clear_caches()
+
+
+def check(case, **options):
+    case = dataclasses.replace(case, stats=False)
+    q, k, v, d_out, _ = (jax.numpy.asarray(x.float().numpy(), str(x.dtype)[6:]) for x in case.tensors())
+    ids = case.ids and tuple(x.numpy() for x in case.ids)
+    out, pull = jax.vjp(lambda *x: megattn.pallas.attention(*x, case.mask, ids, **case.options, **options), q, k, v)
+    results = zip(("out", "d_q", "d_k", "d_v"), (out, *pull(d_out)), strict=True)
+    got = {name: torch.tensor(np.asarray(x, np.float32)) for name, x in results}
+    assert out.dtype == q.dtype
+    oracle.assert_close(got, oracle.expected(case), case.dtype)
+
+
+def packed(length, batch=1, **fields):
+    ids = oracle.random_ids(random.Random(5), batch, length)
+    return oracle.causal_case(batch=batch, q_len=length, k_len=length, ids=(ids, ids), **fields)
+
+
+@pytest.mark.parametrize(
+    ("chip", "fields"),
+    [
+        ("v5e", {"heads": 2, "kv_heads": 1, "head_size": 128, "value_size": 128, "dtype": torch.bfloat16}),
+        ("v6e", {"heads": 2, "kv_heads": 2, "head_size": 64, "value_size": 64, "options": {"softcap": 50.0}}),
+    ],
+)
+def test_a_chips_own_layout(chip, fields, layouts):
+    case = packed(1400, **fields)
+    case.ids = (torch.tensor([[0] * 1300 + [1] * 100]),) * 2  # long enough for a step that needs no mask
+    check(case, chip=chip, interpret=True)
+    assert [layout.length_last for layout in layouts] == [chip == "v6e"] * 2
+
+
+@pytest.mark.parametrize("buffers", [2, 1, 0], ids=["resident", "one buffer", "streamed"])
+def test_no_race_and_no_read_out_of_bounds(buffers, layouts, capfd):
+    layouts.wanted = lambda layout: layout.key_buffers == buffers
+    case = packed(1100, heads=2, kv_heads=1, head_size=16, value_size=16)
+    case.q_len, case.ids = 200, (torch.tensor([[1] * 150 + [-1] * 50]), torch.tensor([[0] * 140 + [1] * 960]))
+    check(case, chip="v5e", tiling=SMALL, interpret=STRICT)
+    assert "RACE" not in capfd.readouterr().out
+    assert [layout.key_buffers for layout in layouts] == [buffers] * 2
+
+
+@pytest.mark.parametrize("buffers", [2, 0], ids=["resident", "streamed"])
+def test_two_cores_share_one_kv_head_without_a_race(buffers, layouts, capfd):
+    layouts.wanted = lambda layout: layout.key_buffers == buffers
+    cores = dataclasses.replace(STRICT, num_cores_per_device=2, random_seed=0)
+    check(packed(300, heads=4, kv_heads=1, head_size=128, value_size=128), chip="v4", tiling=SMALL, interpret=cores)
+    assert "RACE" not in capfd.readouterr().out
+    assert [layout.split for layout in layouts] == [1, 2]
+
+
+def test_the_interpreter_does_report_a_race(layouts, monkeypatch, capfd):
+    """With every axis parallel, two cores add to the same sums."""
+    call = launch.Launch.call
+    monkeypatch.setattr(launch.Launch, "call", lambda *x, ordered, **more: call(*x, ordered=0, **more))
+    layouts.wanted = lambda layout: layout.streams
+    cores = dataclasses.replace(STRICT, num_cores_per_device=2, random_seed=0)
+    q = np.ones((1, 1, 512, 16), np.float32)
+    jax.grad(lambda x: megattn.pallas.attention(q, x, q, interpret=cores).sum())(q).block_until_ready()
+    assert "RACE" in capfd.readouterr().out
+
+
+def test_streaming_under_a_mask_with_gaps(layouts):
+    layouts.wanted = lambda layout: layout.streams
+    check(oracle.random_case(4, q_len=300, k_len=1300, sinks=None), interpret=True)
+
+
+def test_a_tiling_is_obeyed(layouts):
+    tiling = Tiling(Tiles(256, 384, 4), Tiles(128, 128, 1))
+    check(packed(520, batch=2), tiling=tiling)
+    assert [(x.tile, x.steps[0], x.heads) for x in layouts] == [(256, 384, 4), (128, 128, 1)]
+
+
+def test_tables_that_outgrow_scalar_memory_are_coarsened(monkeypatch):
+    monkeypatch.setattr(tables, "SMEM_WORDS", 40)  # four query tiles of four runs would take 69
+    layout = np.indices((4, 8)).sum(0) % 2 == 0
+    case = oracle.Case(batch=1, q_len=512, k_len=1024, mask=masks.blocks(layout, 128))
+    case.predicate = lambda h, i, j: layout[(i - 512) // 128, j // 128]
+    check(case)
+
+
+def test_tiles_across_documents_are_skipped_in_each_row():
+    ids = np.stack([np.arange(8192) // 512, np.zeros(8192)]).astype(np.int32)[:, None]
+    start, stop = (
+        np.asarray(narrowing.key_ranges([narrowing.shared_documents(ids, ids, 512)]))[:2] // 4
+    )  # in tiles of 512
+    assert (np.minimum(stop, np.arange(1, 17)) - start).sum(1).tolist() == [16, 136]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"chip": "v3"}, ValueError, "supports v4, v5e, v5p, v6e, tpu7x, not 'v3'.*backend='blockwise'"),
+        ({"k": np.zeros((1, 1, 8, 8), np.float16)}, TypeError, "got float32, float16 and float32"),
+        ({"segment_ids": np.zeros((1, 8))}, TypeError, "must be integers that fit int64, got float64"),
+        ({"tiling": Tiling(Tiles(128, 128, 3))}, ValueError, r"Tiles.heads is 3.* one of \[1, 2\]"),
+        (
+            {"tiling": Tiling(Tiles(4096, 4096, 2)), "chip": "v4"},
+            ValueError,
+            r"needs \d+ MiB of VMEM.* v4 has 16: choose smaller tiles",
+        ),
+    ],
+)
+def test_bad_input_is_refused_by_value(change, error, words):
+    q, kv = np.zeros((1, 2, 8, 8), np.float32), np.zeros((1, 1, 8, 8), np.float32)
+    with pytest.raises(error, match=words):
+        megattn.pallas.attention(**{"q": q, "k": kv, "v": kv} | change)
