@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes the virtual environment, .venv or $MEGATTN_VENV, and installs megattn in it. Does nothing when it is up to date.
-# $PYTHON chooses the interpreter. The other scripts source this one, and then use $root and $venv.
+# $PYTHON chooses the interpreter. The other scripts source this one, and then use $root, $venv and $extra.
 # $MEGATTN_STACK is xla (the default), call-jax or torch-tpu. The last two add their name to the environment's.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -52,6 +52,19 @@ install_megattn() {
   echo "$stamp" >"$venv/.megattn-installed"
 }
 
+# Prints the extra to install for a stack. Training on a CPU and most tests need no libtpu, so an index that does not
+# offer it must not stop them.
+extra_for() {
+  if "$venv/bin/python" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("libtpu"))' ||
+    "$venv/bin/python" -m pip index versions --retries 2 libtpu >/dev/null 2>&1; then
+    echo "$1"
+  else
+    echo "WARNING: the package index offers no libtpu, so $venv goes without it." \
+      "TPUs, TorchTPU, \`megattn check\` and the estimates will not work there." >&2
+    echo "$1-no-libtpu"
+  fi
+}
+
 packages_of() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 
 if [ "$stack" != xla ] && ! has_xla_wheels "$(find_python)"; then
@@ -62,10 +75,13 @@ fi
 if [ "$stack" = torch-tpu ]; then
   venv=$venv-$stack
   create
-  install_megattn torch-tpu,test --no-compile
+  extra=$(extra_for torch-tpu)
+  install_megattn "$extra,test" --no-compile
 else
   create
-  if has_xla_wheels "$venv/bin/python"; then install_megattn xla,hf,dev; else install_megattn hf,dev; fi
+  extra=
+  if has_xla_wheels "$venv/bin/python"; then extra=$(extra_for xla); fi
+  install_megattn "${extra:+$extra,}hf,dev"
 fi
 
 # With flax present, torch_xla loads torchax whenever it shards a tensor. So flax goes in a layer over the environment.
@@ -73,5 +89,5 @@ if [ "$stack" = call-jax ]; then
   beneath=$venv venv=$venv-$stack
   create "$beneath/bin/python"
   packages_of "$beneath" >"$(packages_of "$venv")/beneath.pth"
-  install_megattn call-jax --no-compile
+  install_megattn "call-jax${extra#xla}" --no-compile
 fi

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Sets up, then lints, type-checks and tests: everything on the xla stack, and on the other two what is their own.
 # With arguments, which go to pytest, only the xla stack runs. With CI=true, a skipped test fails the run.
+# The one exception is a package index that offers no libtpu. The run then ends by naming each test that needs it.
 set -euo pipefail
 MEGATTN_STACK=xla source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 cd "$root"
@@ -32,7 +33,7 @@ failed=0
 # The tests marked `stacks` for this one, and the TPU compiler's cases for the chip that needs the newer JAX.
 test_stack() {
   "$venv-$1/bin/python" -m pytest --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
-    tests/test_conformance.py tests/runtimes tests/test_tpu_compiler.py
+    tests/backends tests/cli tests/training/test_train_on_torch_tpu.py tests/pallas/test_tpu_compiler.py
 }
 
 if [ ${#others[@]} -gt 0 ]; then
@@ -47,11 +48,8 @@ if [ ${#others[@]} -gt 0 ]; then
     echo "The stack ${others[place]}:"
     cat "$scratch/${others[place]}.log"
   done
-  grep -q 'classname="tests.test_tpu_compiler"' "$scratch/torch-tpu.xml" || { echo "No tpu7x case ran." >&2; failed=1; }
+  grep -q 'classname="tests.pallas.test_tpu_compiler"' "$scratch/torch-tpu.xml" || { echo "No tpu7x case ran." >&2; failed=1; }
 fi
 
-if [ "${CI:-}" = true ] && grep -q '<skipped' "$scratch"/*.xml; then
-  echo "Tests were skipped (see above), but CI must run them all." >&2
-  failed=1
-fi
+"$venv/bin/python" scripts/report_skips.py "$extra" "$scratch"/*.xml || failed=1
 exit $failed
