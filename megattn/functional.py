@@ -114,7 +114,7 @@ def _attend(
     backend: str,
 ) -> Result:
     q, k, v = _checked_inputs(q, k, v)
-    spec = _spec.Spec(
+    spec = _spec.Settings(
         _spec.check_mask(settings.mask, q.shape, k.shape),
         _spec.check_scale(settings.scale, q.shape[3]),
         _spec.check_softcap(settings.softcap),
@@ -145,8 +145,8 @@ def _with_mods(call: Call, score_mod: Any) -> Call:
     if not (q.numel() and call.k.numel()):
         return call
     binding = Binding((*q.shape[:3], call.k.shape[2]), q.device, torch.promote_types(q.dtype, torch.float32))
-    spec = call.spec.traced(binding, score_mod)
-    return replace(call, v=binding.checks.spoiling(call.v), spec=spec, captured=tuple(binding.tensors))
+    spec = call.settings.traced(binding, score_mod)
+    return replace(call, v=binding.checks.nan_if_failed(call.v), settings=spec, captured=tuple(binding.tensors))
 
 
 def _laid_out_like(q: Tensor, out: Tensor) -> Tensor:

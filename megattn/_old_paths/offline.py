@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
-from megattn.estimator.kernel import RATES, Report, estimate, prepare
+from megattn.estimator.kernel import RATES, estimate, prepare
+from megattn.estimator.kernel import Estimate as Report
 from megattn.hardware import chips
 
 CHIPS = {

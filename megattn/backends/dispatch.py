@@ -28,7 +28,7 @@ def attend(backend: str, call: Call) -> Result:
     strategy = "all_gather" if sharding is None else sharding.strategy
     if backend == "auto":
         backend = choice.automatic(call)
-    if backend not in PALLAS_BACKENDS and call.spec.tiling is not None:
+    if backend not in PALLAS_BACKENDS and call.settings.tiling is not None:
         raise ValueError(f"tiling is for the back end 'pallas', not {backend!r}: set backend='pallas' or tiling=None")
     if backend not in PALLAS_BACKENDS and strategy != "all_gather":
         raise ValueError(f"the strategy {strategy!r} needs the back end 'pallas', not {backend!r}")
@@ -63,10 +63,10 @@ def _attend_to_nothing(call: Call) -> Result:
 def _add_sinks(result: Result, sinks: Tensor) -> Result:
     """A sink only enlarges the softmax's denominator, so rescaling by lse gives it, and its gradient, exactly."""
     assert result.lse is not None
-    blind = result.lse == -math.inf
-    keys_only = result.lse.masked_fill(blind, 0)
+    sees_no_key = result.lse == -math.inf
+    keys_only = result.lse.masked_fill(sees_no_key, 0)
     sink = sinks.to(keys_only.dtype)[:, None]
     shift = torch.maximum(keys_only, sink).detach()  # torch_xla would run logaddexp on the host
     lse = shift + torch.log(torch.exp(keys_only - shift) + torch.exp(sink - shift))
     out = (result.out * torch.exp(keys_only - lse)[..., None]).to(result.out.dtype)
-    return Result(out, lse.masked_fill(blind, -math.inf), result.max_logit)
+    return Result(out, lse.masked_fill(sees_no_key, -math.inf), result.max_logit)

@@ -26,34 +26,34 @@ _PACKAGES = {
 }
 
 
-class Step(NamedTuple):
+class Function(NamedTuple):
     fn: Callable[..., Any]
     args: tuple[Any, ...]  # shapes for the data, and real segment ids
 
 
-def steps(job: Job) -> list[Step]:
+def functions(job: Job) -> list[Function]:
     work = job.work
     ids = work.segment_ids() if job.segment_ids is None else job.segment_ids
     if job.passes is not None:
         return [_passes(job, job.passes)]
     if job.peer is None:
-        return [_step(_ours(job), work, (work.batch,), ids)]
+        return [_with_backward(_ours(job), work, (work.batch,), ids)]
     assert job.setting is not None
     jax_compat.older_mosaic_ir.keep()
     attend = _peer(job.peer, work, job.setting)
     if work.batch == 1 or job.setting.get("rows"):
-        return [_step(attend, work, (), row) for row in ids]
-    return [_step(jax.vmap(attend), work, (work.batch,), ids)]
+        return [_with_backward(attend, work, (), row) for row in ids]
+    return [_with_backward(jax.vmap(attend), work, (work.batch,), ids)]
 
 
-def _step(attend: Attend, work: Workload, lead: tuple[int, ...], ids: Any) -> Step:
-    def step(q: Any, k: Any, v: Any, cotangent: Any, ids: Any) -> Any:
+def _with_backward(attend: Attend, work: Workload, lead: tuple[int, ...], ids: Any) -> Function:
+    def both_passes(q: Any, k: Any, v: Any, cotangent: Any, ids: Any) -> Any:
         out, pull = jax.vjp(lambda q, k, v: attend(q, k, v, ids), q, k, v)
         return out, pull(cotangent)
 
     shapes = ((*lead, heads, work.length, work.head_dim) for heads in (work.heads, work.kv_heads))
     q, kv = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
-    return Step(step, (q, kv, kv, q, ids))
+    return Function(both_passes, (q, kv, kv, q, ids))
 
 
 def _ours(job: Job) -> Attend:
@@ -64,12 +64,12 @@ def _ours(job: Job) -> Attend:
     )
 
 
-def _passes(job: Job, passes: Passes) -> Step:
+def _passes(job: Job, passes: Passes) -> Function:
     jax_compat.older_mosaic_ir.keep()
-    work, program = job.work, export.program(dataclasses.replace(passes.spec, tiling=job.tiling), None, job.chip)
-    steering = (job.segment_ids, job.segment_ids, np.array([1, 2], np.int32) if passes.spec.dropout else None)
+    work, program = job.work, export.program(dataclasses.replace(passes.settings, tiling=job.tiling), None, job.chip)
+    steering = (job.segment_ids, job.segment_ids, np.array([1, 2], np.int32) if passes.settings.dropout else None)
 
-    def step(q: Any, k: Any, v: Any, out: Any, d_out: Any, lse: Any, *given: Any) -> Any:
+    def both_passes(q: Any, k: Any, v: Any, out: Any, d_out: Any, lse: Any, *given: Any) -> Any:
         remaining = iter(given)
         operands = q, k, v, *(x if x is None else next(remaining) for x in steering), *remaining
         saved = (out, lse) if passes.only == "backward" else program(*operands)
@@ -79,7 +79,7 @@ def _passes(job: Job, passes: Passes) -> Step:
     shapes = ((work.batch, heads, work.length, work.head_dim) for heads in (work.heads, work.kv_heads))
     q, kv = (jax.ShapeDtypeStruct(shape, passes.dtype) for shape in shapes)
     lse = jax.ShapeDtypeStruct((work.batch, work.heads, 1, work.length), jnp.float32)
-    return Step(step, (q, kv, kv, q, q, lse, *(x for x in steering if x is not None), *passes.captured))
+    return Function(both_passes, (q, kv, kv, q, q, lse, *(x for x in steering if x is not None), *passes.captured))
 
 
 def _peer(peer: str, work: Workload, setting: Setting) -> Attend:

@@ -20,9 +20,9 @@ import numpy as np
 from megattn.bench.workloads import Workload
 from megattn.common.errors import InputError
 from megattn.common.imports import require_installed
-from megattn.core.settings import Spec
+from megattn.core.settings import Settings
 from megattn.core.tiling import Tiling
-from megattn.estimator.kernel import Report, rates_of
+from megattn.estimator.kernel import Estimate, rates_of
 from megattn.masks import Mask
 
 Setting = dict[str, Any]  # of a peer, as in peers.json
@@ -37,7 +37,7 @@ class MeasurementError(InputError):
 class Passes:
     """Our kernel as torch calls it, with settings that the JAX entry point lacks."""
 
-    spec: Spec
+    settings: Settings
     captured: tuple[np.ndarray, ...] = ()
     dtype: str = "bfloat16"
     only: str | None = None  # "forward" or "backward"
@@ -69,22 +69,22 @@ def estimate(
     *,
     mask: Mask | None = None,
     segment_ids: np.ndarray | None = None,
-) -> Report:
+) -> Estimate:
     """Our kernel's forward and backward on `chip`, with default compiler flags. Needs no TPU, and is thread-safe.
 
     `mask` and `segment_ids` [B, S] replace the workload's own. A tiling that does not compile raises MeasurementError.
     """
     rates_of(chip)
     report = measure(Job(work, chip, tiling=tiling, mask=mask, segment_ids=segment_ids))
-    assert isinstance(report, Report)
+    assert isinstance(report, Estimate)
     return report
 
 
-def measure(job: Job) -> Report | Timing:
+def measure(job: Job) -> Estimate | Timing:
     return _in_new_process("measure", job, environment=environment(job))
 
 
-def try_each(jobs: list[Job]) -> list[Report | Timing | MeasurementError]:
+def try_each(jobs: list[Job]) -> list[Estimate | Timing | MeasurementError]:
     """Jobs with one environment share a process, to import JAX once. If one of them aborts it, each gets its own."""
     try:
         return _in_new_process("try_each", jobs, environment=environment(jobs[0]))

@@ -11,7 +11,7 @@ from megattn import masks, mods
 from megattn.bench.jobs import Job, Passes, measure
 from megattn.bench.table import Check
 from megattn.bench.workloads import WORKLOADS, Workload
-from megattn.core.settings import Spec
+from megattn.core.settings import Settings
 from megattn.formulas.tracing.binding import Binding
 
 
@@ -37,10 +37,10 @@ _VARIANTS = {
 }
 
 
-def traced_passes(work: Workload, spec: Spec, score_mod: Callable[..., Any] | None, **options: Any) -> Passes:
+def traced_passes(work: Workload, settings: Settings, score_mod: Callable[..., Any] | None, **options: Any) -> Passes:
     binding = Binding((work.batch, work.heads, work.length, work.length), torch.device("cpu"), torch.float32)
-    spec = spec.traced(binding, score_mod)
-    return Passes(spec, tuple(x.detach().numpy() for x in binding.tensors), **options)
+    settings = settings.traced(binding, score_mod)
+    return Passes(settings, tuple(x.detach().numpy() for x in binding.tensors), **options)
 
 
 def compare(chips: list[str], timed: bool) -> list[Check]:
@@ -49,7 +49,7 @@ def compare(chips: list[str], timed: bool) -> list[Check]:
         plain = {name: measure(Job(WORKLOADS[name], chip, timed)).ms for name in ("causal", "window")}
         for name, (workload, mask, score_mod, most) in _VARIANTS.items():
             work = WORKLOADS[workload]
-            passes = traced_passes(work, Spec(mask, work.head_dim**-0.5), score_mod)
+            passes = traced_passes(work, Settings(mask, work.head_dim**-0.5), score_mod)
             ratio = measure(Job(work, chip, timed, passes=passes)).ms / plain[workload]
             checks.append(Check(f"{chip}: {name}, over built-in {workload}", ratio, "x", most))
     return checks

@@ -12,7 +12,7 @@ from typing import Any
 from megattn.bench.jobs import Job, MeasurementError, Setting, Timing, try_each
 from megattn.bench.workloads import WORKLOADS, Workload
 from megattn.common import imports
-from megattn.estimator.kernel import Report
+from megattn.estimator.kernel import Estimate
 
 PEERS = {"tokamax": "Tokamax", "splash": "Splash"}
 _FORWARD_OPTIONS = ("num_stacked_q_heads",)
@@ -39,9 +39,9 @@ def record(peer: str, chip: str, work: Workload) -> dict[str, Any] | None:
     )
 
 
-def best(peer: str, chip: str, work: Workload, timed: bool) -> tuple[Report | Timing, Setting]:
+def best(peer: str, chip: str, work: Workload, timed: bool) -> tuple[Estimate | Timing, Setting]:
     """Measures the recorded setting, or else sweeps. Settings that the peer or the compiler refuses drop out."""
-    results: list[tuple[Report | Timing, Setting]] = []
+    results: list[tuple[Estimate | Timing, Setting]] = []
     errors = []
 
     def attempt(settings: list[Setting]) -> None:
@@ -83,13 +83,13 @@ def _fit(setting: Setting, peer: str, work: Workload) -> Iterator[Setting]:
         yield {**blocks, "layout": layout, "options": options, "rows": rows}
 
 
-def _best_of_each_pass(results: list[tuple[Report | Timing, Setting]]) -> Setting | None:
+def _best_of_each_pass(results: list[tuple[Estimate | Timing, Setting]]) -> Setting | None:
     """The fastest setting's backward pass may go better with another's forward pass, and the reverse."""
     layout = min(results, key=lambda result: result[0].ms)[1]["layout"]
     passes = [
         (1e3 * sum(kernel.seconds for _, kernel in report.kernels[::2]), report.ms, setting)
         for report, setting in results
-        if isinstance(report, Report) and setting["layout"] == layout
+        if isinstance(report, Estimate) and setting["layout"] == layout
     ]
     if not passes:
         return None

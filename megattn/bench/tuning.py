@@ -11,7 +11,7 @@ import numpy as np
 from megattn.bench.jobs import Job, MeasurementError, try_each
 from megattn.bench.mod_costs import traced_passes
 from megattn.bench.workloads import Workload
-from megattn.core.settings import Spec
+from megattn.core.settings import Settings
 from megattn.core.tiling import Tiles, Tiling, head_counts
 from megattn.layers.config import AttentionConfig
 from megattn.layers.self_attention import build_score_mod
@@ -27,8 +27,8 @@ def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: 
     heads, kv_heads = layer.num_attention_heads, math.lcm(layer.kv_heads, shards)
     work = Workload(len(ids), heads, kv_heads, ids.shape[1], layer.head_size)
     scale = layer.head_size**-0.5 if layer.softmax_scale is None else layer.softmax_scale
-    spec = Spec(layer.build_mask(), scale, layer.softcap, layer.attention_dropout)
-    passes = traced_passes(work, spec, build_score_mod(layer), dtype=config.train.precision)
+    settings = Settings(layer.build_mask(), scale, layer.softcap, layer.attention_dropout)
+    passes = traced_passes(work, settings, build_score_mod(layer), dtype=config.train.precision)
     work = dataclasses.replace(work, heads=heads // shards, kv_heads=kv_heads // shards)
     passes = dataclasses.replace(passes, captured=tuple(x[:, : work.heads] for x in passes.captured))
     return Job(work, chip, timed, segment_ids=ids, passes=passes)

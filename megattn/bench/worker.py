@@ -13,20 +13,20 @@ from typing import Any
 
 import jax
 
-from megattn.bench.functions import Step, steps
+from megattn.bench.functions import Function, functions
 from megattn.bench.jobs import Job, MeasurementError, Timing
-from megattn.estimator.kernel import Report, estimate, prepare
+from megattn.estimator.kernel import Estimate, estimate, prepare
 
 _ROUNDS, _CALLS = 5, 20
 
 
-def measure(job: Job) -> Report | Timing:
+def measure(job: Job) -> Estimate | Timing:
     """Steps run one after another, so their times add and their temporary memory does not."""
     if job.timed:
-        timings = [time_step(step) for step in steps(job)]
+        timings = [time_function(function) for function in functions(job)]
         return Timing(sum(timing.ms for timing in timings), max(timing.temp_bytes for timing in timings))
     prepare()
-    reports = [estimate(job.chip, step.fn, *step.args) for step in steps(job)]
+    reports = [estimate(job.chip, function.fn, *function.args) for function in functions(job)]
     return dataclasses.replace(
         reports[0],
         kernels=[kernel for report in reports for kernel in report.kernels],
@@ -34,15 +34,15 @@ def measure(job: Job) -> Report | Timing:
     )
 
 
-def time_step(step: Step) -> Timing:
+def time_function(function: Function) -> Timing:
     """The best of several rounds. A round queues its calls back to back, which hides the host's dispatch."""
     args = [
         jax.random.normal(jax.random.key(seed), x.shape, x.dtype)
         if isinstance(x, jax.ShapeDtypeStruct)
         else jax.device_put(x)
-        for seed, x in enumerate(step.args)
+        for seed, x in enumerate(function.args)
     ]
-    compiled = jax.jit(step.fn).lower(*args).compile()
+    compiled = jax.jit(function.fn).lower(*args).compile()
     jax.block_until_ready(compiled(*args))
     rounds = []
     for _ in range(_ROUNDS):
@@ -59,7 +59,7 @@ def device_kind() -> str:
     return jax.devices()[0].device_kind
 
 
-def try_each(jobs: list[Job]) -> list[Report | Timing | MeasurementError]:
+def try_each(jobs: list[Job]) -> list[Estimate | Timing | MeasurementError]:
     return [_attempt(measure, job) for job in jobs]
 
 

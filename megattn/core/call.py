@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from megattn.core.settings import Spec
+from megattn.core.settings import Settings
 from megattn.core.split import Split
-from megattn.formulas.tensors import Block, captured_part, torch_library
+from megattn.formulas.tensors import Region, captured_part, torch_library
 from megattn.masks.base import Pairs
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Call:
     q: Tensor  # [B, H, Sq, D]
     k: Tensor  # [B, G, Sk, D]
     v: Tensor  # [B, G, Sk, Dv]
-    spec: Spec
+    settings: Settings
     q_ids: Tensor | None = None  # int32 or int64 [B, Sq]; negative for padding
     k_ids: Tensor | None = None  # the same dtype, [B, Sk]
     seed: Tensor | None = None  # int32 [2], present when spec.dropout > 0
@@ -36,7 +36,7 @@ class Call:
 
     def pairs(self) -> Pairs:
         """Every pair, as int32 indices that broadcast to [B, H, Sq, Sk]."""
-        shard, device = self.spec.placed(self.q.shape), self.q.device
+        shard, device = self.settings.placed(self.q.shape), self.q.device
         firsts, sizes = (shard.first_row, shard.first_head, shard.first_query, 0), (*self.q.shape[:3], self.k.shape[2])
         batch, head, query, key = (
             torch.arange(first, first + size, dtype=torch.int32, device=device)
@@ -48,13 +48,15 @@ class Call:
         whole = slice(None), slice(None), slice(0, sizes[2]), slice(0, sizes[3])
         return Pairs(*indices, offset, asarray, library, lambda place: self.captured_part(place, whole))
 
-    def captured_part(self, place: int, block: Block) -> Tensor:
-        return captured_part(self.captured[place], self.spec.captured[place], self.in_whole(block), self.k.shape[2])
+    def captured_part(self, place: int, region: Region) -> Tensor:
+        return captured_part(
+            self.captured[place], self.settings.captured[place], self.in_whole(region), self.k.shape[2]
+        )
 
-    def in_whole(self, block: Block) -> Block:
+    def in_whole(self, region: Region) -> Region:
         """With its queries counted from the first of the whole call."""
-        rows, heads, queries, keys = block
-        first = self.spec.placed(self.q.shape).first_query
+        rows, heads, queries, keys = region
+        first = self.settings.placed(self.q.shape).first_query
         return rows, heads, slice(first + queries.start, first + queries.stop), keys
 
 
@@ -69,10 +71,10 @@ class Result(NamedTuple):
         return Result(change(self.out), *(None if x is None else change(x) for x in self[1:]))
 
 
-def for_each_captured(spec: Spec, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+def for_each_captured(settings: Settings, gradients: Sequence[Tensor]) -> list[Tensor | None]:
     """From the gradients of the trained inputs."""
     remaining = iter(gradients)
-    return [next(remaining) if each.trained else None for each in spec.captured]
+    return [next(remaining) if each.trained else None for each in settings.captured]
 
 
 def repeat_kv_heads(x: Tensor, split: Split) -> Tensor:

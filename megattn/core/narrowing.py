@@ -13,14 +13,14 @@ from megattn.formulas.graph import Array, Captured, Library
 from megattn.formulas.intervals import Interval
 from megattn.masks.base import Bounds, Mask, Rectangles
 
-GRANULE = 128  # keys are planned, and positions placed, in units of one vector register's width
+KEY_BLOCK = 128  # keys are planned, and positions placed, in units of one vector register's width
 _INT32_MAX = 2**31 - 1
 
 
 def shared_documents(q_ids: Array, k_ids: Array, tile: int) -> Bounds:
     """From int32 [B, words, S]. Some pairs share a document only if the two spans of ids overlap."""
     q_low, q_high, q_uniform, q_first = (x[..., :, None] for x in _id_spans(q_ids, tile))
-    k_low, k_high, k_uniform, k_first = (x[..., None, :] for x in _id_spans(k_ids, GRANULE))
+    k_low, k_high, k_uniform, k_first = (x[..., None, :] for x in _id_spans(k_ids, KEY_BLOCK))
     return Bounds((q_low <= k_high) & (k_low <= q_high), q_uniform & k_uniform & (q_first == k_first).all(1))
 
 
@@ -43,7 +43,7 @@ def allowed_by_values(
         return Interval(tiles.min((1, 3, 5)), tiles.max((1, 3, 5)))
 
     edges = queries[:, :1], queries[:, -1:], keys[:, 0], keys[:, -1]
-    found = mask._bounds(Rectangles(None, *edges, offset, rows[:, None, None], library, span))
+    found = mask.bounds(Rectangles(None, *edges, offset, rows[:, None, None], library, span))
     return Bounds(*(library.module.broadcast_to(x, (len(rows), len(queries), len(keys))) for x in found))
 
 

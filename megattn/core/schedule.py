@@ -122,7 +122,7 @@ def _classify(mask: Mask | None, queries: Axis, keys: Axis, offset: int, heads: 
 def _bounds(mask: Mask | None, area: Rectangles, heads: range) -> Bounds:
     if mask is None:
         return Bounds(*np.ones((2, len(area.first_key)), bool))
-    return Bounds.of_any(mask._bounds(area._replace(head=head)) for head in heads)
+    return Bounds.of_any(mask.bounds(area._replace(head=head)) for head in heads)
 
 
 def _join(row: np.ndarray, start: np.ndarray, stop: np.ndarray, full: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

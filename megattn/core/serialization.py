@@ -13,22 +13,23 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from megattn.core.schedule import CACHE_SIZE
-from megattn.core.settings import Shard, Spec
+from megattn.core.settings import Settings, Shard
 from megattn.core.split import Split
 from megattn.core.tiling import Tiles, Tiling
 from megattn.formulas.graph import Captured, Formula, Node
 from megattn.masks import Mask
 
 
-def spell(settings: Any) -> str:
+def serialize(settings: Any) -> str:
     """Takes plain values, and tuples and frozen dataclasses of them."""
-    return _dump(_plain(settings)) if torch.compiler.is_compiling() else _spell_cached(settings)
+    return _dump(_plain(settings)) if torch.compiler.is_compiling() else _serialize_cached(settings)
 
 
 @functools.lru_cache(CACHE_SIZE)
-def read(text: str) -> Any:
+def deserialize(text: str) -> Any:
     classes = {
-        cls.__name__: cls for cls in (Captured, Formula, Node, Shard, Spec, Split, Tiles, Tiling, *_subclasses(Mask))
+        cls.__name__: cls
+        for cls in (Captured, Formula, Node, Shard, Settings, Split, Tiles, Tiling, *_subclasses(Mask))
     }
 
     def build(value: Any) -> Any:
@@ -41,7 +42,7 @@ def read(text: str) -> Any:
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _spell_cached(settings: Any) -> str:
+def _serialize_cached(settings: Any) -> str:
     return _dump(_plain(settings))
 
 

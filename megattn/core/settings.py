@@ -31,7 +31,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Spec:
+class Settings:
     """All that is static about a call, beyond its shapes. Equal specs share their tile tables and traces."""
 
     mask: Mask | None
@@ -45,7 +45,7 @@ class Spec:
     score_mod: Formula | None = None
     captured: tuple[Captured, ...] = ()  # the inputs that the formulas of score_mod and the mask read
 
-    def traced(self, binding: Binding, score_mod: Any) -> Spec:
+    def traced(self, binding: Binding, score_mod: Any) -> Settings:
         """With formulas for `score_mod` and for the mask's mods."""
         mask = None if self.mask is None else self.mask._bound(binding.mask_mod)
         formula = None if score_mod is None else binding.score_mod(score_mod)
@@ -55,7 +55,7 @@ class Spec:
         return self.shard or Shard(0, 0, 0, q[1], q[2])
 
     @property
-    def tracks_peak(self) -> bool:
+    def tracks_row_max(self) -> bool:
         """Whether the softmax must subtract a running maximum. Under a small cap, exp stays within float32 as it is."""
         bounded = self.softcap is not None and self.softcap <= _LARGEST_SAFE_CAP and self.score_mod is None
         return self.needs_max or not bounded

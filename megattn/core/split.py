@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megattn.core.narrowing import GRANULE
+from megattn.core.narrowing import KEY_BLOCK
 
 STRATEGIES = ("all_gather", "ring", "ulysses")
 
@@ -46,7 +46,7 @@ class Split:
     @property
     def length_multiple(self) -> int:
         """The lengths that can be cut into two chunks for each sequence shard."""
-        return 2 * self.shards(self.sequence) * GRANULE
+        return 2 * self.shards(self.sequence) * KEY_BLOCK
 
     def chunks(self) -> list[tuple[int, int]]:
         """The two chunks of each sequence shard. An early and a late one even out a causal mask's work."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megattn.formulas.graph import Captured, Library
 
-Block = tuple[slice, slice, slice, slice]  # of batch rows, heads, queries and keys
+Region = tuple[slice, slice, slice, slice]  # of batch rows, heads, queries and keys
 
 
 def torch_library(device: torch.device, dtype: torch.dtype, integers: torch.dtype = torch.int32) -> Library:
@@ -30,28 +30,28 @@ def torch_library(device: torch.device, dtype: torch.dtype, integers: torch.dtyp
     )
 
 
-def captured_part(x: Tensor, captured: Captured, block: Block, k_len: int) -> Tensor:
+def captured_part(x: Tensor, captured: Captured, region: Region, k_len: int) -> Tensor:
     """A block's values, as a 4-D tensor that broadcasts against it."""
-    part = x[_index(x, captured, block, k_len)]
+    part = x[_index(x, captured, region, k_len)]
     if captured.along != "diagonal":
         return part
     # Laid end to end and read in rows one longer, each copy of the diagonals starts one later.
-    queries, keys, width = block[2].stop - block[2].start, block[3].stop - block[3].start, part.shape[3]
+    queries, keys, width = region[2].stop - region[2].start, region[3].stop - region[3].start, part.shape[3]
     copies = F.pad(part.expand(-1, -1, queries, -1).flatten(2), (0, queries))
     return copies.unflatten(2, (queries, width + 1))[..., :keys].flip(3)
 
 
-def add_to_part(total: Tensor, captured: Captured, block: Block, k_len: int, term: Tensor) -> None:
+def add_to_part(total: Tensor, captured: Captured, region: Region, k_len: int, term: Tensor) -> None:
     """The transpose of `captured_part`, for a term that has the block's whole shape."""
-    part = total[_index(total, captured, block, k_len)]
+    part = total[_index(total, captured, region, k_len)]
     if captured.along == "diagonal":
         queries, width = term.shape[2], part.shape[3]
         term = F.pad(term.flip(3), (0, queries)).flatten(2)[..., :-queries].unflatten(2, (queries, width))
     part.add_(term.sum_to_size(part.shape))
 
 
-def _index(x: Tensor, captured: Captured, block: Block, k_len: int) -> tuple[slice, ...]:
-    rows, heads, queries, keys = block
+def _index(x: Tensor, captured: Captured, region: Region, k_len: int) -> tuple[slice, ...]:
+    rows, heads, queries, keys = region
     if captured.along == "diagonal":
         keys = slice(queries.start - keys.stop + k_len, queries.stop - keys.start + k_len - 1)
     wanted = zip((rows, heads, queries, keys), x.shape, strict=True)

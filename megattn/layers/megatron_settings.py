@@ -45,7 +45,7 @@ _STAY = "keep Megatron's layer, and swap its core attention"
 _ROPE_FREE = ("learned_absolute", "none")
 
 
-class _Settings:
+class _Source:
     """One way to read an object's attributes, a mapping's keys and the nested blocks of a YAML file."""
 
     def __init__(self, source: Any, changes: Mapping[str, Any]) -> None:
@@ -72,7 +72,7 @@ def _lookup(block: Any, name: str) -> Any:
 
 def fields(source: Any, layer_number: int | None, changes: Mapping[str, Any]) -> dict[str, Any]:
     """`changes` may hold AttentionConfig's fields, and position_embedding_type."""
-    settings = _Settings(source, changes)
+    settings = _Source(source, changes)
     _check(settings, layer_number)
     found = {name: settings.get(name) for name in _SAME_NAME}
     found |= {name: settings.get(name, *others, default=default) for name, (others, default) in _ALIASES.items()}
@@ -108,7 +108,7 @@ def _entry(pattern: Any, layer_number: int) -> bool:
     return bool(pattern[layer_number - 1])
 
 
-def _uses_rope(settings: _Settings, layer_number: int | None) -> bool:
+def _uses_rope(settings: _Source, layer_number: int | None) -> bool:
     kind = "rope" if settings.get("use_rotary_position_embeddings") else settings.get("position_embedding_type")
     if kind not in ("rope", *_ROPE_FREE):
         raise ValueError(
@@ -121,7 +121,7 @@ def _uses_rope(settings: _Settings, layer_number: int | None) -> bool:
     return bool(layer_number % skip) if isinstance(skip, int) else not _entry(skip, layer_number)
 
 
-def _check(settings: _Settings, layer_number: int | None) -> None:
+def _check(settings: _Source, layer_number: int | None) -> None:
     for name in ("hidden_size", "num_attention_heads"):
         if settings.get(name) is None:
             raise ValueError(f"found no {name}: pass a TransformerConfig, or a YAML file or block with a model's sizes")

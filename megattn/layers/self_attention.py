@@ -14,7 +14,7 @@ from megattn.common.imports import load_function
 from megattn.functional import attention
 from megattn.layers import rotary
 from megattn.layers.config import AttentionConfig
-from megattn.parallel.layout import Spec, layout_for
+from megattn.parallel.layout import PartitionSpec, layout_for
 
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
@@ -147,7 +147,7 @@ class SparseSelfAttention(nn.Module):
             self.layout.shard(self, self._weight_specs())
         return self
 
-    def _weight_specs(self) -> dict[str, Spec]:
+    def _weight_specs(self) -> dict[str, PartitionSpec]:
         return self.layout.specs(linear_qkv="column", linear_proj="row")
 
 

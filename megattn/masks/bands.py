@@ -13,11 +13,11 @@ class _Band(Mask):
     def _range(self, position: Array) -> tuple[Array | None, Array]:
         """The first key (None for no limit) and the last that a query sees. Neither falls as `position` grows."""
 
-    def _allows(self, pairs: Pairs) -> Array:
+    def allows(self, pairs: Pairs) -> Array:
         first, last = self._range(pairs.position)
         return pairs.key <= last if first is None else (pairs.key >= first) & (pairs.key <= last)
 
-    def _bounds(self, area: Rectangles) -> Bounds:
+    def bounds(self, area: Rectangles) -> Bounds:
         (top_first, top_last), (bottom_first, bottom_last) = map(self._range, area.positions)
         some, every = area.first_key <= bottom_last, area.last_key <= top_last
         if top_first is None:

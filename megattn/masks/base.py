@@ -1,7 +1,7 @@
 """The Mask interface and its algebra.
 
-A mask answers two questions. `_allows` says which pairs may attend, using only operators, so one definition serves
-numpy, torch and the kernel. `_bounds` says whether some or all pairs of a rectangle may, so that tiles can be sorted
+A mask answers two questions. `allows` says which pairs may attend, using only operators, so one definition serves
+numpy, torch and the kernel. `bounds` says whether some or all pairs of a rectangle may, so that tiles can be sorted
 without looking at their pairs.
 """
 
@@ -84,11 +84,17 @@ class Bounds(NamedTuple):
 class Mask(ABC):
     """Which keys each query may see. Build one with the functions of `megattn.masks`."""
 
-    @abstractmethod
-    def _allows(self, pairs: Pairs) -> Array: ...
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in ("allows", "bounds"):  # a subclass written for 6d2b7b5 has them with a leading underscore
+            if f"_{name}" in vars(cls) and name not in vars(cls):
+                setattr(cls, name, vars(cls)[f"_{name}"])
 
     @abstractmethod
-    def _bounds(self, area: Rectangles) -> Bounds: ...
+    def allows(self, pairs: Pairs) -> Array: ...
+
+    @abstractmethod
+    def bounds(self, area: Rectangles) -> Bounds: ...
 
     def _children(self) -> tuple[Mask, ...]:
         return ()
@@ -154,7 +160,7 @@ class OnHost(NamedTuple):
         row, head, query, key = (np.asarray(x, np.int32) for x in (self.row, self.head, queries[:, None], keys))
         pairs = Pairs(row, head, query, key, self.k_len - self.q_len, captured=parts.__getitem__)
         with np.errstate(all="ignore"):
-            return np.broadcast_to(self.mask._allows(pairs), (len(queries), len(keys))).copy()
+            return np.broadcast_to(self.mask.allows(pairs), (len(queries), len(keys))).copy()
 
 
 @dataclass(frozen=True, repr=False)
@@ -165,11 +171,11 @@ class _Pair(Mask):
     @abstractmethod
     def _join(self, left: Array, right: Array) -> Array: ...
 
-    def _allows(self, pairs: Pairs) -> Array:
-        return self._join(self.left._allows(pairs), self.right._allows(pairs))
+    def allows(self, pairs: Pairs) -> Array:
+        return self._join(self.left.allows(pairs), self.right.allows(pairs))
 
-    def _bounds(self, area: Rectangles) -> Bounds:
-        return Bounds(*map(self._join, self.left._bounds(area), self.right._bounds(area)))
+    def bounds(self, area: Rectangles) -> Bounds:
+        return Bounds(*map(self._join, self.left.bounds(area), self.right.bounds(area)))
 
     def _children(self) -> tuple[Mask, ...]:
         return self.left, self.right
@@ -195,11 +201,11 @@ class Either(_Pair):
 class Not(Mask):
     inner: Mask
 
-    def _allows(self, pairs: Pairs) -> Array:
-        return ~self.inner._allows(pairs)
+    def allows(self, pairs: Pairs) -> Array:
+        return ~self.inner.allows(pairs)
 
-    def _bounds(self, area: Rectangles) -> Bounds:
-        inner = self.inner._bounds(area)
+    def bounds(self, area: Rectangles) -> Bounds:
+        inner = self.inner.bounds(area)
         return Bounds(~inner.all, ~inner.some)
 
     def _children(self) -> tuple[Mask, ...]:

@@ -35,10 +35,10 @@ class Blocks(Mask):
         """Each query's row of `table`."""
         return ((query + (offset if self._square else 0)) // self.block_size + 1).clip(0, self.shape[0])
 
-    def _allows(self, pairs: Pairs) -> Array:
+    def allows(self, pairs: Pairs) -> Array:
         return pairs.lookup(self, self.table, self.row(pairs.query, pairs.offset), self.block_size)
 
-    def _bounds(self, area: Rectangles) -> Bounds:
+    def bounds(self, area: Rectangles) -> Bounds:
         if area.library.module is not np:  # on a device, where the static tables have the layout already
             return Bounds(area.first_key >= 0, area.first_key < 0)
         top, bottom = self.row(area.first_query, area.offset), self.row(area.last_query, area.offset) + 1

@@ -25,17 +25,17 @@ class PerRow(Mask):
     masks: tuple[Mask, ...]
     lengths: tuple[int, int]
 
-    def _allows(self, pairs: Pairs) -> Array:
+    def allows(self, pairs: Pairs) -> Array:
         if len(self._children()) == 1:
-            return self.masks[0]._allows(pairs)
+            return self.masks[0].allows(pairs)
 
         def uses(mask: Mask) -> Array:
             return reduce(operator.or_, (pairs.batch == row for row, own in enumerate(self.masks) if own == mask))
 
-        return reduce(operator.or_, (uses(mask) & mask._allows(pairs) for mask in self._children()))
+        return reduce(operator.or_, (uses(mask) & mask.allows(pairs) for mask in self._children()))
 
-    def _bounds(self, area: Rectangles) -> Bounds:
-        return Bounds.of_any(mask._bounds(area) for mask in self._children())
+    def bounds(self, area: Rectangles) -> Bounds:
+        return Bounds.of_any(mask.bounds(area) for mask in self._children())
 
     def _children(self) -> tuple[Mask, ...]:
         return tuple(dict.fromkeys(self.masks))

@@ -16,18 +16,18 @@ from megattn.masks.base import Array, Bounds, Mask, Pairs, Rectangles
 class PerHead(Mask):
     masks: tuple[Mask, ...]
 
-    def _allows(self, pairs: Pairs) -> Array:
+    def allows(self, pairs: Pairs) -> Array:
         def uses(mask: Mask) -> Array:
             return reduce(operator.or_, (pairs.head == head for head, own in enumerate(self.masks) if own == mask))
 
-        return reduce(operator.or_, (uses(mask) & mask._allows(pairs) for mask in self._children()))
+        return reduce(operator.or_, (uses(mask) & mask.allows(pairs) for mask in self._children()))
 
-    def _bounds(self, area: Rectangles) -> Bounds:
+    def bounds(self, area: Rectangles) -> Bounds:
         if area.head is None:
-            return Bounds.of_any(mask._bounds(area) for mask in self._children())
+            return Bounds.of_any(mask.bounds(area) for mask in self._children())
         if area.head >= len(self.masks):
             raise ValueError(f"per_head has {len(self.masks)} masks, so there is no head {area.head}")
-        return self.masks[area.head]._bounds(area)
+        return self.masks[area.head].bounds(area)
 
     def _bound(self, trace: Callable[[Any], tuple[Formula, bool]]) -> Mask:
         bound = {mask: mask._bound(trace) for mask in self._children()}

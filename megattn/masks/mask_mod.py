@@ -17,11 +17,11 @@ class Mod(Mask):
 
     function: Callable[..., Any]
 
-    def _allows(self, pairs: Any) -> NoReturn:
+    def allows(self, pairs: Any) -> NoReturn:
         raise TypeError(f"{self} has not been traced")
 
-    def _bounds(self, area: Rectangles) -> NoReturn:
-        self._allows(area)
+    def bounds(self, area: Rectangles) -> NoReturn:
+        self.allows(area)
 
     def _bound(self, trace: Callable[[Any], tuple[Formula, bool]]) -> Mask:
         return Traced(*trace(self.function))
@@ -41,10 +41,10 @@ class Traced(Mask):
     formula: Formula
     by_head: bool
 
-    def _allows(self, pairs: Pairs) -> Array:
+    def allows(self, pairs: Pairs) -> Array:
         return self.formula(pairs.library, pairs.read)
 
-    def _bounds(self, area: Rectangles) -> Bounds:
+    def bounds(self, area: Rectangles) -> Bounds:
         def read(node: Node) -> Interval | None:
             if node.op in ("query", "key"):
                 return Interval(*(area[1:3] if node.op == "query" else area[3:5]))

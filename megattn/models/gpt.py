@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from megattn.layers.config import AttentionConfig
 from megattn.layers.self_attention import SparseSelfAttention
 from megattn.models.config import ModelConfig
-from megattn.parallel.layout import Spec, layout_for
+from megattn.parallel.layout import PartitionSpec, layout_for
 
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
@@ -45,7 +45,7 @@ class Block(nn.Module):
         fed = self.down(self.activation(self.gate(normed)) * self.up(normed))
         return self.layout.stream(hidden + self.post_ffn_norm(fed.to(hidden.dtype)))
 
-    def weight_specs(self) -> dict[str, Spec]:
+    def weight_specs(self) -> dict[str, PartitionSpec]:
         own = self.layout.specs(gate="column", up="column", down="row")
         return own | _prefixed("attention", self.attention._weight_specs())
 
@@ -84,7 +84,7 @@ class GPT(nn.Module):
         cap = self.config.logit_softcap
         return logits if cap is None else cap * torch.tanh(logits / cap)
 
-    def weight_specs(self) -> dict[str, Spec]:
+    def weight_specs(self) -> dict[str, PartitionSpec]:
         specs = self.layout.specs(embedding="column", head="column")
         for number, block in enumerate(self.blocks):
             assert isinstance(block, Block)
@@ -110,7 +110,7 @@ def _norm(config: AttentionConfig) -> nn.RMSNorm:
     return nn.RMSNorm(config.hidden_size, config.layernorm_epsilon)
 
 
-def _prefixed(prefix: str, specs: dict[str, Spec]) -> dict[str, Spec]:
+def _prefixed(prefix: str, specs: dict[str, PartitionSpec]) -> dict[str, PartitionSpec]:
     return {f"{prefix}.{name}": spec for name, spec in specs.items()}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from megattn.core import settings
+from megattn.core import settings as checks
 from megattn.core.tiling import Tiling
 from megattn.hardware.chips import INTERPRETER, find_chip
 from megattn.hardware.environment import offline_tpu
@@ -41,18 +41,18 @@ def attention(
             JAX finds, or with none Pallas's interpreter.
         interpret: True, or a `pltpu.InterpretParams`, runs the kernels in the interpreter, laid out as for `chip`.
     """
-    settings.check_shapes(q.shape, k.shape, v.shape)
+    checks.check_shapes(q.shape, k.shape, v.shape)
     if not q.dtype == k.dtype == v.dtype or q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         raise TypeError(f"q, k and v must all be bfloat16, float16 or float32, got {q.dtype}, {k.dtype} and {v.dtype}")
-    spec = settings.Spec(
-        settings.check_mask(mask, q.shape, k.shape),
-        settings.check_scale(scale, q.shape[3]),
-        settings.check_softcap(softcap),
-        tiling=settings.check_tiling(tiling),
+    settings = checks.Settings(
+        checks.check_mask(mask, q.shape, k.shape),
+        checks.check_scale(scale, q.shape[3]),
+        checks.check_softcap(softcap),
+        tiling=checks.check_tiling(tiling),
     )
-    if spec.mask is not None and spec.mask._has_mods():
-        raise TypeError(f"{spec.mask} holds a torch function, which only megattn.attention can trace")
-    ids = () if segment_ids is None else id_words(*settings.split_segment_ids(segment_ids, q.shape, k.shape))
+    if settings.mask is not None and settings.mask._has_mods():
+        raise TypeError(f"{settings.mask} holds a torch function, which only megattn.attention can trace")
+    ids = () if segment_ids is None else id_words(*checks.split_segment_ids(segment_ids, q.shape, k.shape))
     if not (q.size and k.size):
         return jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype)
     arrays: list[Any] = [jnp.broadcast_to(x, (q.shape[0], *x.shape[1:])) for x in (q, k, v, *ids)]
@@ -63,7 +63,9 @@ def attention(
     target = INTERPRETER if chip is None else find_chip(chip)
     if not interpret:
         older_mosaic_ir.keep()  # the caller's jax.jit lowers the kernels later, so the switch cannot end with this call
-    return _attend(Problem(spec, target, q.shape[1], q.shape[2], k.shape[2], interpret=interpret), Operands(*arrays))
+    return _attend(
+        Problem(settings, target, q.shape[1], q.shape[2], k.shape[2], interpret=interpret), Operands(*arrays)
+    )
 
 
 _forward, _backward = (jax.jit(one_pass, static_argnums=0) for one_pass in (forward, backward))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from megattn.core.settings import Spec
+from megattn.core.settings import Settings
 from megattn.core.split import Split
 from megattn.hardware.chips import INTERPRETER, find_chip
 from megattn.hardware.environment import offline_tpu
@@ -24,7 +24,7 @@ Program = Callable[..., tuple[jax.Array, ...]]
 Arguments = Sequence[jax.ShapeDtypeStruct | None]
 
 
-def program(spec: Spec, split: Split | None, chip: str | None) -> Program:
+def program(settings: Settings, split: Split | None, chip: str | None) -> Program:
     """A function of (q, k, v, q_ids, k_ids, seed, *captured) that returns (out, lse) and, if needed, max_logit.
 
     Given (out, lse, d_out, d_lse) as well, it returns (dq, dk, dv) and the trained inputs' gradients. What is absent is
@@ -33,11 +33,15 @@ def program(spec: Spec, split: Split | None, chip: str | None) -> Program:
     target = INTERPRETER if chip is None else find_chip(chip)
 
     def run(q: Any, k: Any, v: Any, q_ids: Any, k_ids: Any, seed: Any, *rest: Any) -> tuple[jax.Array, ...]:
-        shard, captured, saved = spec.placed(q.shape), rest[: len(spec.captured)], rest[len(spec.captured) :]
-        problem = Problem(spec, target, shard.heads, shard.q_len, k.shape[2], interpret=chip is None)
+        shard, captured, saved = (
+            settings.placed(q.shape),
+            rest[: len(settings.captured)],
+            rest[len(settings.captured) :],
+        )
+        problem = Problem(settings, target, shard.heads, shard.q_len, k.shape[2], interpret=chip is None)
         operands = Operands(q, k, v, *(x if x is None or x.ndim == 3 else x[:, None] for x in (q_ids, k_ids)))
         operands = operands._replace(seed=seed, captured=captured)
-        if spec.shard is not None:
+        if settings.shard is not None:
             place = Place((range(shard.first_query, shard.first_query + q.shape[2]),), (range(k.shape[2]),))
             problem = replace(problem, places=(place,))
             operands = operands._replace(shard=jnp.array([shard.first_row, shard.first_head, 0], jnp.int32))

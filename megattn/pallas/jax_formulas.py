@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from megattn.core.narrowing import GRANULE
+from megattn.core.narrowing import KEY_BLOCK
 from megattn.formulas.graph import Array, Library
-from megattn.pallas.plan.tokens import Tokens
+from megattn.pallas.plan.tokens import TokenRanges
 from megattn.pallas.problem import Problem
 
 _DTYPES = {"bool": jnp.bool_, "int": jnp.int32, "float": jnp.float32}
@@ -43,19 +43,19 @@ JAX = Library(
 OUTSIDE_THE_KERNEL = JAX._replace(constant=lambda value, kind: jnp.asarray(value, _DTYPES[kind]))
 
 
-class Window(NamedTuple):
+class HeldTokens(NamedTuple):
     """The tokens that a device holds."""
 
-    queries: Tokens
-    keys: Tokens
+    queries: TokenRanges
+    keys: TokenRanges
 
     def take(self, problem: Problem, x: jax.Array, along: str, sheared: bool) -> jax.Array:
         """A captured input as the kernel reads it: [B or 1, H or 1, 1, tokens], or queries by keys for pairs."""
         if along == "diagonal":
-            before = self.keys.extent + GRANULE + 1 - problem.k_len - self.queries.extent % GRANULE
-            length = self.queries.extent // GRANULE * GRANULE + self.keys.extent + GRANULE
+            before = self.keys.extent + KEY_BLOCK + 1 - problem.k_len - self.queries.extent % KEY_BLOCK
+            length = self.queries.extent // KEY_BLOCK * KEY_BLOCK + self.keys.extent + KEY_BLOCK
             x = jnp.pad(x, [(0, 0)] * 3 + [(before, max(length - before - x.shape[3], 0))], mode="edge")
-            while sheared and (rows := x.shape[2]) < GRANULE:  # row i is shifted by i
+            while sheared and (rows := x.shape[2]) < KEY_BLOCK:  # row i is shifted by i
                 x = jnp.concatenate([x, jnp.pad(x[..., :-rows], [(0, 0)] * 3 + [(rows, 0)])], axis=2)
             return x
         if along == "pair":
@@ -64,4 +64,4 @@ class Window(NamedTuple):
 
     def first_diagonal(self, first_query: Array, first_key: Array) -> Array:
         """Where the 256 diagonals of a granule of queries and one of keys start. The main one comes 128 later."""
-        return first_query - self.queries.extent % GRANULE + self.keys.extent - first_key
+        return first_query - self.queries.extent % KEY_BLOCK + self.keys.extent - first_key

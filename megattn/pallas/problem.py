@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from megattn.core.settings import Spec
+from megattn.core.settings import Settings
 from megattn.hardware.chips import Chip
 
 Move = Callable[[Any, int], Any]  # takes an array and the axis that runs along its tokens
@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    spec: Spec
+    settings: Settings
     chip: Chip
     heads: int  # these three describe the whole call, of which the arrays may be a shard
     q_len: int

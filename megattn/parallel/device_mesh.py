@@ -28,12 +28,12 @@ def attend(backend: Callable[[Call], Result], call: Call, sharding: Sharding) ->
         k_ids = reordered(rank.part(k_ids, {0: split.batch}), 1, split, natural=True)
     sinks = None if call.sinks is None else rank.part(call.sinks, {0: split.heads})
     captured = tuple(rank.part(x, {n: by_queries[n] for n in (0, 1) if x.shape[n] > 1}) for x in call.captured)
-    local = Call(rank.part(call.q, by_queries), k, v, call.spec, q_ids, k_ids, call.seed, None, sinks, captured)
+    local = Call(rank.part(call.q, by_queries), k, v, call.settings, q_ids, k_ids, call.seed, None, sinks, captured)
 
     def attend_piece(own: slice, first_query: int) -> Result:
         shard = Shard(rank.first(batch, split.batch), rank.first(heads, split.heads), first_query, heads, q_len)
         ids = None if q_ids is None else q_ids[:, own]
-        return backend(replace(local, q=local.q[:, :, own], q_ids=ids, spec=replace(call.spec, shard=shard)))
+        return backend(replace(local, q=local.q[:, :, own], q_ids=ids, settings=replace(call.settings, shard=shard)))
 
     def whole(*pieces: Any) -> Any:
         if pieces[0] is None:

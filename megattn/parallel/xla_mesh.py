@@ -30,8 +30,8 @@ def attend(backend: Callable[[Call], Result], call: Call, sharding: Sharding) ->
 
     def annotated(x: Tensor, sequence: tuple[str, ...]) -> Any:
         # The product is a new tensor, free of any annotation that the caller's has. XLA removes it.
-        spec = (split.batch or None, split.heads or None, sequence or None, None)
-        return mark_sharding_with_gradients(reordered(x, 2, split, natural=True) * 1, sharding.mesh, spec)
+        axes = (split.batch or None, split.heads or None, sequence or None, None)
+        return mark_sharding_with_gradients(reordered(x, 2, split, natural=True) * 1, sharding.mesh, axes)
 
     k, v = (annotated(repeat_kv_heads(x, split), ()) for x in (call.k, call.v))
     q_ids, k_ids = (None if x is None else reordered(x, 1, split, natural=True) for x in (call.q_ids, call.k_ids))

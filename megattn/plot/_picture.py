@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 
 from megattn import masks
 from megattn.core import settings
-from megattn.core.narrowing import GRANULE
+from megattn.core.narrowing import KEY_BLOCK
 from megattn.masks.base import whole_number
 from megattn.plot._survey import FULL, PARTIAL, survey
 
@@ -48,7 +48,7 @@ def plot_mask(
     ids = None if segment_ids is None else _row_of_ids(segment_ids, row, q_len, k_len)
     found = survey(masks.prefix(k_len) if mask is None else mask, (q_len, k_len), ids, row, head, tile)
 
-    kinds = found.tiles[found.queries[:, None] // tile, found.keys // GRANULE]
+    kinds = found.tiles[found.queries[:, None] // tile, found.keys // KEY_BLOCK]
     shades = np.select([kinds == FULL, found.visible, kinds == PARTIAL], [3, 2, 1])
     axes = axes or Figure(figsize=(5, 5.6), layout="constrained").subplots()
     axes.imshow(np.array(list(map(to_rgb, _COLOURS.values())))[shades], extent=(0, k_len, q_len, 0), aspect="auto")
@@ -56,7 +56,7 @@ def plot_mask(
     about = "" if found.visible.shape == (q_len, k_len) else "about "
     axes.set_title(
         f"{'no mask' if mask is None else mask!s:.60}: {about}{found.visible.mean():.1%} of pairs\n"
-        f"{full} full, {partial} partial and {skipped} skipped tiles of {tile} x {GRANULE}",
+        f"{full} full, {partial} partial and {skipped} skipped tiles of {tile} x {KEY_BLOCK}",
         fontsize=10,
     )
     axes.set(xlabel="key", ylabel="query")

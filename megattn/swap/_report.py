@@ -25,7 +25,7 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class SwapReport:
     layers: tuple[LayerReport, ...]
     parity_error: float | None  # of the latest swap, if it had `check`
 
@@ -37,10 +37,10 @@ class Report:
         return "\n".join(lines)
 
 
-def report(model: nn.Module) -> Report:
+def report(model: nn.Module) -> SwapReport:
     """The model's attention layers as they are now, swapped or not. Print it for a table."""
     layers = [(site, site.overrides()) for site in _sites.find(model)]
-    return Report(
+    return SwapReport(
         tuple(
             LayerReport(
                 site.number, site.name, type(site.module).__name__, overrides is not None, dict(overrides or {})
@@ -49,3 +49,6 @@ def report(model: nn.Module) -> Report:
         ),
         _parity.recorded(model),
     )
+
+
+Report = SwapReport  # the name under which 6d2b7b5 pickled it

@@ -95,7 +95,7 @@ def _with_mask_in_ids(request: Request, mask: Mask) -> Request:
     """For a single query, the keys that the mask hides can become padding."""
     q_ids, k_ids = request.ids_or_zeros()
     keys = torch.arange(k_ids.shape[1], device=k_ids.device)
-    seen = mask._allows(Pairs(0, 0, request.first_query, keys, 0)) & (keys <= request.first_query)
+    seen = mask.allows(Pairs(0, 0, request.first_query, keys, 0)) & (keys <= request.first_query)
     return replace(request, mask=None, ids=(q_ids, torch.where(seen, k_ids, -1)))
 
 

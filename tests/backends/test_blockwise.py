@@ -17,7 +17,7 @@ import megattn
 from megattn import masks
 from megattn.backends.blockwise import plan
 from megattn.core.call import Call
-from megattn.core.settings import Spec
+from megattn.core.settings import Settings
 
 
 def documents(*rows):
@@ -87,7 +87,7 @@ def test_any_strides(case, order, monkeypatch):
 
 def visited(mask, ids, length):
     q = torch.empty(len(ids), 4, length, 1)
-    strips = plan.strips(Call(q, q[:, :1], q[:, :1], Spec(mask, 1.0), ids, ids))
+    strips = plan.strips(Call(q, q[:, :1], q[:, :1], Settings(mask, 1.0), ids, ids))
     return sum(
         (s.rows.stop - s.rows.start) * (s.queries.stop - s.queries.start) * span.width
         for s in strips

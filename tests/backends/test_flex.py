@@ -17,8 +17,8 @@ from megattn import masks
 from megattn.backends.flex import kernel
 from megattn.backends.flex import tiles as _tiles
 from megattn.core.call import Call
-from megattn.core.serialization import spell
-from megattn.core.settings import Shard, Spec
+from megattn.core.serialization import serialize
+from megattn.core.settings import Settings, Shard
 from megattn.functional import _with_mods
 
 
@@ -107,7 +107,7 @@ def test_a_divisor_whose_range_in_a_tile_starts_at_0(divide, monkeypatch):
 def test_new_documents_are_filtered_with_no_read_to_the_host():
     """Meta tensors have no values to read."""
     x, ids = torch.empty(2, 4, 1000, 16, device="meta"), torch.empty(2, 1000, dtype=torch.int64, device="meta")
-    call = Call(x, x, x, Spec(masks.window(300), 1.0), ids, ids)
+    call = Call(x, x, x, Settings(masks.window(300), 1.0), ids, ids)
     assert [tuple(x.shape) for x in _tiles.tables(call)] == [(2, 1, 8), (2, 1, 8, 8)] * 4
 
 
@@ -171,9 +171,11 @@ def test_a_callers_torch_compile_takes_two_configurations_into_one_graph():
 
 def test_the_table_op_declares_its_shapes_rightly():
     case = odd_lengths_and_every_mask()
-    spec = spell(Spec(case.mask, 1.0))
+    settings = serialize(Settings(case.mask, 1.0))
     for ids in (case.ids, (None, None)):
-        torch.library.opcheck(_tiles._tables_op, (spec, *case.tensors()[:2], *ids, []), test_utils="test_faketensor")
+        torch.library.opcheck(
+            _tiles._tables_op, (settings, *case.tensors()[:2], *ids, []), test_utils="test_faketensor"
+        )
 
 
 def test_tables_made_in_inference_mode_serve_training_later():
@@ -205,10 +207,10 @@ def test_a_shard_sees_the_indices_of_the_whole_call():
     )
     mask_mod, score_mod = case.mods(**case.captured)
     q, k, v = case.tensors()[:3]
-    whole = _with_mods(Call(q, k, v, Spec(case.mask & masks.from_mod(mask_mod), 0.25, 5.0)), score_mod)
+    whole = _with_mods(Call(q, k, v, Settings(case.mask & masks.from_mod(mask_mod), 0.25, 5.0)), score_mod)
     captured = tuple(x[len(x) // 2 :, x.shape[1] // 2 :] for x in whole.captured)
-    spec = replace(whole.spec, shard=Shard(1, 2, 100, 4, 300), needs_lse=True)
-    call = Call(q[1:, 2:, 100:], k[1:, 1:], v[1:, 1:], spec, captured=captured)
+    settings = replace(whole.settings, shard=Shard(1, 2, 100, 4, 300), needs_lse=True)
+    call = Call(q[1:, 2:, 100:], k[1:, 1:], v[1:, 1:], settings, captured=captured)
     visible = case.visible() & oracle.on_all_pairs(mask_mod, (2, 4, 300, 420))
     (some, every), lists = tiles_of(visible[1:, 2:, 100:]), _tiles.tables(call)
     partial, full = cells_of(*lists[:2]), cells_of(*lists[2:4])

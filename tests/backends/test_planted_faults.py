@@ -9,7 +9,7 @@ from megattn.backends.blockwise import plan as blockwise_plan
 from megattn.backends.pallas.bridges import traced
 from megattn.core.schedule import schedule
 from megattn.masks.bands import Window
-from megattn.pallas.kernel.scores import Visit
+from megattn.pallas.kernel.scores import TileScores
 from megattn.pallas.plan import tables as pallas_plan
 
 
@@ -29,8 +29,8 @@ def dropped_tile(patch):
 
 
 def no_softcap_derivative(patch):
-    logits = Visit.logits
-    patch(Visit, "logits", lambda *args, **kwargs: logits(*args, **kwargs)._replace(slope=None))
+    logits = TileScores.logits
+    patch(TileScores, "logits", lambda *args, **kwargs: logits(*args, **kwargs)._replace(slope=None))
     patch(passes, "through_softcap", lambda d_scores, block: d_scores)
 
 

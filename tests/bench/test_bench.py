@@ -141,8 +141,8 @@ def test_the_cpu_comparison_runs_and_checks_that_both_sides_agree(monkeypatch):
 def test_timing_runs_a_step_on_the_device_present():
     import jax
 
-    from megattn.bench.functions import Step
-    from megattn.bench.worker import time_step
+    from megattn.bench.functions import Function
+    from megattn.bench.worker import time_function
 
     calls = []
 
@@ -150,7 +150,7 @@ def test_timing_runs_a_step_on_the_device_present():
         jax.debug.callback(calls.append, ids.sum())
         return x @ x
 
-    timing = time_step(Step(fn, (jax.ShapeDtypeStruct((8, 8), "bfloat16"), np.arange(4))))
+    timing = time_function(Function(fn, (jax.ShapeDtypeStruct((8, 8), "bfloat16"), np.arange(4))))
     jax.effects_barrier()
     assert timing.ms > 0 and len(calls) > 1 and all(total == 6 for total in calls)
 

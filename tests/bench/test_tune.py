@@ -9,7 +9,7 @@ import yaml
 from megattn import Tiles, Tiling, masks, mods
 from megattn.bench import Workload, jobs, mod_costs, tuning
 from megattn.cli import main, tune
-from megattn.core.settings import Spec
+from megattn.core.settings import Settings
 from megattn.training.loader import load_config
 
 
@@ -39,7 +39,7 @@ def test_it_finds_the_best_tiles_for_a_chips_share_and_prints_them_as_yaml(argum
     tiling = yaml.safe_load(lines[0])["tiling"]
     config = load_config("tiny", [f"model.attention.tiling={tiling}"])
     assert len(lines) == 2 and config.model.attention.tiling == Tiling(forward=Tiles(512, 1024, 2))
-    assert {job.passes.spec.mask for job in seen} == {masks.window(63), masks.causal()}
+    assert {job.passes.settings.mask for job in seen} == {masks.window(63), masks.causal()}
     assert seen[0].work == Workload(batch=2, heads=4, kv_heads=1, length=2048, head_dim=16)
     assert (seen[0].segment_ids == np.arange(2048) // 512).all()
 
@@ -52,7 +52,9 @@ def test_it_needs_a_chip(arguments, capsys):
 @pytest.mark.libtpu
 def test_one_pass_is_estimated_alone_with_documents_dropout_and_a_trained_mod():
     work, ids = Workload(heads=1, kv_heads=1, length=256), np.zeros((1, 256), np.int32)
-    spec, tiling = Spec(masks.causal(), 0.1, dropout=0.1), Tiling(*[Tiles(128, 128, 1)] * 2)
-    passes = (mod_costs.traced_passes(work, spec, mods.RelativeBias(1), only=name) for name in ("forward", "backward"))
+    settings, tiling = Settings(masks.causal(), 0.1, dropout=0.1), Tiling(*[Tiles(128, 128, 1)] * 2)
+    passes = (
+        mod_costs.traced_passes(work, settings, mods.RelativeBias(1), only=name) for name in ("forward", "backward")
+    )
     reports = jobs.try_each([jobs.Job(work, "v5e", tiling=tiling, segment_ids=ids, passes=each) for each in passes])
     assert [[name for name, _ in report.kernels] for report in reports] == [["megattn_forward"], ["megattn_backward"]]

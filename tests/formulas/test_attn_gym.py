@@ -12,7 +12,7 @@ from shared_cases import SMALL, every_lookup, every_operation
 
 import megattn
 from megattn import masks
-from megattn.core.settings import Spec
+from megattn.core.settings import Settings
 from megattn.formulas.tracing.binding import Binding
 from megattn.pallas import export, jax_compat
 
@@ -70,8 +70,8 @@ def every_score_mod():
 @pytest.mark.libtpu
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
 def test_the_tpu_compiler_takes_them_all(chip):
-    spec = compile_mods(chip, LENGTH, masks.from_mod(a_mask_for_each_head().mods()[0]), every_score_mod())
-    assert {each.along for each in spec.captured if each.trained} == {"query", "key", "diagonal", "pair"}
+    settings = compile_mods(chip, LENGTH, masks.from_mod(a_mask_for_each_head().mods()[0]), every_score_mod())
+    assert {each.along for each in settings.captured if each.trained} == {"query", "key", "diagonal", "pair"}
 
 
 @pytest.mark.libtpu
@@ -81,8 +81,8 @@ def test_a_long_relative_bias_compiles_for_the_smallest_vmem():
 
 def compile_mods(chip, length, mask, score_mod):
     binding = Binding((1, HEADS, length, length), torch.device("cpu"), torch.float32)
-    spec = Spec(mask, 0.1, tiling=SMALL).traced(binding, score_mod)
-    program = export.program(spec, None, chip)
+    settings = Settings(mask, 0.1, tiling=SMALL).traced(binding, score_mod)
+    program = export.program(settings, None, chip)
 
     def step(q, *captured):
         operands = q, q, q, None, None, None, *captured
@@ -92,4 +92,4 @@ def compile_mods(chip, length, mask, score_mod):
     jax_compat.older_mosaic_ir.keep()
     compiled = compile_for(chip, step, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
     assert compiled.as_text().count('custom_call_target="tpu_custom_call"') == 2
-    return spec
+    return settings

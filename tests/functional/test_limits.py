@@ -12,7 +12,7 @@ from megattn.backends.pallas import bridges
 from megattn.bench import precision
 from megattn.core import serialization
 from megattn.core.schedule import CACHE_SIZE, schedule
-from megattn.core.settings import Spec
+from megattn.core.settings import Settings
 
 
 @pytest.mark.parametrize("backend", ["blockwise", "pallas"])
@@ -27,8 +27,8 @@ def test_caches_stay_bounded_over_a_thousand_shapes(monkeypatch):
     for length in range(1, 1001):
         part = x[:, :, :length]
         megattn.attention(part[:, :, -1:], part, part, masks.window(length), backend="blockwise")
-        bridges.traced(serialization.spell(("pallas", Spec(masks.window(length), 1.0), None, None)), (), "cpu")
-    caches = (schedule, bridges.traced, serialization.read, serialization._spell_cached)
+        bridges.traced(serialization.serialize(("pallas", Settings(masks.window(length), 1.0), None, None)), (), "cpu")
+    caches = (schedule, bridges.traced, serialization.deserialize, serialization._serialize_cached)
     sizes = [cache.cache_info().currsize for cache in caches]
     bridges.traced.cache_clear()
     assert sizes == [CACHE_SIZE] * 4

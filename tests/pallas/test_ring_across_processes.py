@@ -15,12 +15,12 @@ def run_host(index, port, arrays):
 
     jax.distributed.initialize(f"127.0.0.1:{port}", 2, index, coordinator_bind_address=f"127.0.0.1:{port}")
     from megattn import masks
-    from megattn.core.settings import Spec
+    from megattn.core.settings import Settings
     from megattn.core.split import Split
     from megattn.pallas.export import program
 
     split = Split(("context",), (2,), (0, 1), sequence=("context",), strategy="ring")
-    ring, mesh = program(Spec(masks.causal(), 0.25, 20.0), split, None), jax.sharding.Mesh(jax.devices(), "context")
+    ring, mesh = program(Settings(masks.causal(), 0.25, 20.0), split, None), jax.sharding.Mesh(jax.devices(), "context")
 
     def by_tokens(ndim):
         return jax.NamedSharding(mesh, jax.P(*[None] * (ndim // 2), "context"))

@@ -11,22 +11,24 @@ from megattn.core.narrowing import allowed_by_values, key_ranges
 from megattn.formulas.graph import NUMPY
 from megattn.masks.mask_mod import captured_by
 
-_GRAIN = 64
+_KEY_BLOCK = 64
 
 
 def captured_ranges(call: Call) -> Callable[[slice], list[list[int]]]:
     """A function from a tile of queries to each batch row's (start, stop, full_start, full_stop), for all heads."""
-    mask, shard, k_len = call.spec.mask, call.spec.placed(call.q.shape), call.k.shape[2]
+    mask, shard, k_len = call.settings.mask, call.settings.placed(call.q.shape), call.k.shape[2]
     assert mask is not None
     rows = shard.first_row + np.arange(call.q.shape[0])
-    keys = np.arange(k_len + -k_len % _GRAIN).clip(max=k_len - 1)
+    keys = np.arange(k_len + -k_len % _KEY_BLOCK).clip(max=k_len - 1)
     arrays = [x.detach().cpu().numpy() for x in call.captured[: max(captured_by(mask)) + 1]]
 
     def ranges(tile: slice) -> list[list[int]]:
         queries = shard.first_query + np.arange(tile.start, tile.stop)
-        parts = [(kind.at(x, queries, keys, k_len), kind) for x, kind in zip(arrays, call.spec.captured, strict=False)]
-        indices = rows, queries[None], keys.reshape(-1, _GRAIN)
+        parts = [
+            (kind.at(x, queries, keys, k_len), kind) for x, kind in zip(arrays, call.settings.captured, strict=False)
+        ]
+        indices = rows, queries[None], keys.reshape(-1, _KEY_BLOCK)
         found = key_ranges([allowed_by_values(mask, indices, k_len - shard.q_len, parts, NUMPY)])
-        return np.minimum(found[:, :, 0].T * _GRAIN, k_len).tolist()
+        return np.minimum(found[:, :, 0].T * _KEY_BLOCK, k_len).tolist()
 
     return ranges

@@ -11,20 +11,20 @@ from megattn.masks.bands import Causal
 
 def is_exact(call: Call) -> bool:
     """Whether torch would take its fused kernel for this call, and that kernel means the same."""
-    spec, q, v = call.spec, call.q, call.v
-    plain = call.q_ids is None and spec.softcap is None and spec.score_mod is None
-    plain = plain and not (spec.dropout or spec.needs_lse or spec.needs_max)
+    settings, q, v = call.settings, call.q, call.v
+    plain = call.q_ids is None and settings.softcap is None and settings.score_mod is None
+    plain = plain and not (settings.dropout or settings.needs_lse or settings.needs_max)
     # torch aligns a causal mask top-left, and scales after masking, so a scale that is not positive gives NaN.
-    square = q.shape[2] == spec.placed(q.shape).q_len == v.shape[2]
-    same_mask = spec.mask is None or (isinstance(spec.mask, Causal) and square)
-    return plain and same_mask and spec.scale > 1e-30 and q.is_cpu and q.shape[3] == v.shape[3] and _enabled()
+    square = q.shape[2] == settings.placed(q.shape).q_len == v.shape[2]
+    same_mask = settings.mask is None or (isinstance(settings.mask, Causal) and square)
+    return plain and same_mask and settings.scale > 1e-30 and q.is_cpu and q.shape[3] == v.shape[3] and _enabled()
 
 
 def attend(call: Call) -> Result:
     wide = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (call.q, call.k, call.v))
     q, k, v = (x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in wide)
     out = scaled_dot_product_attention(
-        q, k, v, is_causal=call.spec.mask is not None, scale=call.spec.scale, enable_gqa=True
+        q, k, v, is_causal=call.settings.mask is not None, scale=call.settings.scale, enable_gqa=True
     )
     return Result(out.to(call.q.dtype), None, None)
 

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from megattn.backends.blockwise.plan import Span, Strip, strips
-from megattn.backends.blockwise.scores import LOG2_E, Block, Scorer, fold, through_softcap
+from megattn.backends.blockwise.scores import LOG2_E, ScoreBlock, Scorer, fold, through_softcap
 from megattn.core.call import Call
 from megattn.formulas.derivative import chain
 from megattn.formulas.tensors import add_to_part
 
 
-class Outputs(NamedTuple):
+class SoftmaxState(NamedTuple):
     """In float32, or float64 for float64 inputs. All but `out` are [B, H, Sq]."""
 
     out: Tensor
     lse: Tensor
-    peak: Tensor  # the greatest score, in units of log 2
+    row_max: Tensor  # the greatest score, in units of log 2
     total: Tensor  # the sum of exp2(score - peak), or 1 for a query that sees no key
 
 
@@ -38,12 +38,12 @@ class _Sums(NamedTuple):
     captured: dict[int, Tensor]
 
 
-def forward(call: Call) -> Outputs:
+def forward(call: Call) -> SoftmaxState:
     rows, dtype = call.q.shape[:3], torch.promote_types(call.q.dtype, torch.float32)
-    out, peak, total = (call.q.new_empty(shape, dtype=dtype) for shape in ((*rows, call.v.shape[3]), rows, rows))
+    out, row_max, total = (call.q.new_empty(shape, dtype=dtype) for shape in ((*rows, call.v.shape[3]), rows, rows))
     with _without_autocast(out), _untracked(out):
         scorer = Scorer(call)
-        results = [scorer.grouped(x) for x in (out, peak, total)]
+        results = [scorer.grouped(x) for x in (out, row_max, total)]
         for strip in strips(call):
             if strip.spans:
                 for result, part in zip(results, _forward_strip(scorer, strip), strict=True):
@@ -51,7 +51,7 @@ def forward(call: Call) -> Outputs:
             else:
                 for result, value in zip(results, (0, -math.inf, 1), strict=True):
                     strip.of(result).fill_(value)
-    return Outputs(out, peak / LOG2_E + total.log(), peak, total)
+    return SoftmaxState(out, row_max / LOG2_E + total.log(), row_max, total)
 
 
 def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor]:
@@ -61,30 +61,30 @@ def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor
     for span in strip.spans:
         keys = scorer.keys(strip, span)
         block = scorer.block(q, scorer.k[keys], strip, span)
-        peak = block.scores.amax(2, keepdim=True)
+        row_max = block.scores.amax(2, keepdim=True)
         if earlier is not None:
-            peak = torch.maximum(peak, earlier[1])
-        shift = peak.clamp_min(lowest)
+            row_max = torch.maximum(row_max, earlier[1])
+        shift = row_max.clamp_min(lowest)
         weights = _exp2_(block.scores.sub_(shift))
         total = weights.sum(2, keepdim=True)
         out = torch.bmm(weights if block.kept is None else weights.mul_(block.kept), scorer.v[keys])
         if earlier is not None:
             decay = _exp2_(earlier[1] - shift)
             out, total = out.addcmul_(earlier[0], decay), total.addcmul_(earlier[2], decay)
-        earlier = out, peak, total
+        earlier = out, row_max, total
     if q.device.type == "xla":  # where the maximum of a row of -inf is finite
-        peak = peak.masked_fill(total == 0, -math.inf)
+        row_max = row_max.masked_fill(total == 0, -math.inf)
     total = total.clamp_min(1)
-    return out.div_(total * (1 - scorer.spec.dropout) if scorer.spec.dropout else total), peak, total
+    return out.div_(total * (1 - scorer.settings.dropout) if scorer.settings.dropout else total), row_max, total
 
 
-def backward(call: Call, outputs: Outputs, d_out: Tensor, d_lse: Tensor) -> list[Tensor]:
+def backward(call: Call, outputs: SoftmaxState, d_out: Tensor, d_lse: Tensor) -> list[Tensor]:
     """The gradients of q, k, v and the trained captured inputs."""
     dq = call.q.new_empty(call.q.shape)
     dk, dv = (outputs.out.new_zeros(x.shape[0] * x.shape[1], *x.shape[2:]) for x in (call.k, call.v))
-    sums = _Sums(dk, dv, {place: dk.new_zeros(call.captured[place].shape) for place in call.spec.trained})
-    blind, keep = outputs.peak == -math.inf, 1 - call.spec.dropout
-    shift, d_lse = outputs.peak.masked_fill(blind, 0), d_lse.masked_fill(blind, 0) / outputs.total
+    sums = _Sums(dk, dv, {place: dk.new_zeros(call.captured[place].shape) for place in call.settings.trained})
+    sees_no_key, keep = outputs.row_max == -math.inf, 1 - call.settings.dropout
+    shift, d_lse = outputs.row_max.masked_fill(sees_no_key, 0), d_lse.masked_fill(sees_no_key, 0) / outputs.total
     with _without_autocast(dq), _untracked(dq):
         scorer = Scorer(call, backward=True)
         out, d_out, d_lse, shift, divisor, grouped_dq = map(
@@ -97,8 +97,8 @@ def backward(call: Call, outputs: Outputs, d_out: Tensor, d_lse: Tensor) -> list
             scaled = strip.of(d_out) / strip.of(divisor)
             mean = (scaled * strip.of(out)).sum(4, keepdim=True).mul_(keep).sub_(strip.of(d_lse))
             part = _backward_strip(scorer, strip, fold(strip.of(shift)), _Cotangents(fold(scaled), fold(mean)), sums)
-            strip.of(grouped_dq).copy_(strip.unfold(part.mul_(call.spec.scale)))
-    dk, dv = dk.div_(scorer.unit).view(call.k.shape), dv.view(call.v.shape)
+            strip.of(grouped_dq).copy_(strip.unfold(part.mul_(call.settings.scale)))
+    dk, dv = dk.div_(scorer.product_scale).view(call.k.shape), dv.view(call.v.shape)
     return [dq, dk.to(dq.dtype), dv.to(dq.dtype), *sums.captured.values()]
 
 
@@ -122,14 +122,14 @@ def _backward_strip(scorer: Scorer, strip: Strip, shift: Tensor, d: _Cotangents,
     return dq
 
 
-def _through_mod(scorer: Scorer, strip: Strip, span: Span, block: Block, d_scores: Tensor, sums: _Sums) -> Tensor:
+def _through_mod(scorer: Scorer, strip: Strip, span: Span, block: ScoreBlock, d_scores: Tensor, sums: _Sums) -> Tensor:
     if block.modified is None:
         return d_scores
     call, unfolded = scorer.call, strip.unfold(d_scores)
     where = call.in_whole(scorer.unfolded_block(strip, slice(span.start, span.stop)))
     for place, slope in block.modified.by_captured.items():
         term = chain(unfolded, slope, scorer.library).flatten(1, 2)
-        add_to_part(sums.captured[place], call.spec.captured[place], where, call.k.shape[2], term)
+        add_to_part(sums.captured[place], call.settings.captured[place], where, call.k.shape[2], term)
     return fold(chain(unfolded, block.modified.by_score, scorer.library))
 
 

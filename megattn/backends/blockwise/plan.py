@@ -65,7 +65,7 @@ class Strip(NamedTuple):
 
 class _Sizes(NamedTuple):
     queries: int  # in a strip
-    grain: int  # the keys in a tile of the mask's tables
+    key_block: int  # the keys in a tile of the mask's tables
     keys: int  # at most, in a block
     scores: int  # that a block should hold at most
     overhead: int  # the scores that could be computed in the time it takes to start a block
@@ -87,7 +87,7 @@ def strips(call: Call) -> Iterator[Strip]:
     """Every query is in one strip. A strip with no spans sees no key."""
     (_, heads, q_len, _), (_, groups, k_len, _), sizes = call.q.shape, call.k.shape, _sizes(call)
     tiles, readable = range(0, q_len, sizes.queries), call.q.device.type not in LAZY_DEVICES
-    narrowed = captured_ranges(call) if readable and captured_by(call.spec.mask) else None
+    narrowed = captured_ranges(call) if readable and captured_by(call.settings.mask) else None
     for first, runs, reaches in zip(tiles, _mask_spans(call, sizes), _reaches(call, sizes), strict=True):
         tile = slice(first, min(first + sizes.queries, q_len))
         if narrowed is not None:  # which alone says what is full
@@ -98,7 +98,7 @@ def strips(call: Call) -> Iterator[Strip]:
             spans = [piece for run in runs for piece in _cut(run.within(reach), sizes)]
             if spans:  # a width that fills whole vectors is faster, and the added keys are masked
                 last = spans[-1]
-                spans[-1] = last._replace(stop=min(last.stop + -last.width % sizes.grain, k_len))
+                spans[-1] = last._replace(stop=min(last.stop + -last.width % sizes.key_block, k_len))
             scores = heads * (queries.stop - queries.start) * max((span.width for span in spans), default=1)
             most = groups if rows.stop - rows.start > 1 else max(groups * sizes.scores // scores, 1)
             for part in _split(0, groups, most):
@@ -125,25 +125,25 @@ def _sizes(call: Call) -> _Sizes:
     (_, heads, q_len, _), (_, groups, k_len, _) = call.q.shape, call.k.shape
     if call.q.device.type in LAZY_DEVICES:
         queries, keys = (512 * -(-length // (512 * most)) for length, most in ((q_len, 8), (k_len, 4)))
-        return _Sizes(queries, grain=128, keys=max(keys, 2048), scores=1 << 62, overhead=1 << 62)
+        return _Sizes(queries, key_block=128, keys=max(keys, 2048), scores=1 << 62, overhead=1 << 62)
     if not call.q.is_cpu:
-        return _Sizes(queries=512, grain=128, keys=2048, scores=1 << 25, overhead=1 << 22)
+        return _Sizes(queries=512, key_block=128, keys=2048, scores=1 << 25, overhead=1 << 22)
     # A block stays in the cache. Long inputs with few heads to stack need more queries for an efficient matmul.
     queries = 128 if heads < 4 * groups and k_len > 1024 else 64
-    return _Sizes(queries, grain=16, keys=max(768, (1 << 16) // (heads * q_len)), scores=3 << 17, overhead=1 << 15)
+    return _Sizes(queries, key_block=16, keys=max(768, (1 << 16) // (heads * q_len)), scores=3 << 17, overhead=1 << 15)
 
 
 def _mask_spans(call: Call, sizes: _Sizes) -> Iterator[list[Span]]:
     """Each query tile's live keys. Runs are joined where the gap costs less than another block would."""
-    mask, (batch, heads, q_len, _), k_len = call.spec.mask, call.q.shape, call.k.shape[2]
-    shard = call.spec.placed(call.q.shape)
+    mask, (batch, heads, q_len, _), k_len = call.settings.mask, call.q.shape, call.k.shape[2]
+    shard = call.settings.placed(call.q.shape)
     own = range(shard.first_head, shard.first_head + heads) if mask is not None and mask._varies_by_head() else range(1)
     queries = Axis((range(shard.first_query, shard.first_query + q_len),), sizes.queries)
-    table = schedule(mask, queries, Axis.whole(k_len, sizes.grain), k_len - shard.q_len, own)
+    table = schedule(mask, queries, Axis.whole(k_len, sizes.key_block), k_len - shard.q_len, own)
     gap = min(sizes.overhead // (batch * heads * sizes.queries), sizes.keys)
     for first, last in zip(table.offsets[:-1], table.offsets[1:], strict=True):
         spans: list[Span] = []
-        for run in map(Span._make, np.minimum(table.runs[first:last] * sizes.grain, k_len).tolist()):
+        for run in map(Span._make, np.minimum(table.runs[first:last] * sizes.key_block, k_len).tolist()):
             if spans and run.start - spans[-1].stop <= gap:
                 fuller = max(spans[-1], run, key=lambda span: span.full_width)
                 spans[-1] = fuller._replace(start=spans[-1].start, stop=run.stop)
@@ -182,12 +182,12 @@ def _gather_rows(own: list[Span], height: int, sizes: _Sizes) -> Iterator[tuple[
 def _cut(span: Span, sizes: _Sizes) -> list[Span]:
     if span.width <= sizes.keys:
         return [span] if span.width else []
-    pieces = _split(span.start, span.stop, sizes.keys, sizes.grain)
+    pieces = _split(span.start, span.stop, sizes.keys, sizes.key_block)
     return [span.within(Span(start, stop, start, stop)) for start, stop in pieces]
 
 
-def _split(start: int, stop: int, most: int, grain: int = 1) -> list[tuple[int, int]]:
+def _split(start: int, stop: int, most: int, key_block: int = 1) -> list[tuple[int, int]]:
     """Nearly equal parts of about `most` at most."""
     count = -((start - stop) // most)
-    step = grain * -((start - stop) // (count * grain))
+    step = key_block * -((start - stop) // (count * key_block))
     return [(first, min(first + step, stop)) for first in range(start, stop, step)]

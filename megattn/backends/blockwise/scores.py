@@ -25,7 +25,7 @@ LOG2_E = math.log2(math.e)
 _LEAST_FULL = 64  # fewer keys that need no mask are not worth the extra operators
 
 
-class Block(NamedTuple):
+class ScoreBlock(NamedTuple):
     scores: Tensor  # [rows * groups, N * queries, keys], -inf where hidden; the caller may overwrite it
     kept: Tensor | None  # 0 where dropout takes the weight, else 1
     tanh: Tensor | None  # the softcap's
@@ -36,11 +36,13 @@ class Scorer:
     """What one pass needs to score any block of a call."""
 
     def __init__(self, call: Call, backward: bool = False) -> None:
-        self.call, self.spec, self.device = call, call.spec, call.q.device
+        self.call, self.settings, self.device = call, call.settings, call.q.device
         self.dtype = torch.promote_types(call.q.dtype, torch.float32)
         self.groups, self.backward = call.k.shape[1], backward
-        self._base = LOG2_E if self.spec.score_mod is None else 1.0  # a score_mod takes scores in natural units
-        self.unit = self._base if self.spec.softcap is None else 1 / self.spec.softcap  # q @ k over the scaled score
+        self._base = LOG2_E if self.settings.score_mod is None else 1.0  # a score_mod takes scores in natural units
+        self.product_scale = (
+            self._base if self.settings.softcap is None else 1 / self.settings.softcap
+        )  # q @ k over the scaled score
         self.k, self.v = (x.to(self.dtype).contiguous().flatten(0, 1) for x in (call.k, call.v))
         self._q = self.grouped(call.q)
 
@@ -61,8 +63,8 @@ class Scorer:
         return (x if x.ndim == 4 else x.unsqueeze(3)).unflatten(1, (self.groups, -1))
 
     def queries(self, strip: Strip) -> Tensor:
-        """Folded, and scaled by `scale * unit`."""
-        return fold(strip.of(self._q).to(self.dtype) * (self.spec.scale * self.unit))
+        """Folded, and scaled by `scale * product_scale`."""
+        return fold(strip.of(self._q).to(self.dtype) * (self.settings.scale * self.product_scale))
 
     def keys(self, strip: Strip, span: Span) -> tuple[slice, slice]:
         """The block's index into `k` and `v`."""
@@ -79,24 +81,24 @@ class Scorer:
         out = self._buffers[name].as_strided((count, rows, columns), (rows * columns, columns, 1))
         return torch.bmm(a, b, out=out)
 
-    def block(self, q: Tensor, k: Tensor, strip: Strip, span: Span) -> Block:
+    def block(self, q: Tensor, k: Tensor, strip: Strip, span: Span) -> ScoreBlock:
         scores, tanh, kept, modified = self.product("scores", q, k.mT), None, None, None
-        if self.spec.softcap is not None:
+        if self.settings.softcap is not None:
             tanh = scores.tanh_()
-            scores = tanh * (self.spec.softcap * self._base)
-        if self.spec.score_mod is not None:
-            scores, modified = self._modify(self.spec.score_mod, scores, strip, span)
+            scores = tanh * (self.settings.softcap * self._base)
+        if self.settings.score_mod is not None:
+            scores, modified = self._modify(self.settings.score_mod, scores, strip, span)
         for start, stop in _masked_parts(span):
             if (visible := self._visible(strip, slice(start, stop))) is not None:
                 part = strip.unfold(scores).narrow(4, start - span.start, stop - start)
-                if self.spec.score_mod is None:
+                if self.settings.score_mod is None:
                     part.add_(torch.where(visible, self._zero, self._hidden))  # much faster than masked_fill_
                 else:  # which may have left NaN there
                     part.masked_fill_(~visible, -math.inf)
-        if self.spec.dropout:
+        if self.settings.dropout:
             pairs = self._pairs(strip, slice(span.start, span.stop))
-            kept = fold(keeps(pairs, self.call.seed, self.spec.dropout)).to(self.dtype)
-        return Block(scores, kept, tanh, modified)
+            kept = fold(keeps(pairs, self.call.seed, self.settings.dropout)).to(self.dtype)
+        return ScoreBlock(scores, kept, tanh, modified)
 
     def unfolded_block(self, strip: Strip, keys: slice) -> tuple[slice, slice, slice, slice]:
         """Its batch rows, query heads, queries and keys."""
@@ -105,12 +107,14 @@ class Scorer:
 
     def _modify(self, formula: Formula, scores: Tensor, strip: Strip, span: Span) -> tuple[Tensor, Modified | None]:
         pairs = replace(self._pairs(strip, slice(span.start, span.stop)), score=strip.unfold(scores))
-        modified = with_derivatives(formula, self.spec.captured, self.library, pairs.read) if self.backward else None
+        modified = (
+            with_derivatives(formula, self.settings.captured, self.library, pairs.read) if self.backward else None
+        )
         changed = formula(self.library, pairs.read) if modified is None else modified.score
         return (changed.expand(pairs.score.shape) * LOG2_E).reshape(scores.shape), modified
 
     def _visible(self, strip: Strip, keys: slice) -> Tensor | None:
-        allowed = None if self.spec.mask is None else self.spec.mask._allows(self._pairs(strip, keys))
+        allowed = None if self.settings.mask is None else self.settings.mask.allows(self._pairs(strip, keys))
         if self._ids is None:
             return allowed
         together = self._ids[0][strip.rows, :, :, strip.queries] == self._ids[1][strip.rows, ..., keys]
@@ -132,7 +136,7 @@ class Scorer:
         return self._tables[id(table)][1]
 
 
-def through_softcap(d_scores: Tensor, block: Block) -> Tensor:
+def through_softcap(d_scores: Tensor, block: ScoreBlock) -> Tensor:
     """Takes the gradient of the capped score back to that of the scaled product, in place."""
     if block.tanh is None:
         return d_scores

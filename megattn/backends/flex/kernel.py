@@ -20,7 +20,7 @@ from megattn.backends.flex import limits, tiles
 from megattn.backends.flex import mods as _mods
 from megattn.core.call import Call, Result
 from megattn.core.schedule import CACHE_SIZE
-from megattn.core.serialization import read, spell
+from megattn.core.serialization import deserialize, serialize
 
 _LEAST_HEAD_SIZE = 16  # of Triton's matrix product
 _MOST_VARIANTS = 64  # of one configuration: dtypes, head counts, strides, and lengths of one tile or several
@@ -29,20 +29,20 @@ _serial = itertools.count()
 
 
 def attend(call: Call) -> Result:
-    spec, device_type = call.spec, call.q.device.type
+    settings, device_type = call.settings, call.q.device.type
     if (missing := limits.obstacle(call, device_type)) is not None:
         raise ValueError(f"backend 'flex' has no {missing}: use backend='auto' or 'blockwise'")
-    fused = device_type != "cpu" or (_cpu_has_kernel() and not (spec.needs_lse or limits.needs_gradient(call)))
+    fused = device_type != "cpu" or (_cpu_has_kernel() and not (settings.needs_lse or limits.needs_gradient(call)))
     tables = tiles.tables(call)
     form, operands = _mods.operands_of(call, tables[tiles.LISTS :])
-    settings = spec.scale, spec.needs_lse, spec.needs_max
+    options = settings.scale, settings.needs_lse, settings.needs_max
     arguments: tuple[Any, ...] = *_prepared(call, fused), tables[: tiles.LISTS], operands
     if torch.compiler.is_compiling():
-        out, lse, peak = _flex(getattr(_TRACEABLE, _made_traceable(spell(form))), *settings, *arguments)
+        out, lse, row_max = _flex(getattr(_TRACEABLE, _made_traceable(serialize(form))), *options, *arguments)
     else:
         with torch_compat.recompile_limit(_MOST_VARIANTS):
-            out, lse, peak = _compiled(form, settings, fused)(*arguments)
-    return Result(out[..., : call.v.shape[3]].to(call.q.dtype), lse, None if peak is None else peak.detach())
+            out, lse, row_max = _compiled(form, options, fused)(*arguments)
+    return Result(out[..., : call.v.shape[3]].to(call.q.dtype), lse, None if row_max is None else row_max.detach())
 
 
 def _prepared(call: Call, fused: bool) -> list[Tensor]:
@@ -82,17 +82,17 @@ def _made_traceable(form: str) -> str:
     """A caller's torch.compile can follow a function that it finds as an attribute, but not one given as a constant."""
     name = "mods_" + hashlib.sha256(form.encode()).hexdigest()
     if not hasattr(_TRACEABLE, name):
-        setattr(_TRACEABLE, name, _mods.recorded(_mods.Form(*read(form))))
+        setattr(_TRACEABLE, name, _mods.recorded(_mods.Form(*deserialize(form))))
     return name
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _compiled(form: _mods.Form, settings: tuple[float, bool, bool], fused: bool) -> Callable[..., Any]:
+def _compiled(form: _mods.Form, options: tuple[float, bool, bool], fused: bool) -> Callable[..., Any]:
     """torch.compile keeps its variants, and counts them, by code object. So each configuration gets its own."""
     mods = _mods.recorded(form)
 
     def run(*arguments: Any) -> Any:
-        return _flex(mods, *settings, *arguments)
+        return _flex(mods, *options, *arguments)
 
     code = run.__code__.replace(co_name=f"flex_{next(_serial)}")
     own = types.FunctionType(code, run.__globals__, closure=run.__closure__)

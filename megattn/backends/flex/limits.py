@@ -10,8 +10,8 @@ from packaging.version import Version
 from megattn.common.imports import installed
 from megattn.core.call import Call
 from megattn.core.schedule import CACHE_SIZE
-from megattn.core.serialization import read, spell
-from megattn.core.settings import Spec
+from megattn.core.serialization import deserialize, serialize
+from megattn.core.settings import Settings
 from megattn.formulas.graph import Formula
 from megattn.masks.bands import Causal, Chunked, Prefix, Window
 from megattn.masks.base import Both, Either
@@ -31,16 +31,16 @@ _METAL_OPERATIONS = {
 
 def obstacle(call: Call, device_type: str) -> str | None:
     """What FlexAttention lacks for this call, as the end of "flex has no ...", or None if it can take it."""
-    spec = call.spec
+    settings = call.settings
     if (missing := _missing_kernel(device_type)) is not None:
         return missing
-    if spec.dropout:
+    if settings.dropout:
         return "dropout"
     if call.q.dtype == torch.float64:
         return "float64"
     if device_type == "cuda":
         return None
-    if spec.needs_max:
+    if settings.needs_max:
         return f"row maxima on {device_type}"
     if needs_gradient(call) and _is_torch_2_13():
         return f"backward pass on {device_type}"
@@ -78,7 +78,7 @@ def _is_torch_2_13() -> bool:
 
 
 def _obstacle_on_metal(call: Call) -> str | None:
-    if call.spec.needs_lse:
+    if call.settings.needs_lse:
         return "lse, which sinks need too, on mps"
     if call.q.shape[0] > 1 and 0 in (call.k.stride(0), call.v.stride(0)):
         return "batch broadcast on mps"
@@ -86,21 +86,21 @@ def _obstacle_on_metal(call: Call) -> str | None:
         return "exact positions at this length on mps"
     if any(x.shape[2] * x.shape[3] > 1 for x in call.captured):
         return "captured tensors that vary along the tokens on mps"  # each new length would be compiled again
-    return _missing_in_metal(spell(call.spec))
+    return _missing_in_metal(serialize(call.settings))
 
 
 @torch.compiler.assume_constant_result
-def _missing_in_metal(spec: str) -> str | None:
-    return _unlowered(read(spec))
+def _missing_in_metal(settings: str) -> str | None:
+    return _unlowered(deserialize(settings))
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _unlowered(spec: Spec) -> str | None:
-    parts = [] if spec.mask is None else list(spec.mask._walk())
+def _unlowered(settings: Settings) -> str | None:
+    parts = [] if settings.mask is None else list(settings.mask._walk())
     for part in parts:
         if not isinstance(part, _METAL_MASKS):
             return f"mask {part} on mps"
-    formulas: list[Formula | None] = [spec.score_mod, *(part.formula for part in parts if isinstance(part, Traced))]
+    formulas: list[Formula | None] = [settings.score_mod, *(part.formula for part in parts if isinstance(part, Traced))]
     for node in (node for formula in formulas if formula is not None for node in formula.nodes):
         if node.op not in _METAL_OPERATIONS[node.kind]:
             return f"{node.kind} operation {node.op!r} in a mod on mps"

@@ -18,7 +18,7 @@ from torch import Tensor, fx
 
 from megattn.backends import torch_compat
 from megattn.core.call import Call
-from megattn.core.settings import Spec
+from megattn.core.settings import Settings
 from megattn.formulas.graph import Array, Library
 from megattn.masks.base import Mask, Pairs
 from megattn.masks.block_layout import layouts_in
@@ -29,7 +29,7 @@ _DTYPES = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
 class Form(NamedTuple):
     """All that the mods' code depends on."""
 
-    spec: Spec
+    settings: Settings
     has_ids: bool
     has_offset: bool
     axes: tuple[tuple[int, ...], ...]  # along which each captured input varies
@@ -37,16 +37,16 @@ class Form(NamedTuple):
 
 def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tensor]]:
     """Lengths go in as tensors, so that a new length needs no new code."""
-    spec, k_len = call.spec, call.k.shape[2]
+    settings, k_len = call.settings, call.k.shape[2]
     operands = {f"layout_{place}": table for place, table in enumerate(layouts)}
     if call.q_ids is not None and call.k_ids is not None:
         ids = _for_metal(call.q_ids, call.k_ids) if call.q.is_mps else (call.q_ids, call.k_ids)
         operands["q_ids"], operands["k_ids"] = (x.contiguous() for x in ids)
-    offset = k_len - spec.placed(call.q.shape).q_len
-    has_offset = True if spec.mask is not None and offset != 0 else False  # noqa: SIM210  (it may be symbolic)
+    offset = k_len - settings.placed(call.q.shape).q_len
+    has_offset = True if settings.mask is not None and offset != 0 else False  # noqa: SIM210  (it may be symbolic)
     if has_offset:
         operands["offset"] = call.q.new_full((1,), offset, dtype=torch.int32)
-    if any(each.along == "diagonal" for each in spec.captured):
+    if any(each.along == "diagonal" for each in settings.captured):
         operands["last_key"] = call.q.new_full((1,), k_len - 1, dtype=torch.int32)
     axes = tuple([tuple([axis for axis in range(4) if x.shape[axis] > 1]) for x in call.captured])
     for place, x in enumerate(call.captured):
@@ -54,7 +54,7 @@ def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tens
     if call.q.is_mps:  # Metal takes no symbolic size in a mod
         for x in operands.values():
             torch_compat.fix_shape(x)
-    return Form(spec, call.q_ids is not None, has_offset, axes), operands
+    return Form(settings, call.q_ids is not None, has_offset, axes), operands
 
 
 def _for_metal(q_ids: Tensor, k_ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,38 +111,40 @@ class _Reader:
     """Evaluates a Form at the pair that a mod was given. Its indices count from the first of this shard."""
 
     def __init__(self, form: Form, indices: tuple[Array, ...], operands: Array) -> None:
-        self.form, self.spec, self.operands = form, form.spec, operands
+        self.form, self.settings, self.operands = form, form.settings, operands
         self.local = [index.to(torch.int32) for index in indices]
-        shard = form.spec.shard
+        shard = form.settings.shard
         firsts = (0, 0, 0, 0) if shard is None else (shard.first_row, shard.first_head, shard.first_query, 0)
         self.whole = [index + first if first else index for index, first in zip(self.local, firsts, strict=True)]
 
     def visible(self) -> Array:
         b, _, query, key = self.local
-        allowed = query >= 0 if self.spec.mask is None else self.spec.mask._allows(self._pairs(self._captured))
+        allowed = query >= 0 if self.settings.mask is None else self.settings.mask.allows(self._pairs(self._captured))
         if not self.form.has_ids:
             return allowed
         own = self.operands["q_ids"][b, query]
         return allowed & (own == self.operands["k_ids"][b, key]) & (own >= 0)
 
     def modified(self, score: Array) -> Array:
-        if self.spec.softcap is not None:
-            score = torch.tanh(score * (1 / self.spec.softcap)) * self.spec.softcap
-        if self.spec.score_mod is None:
+        if self.settings.softcap is not None:
+            score = torch.tanh(score * (1 / self.settings.softcap)) * self.settings.softcap
+        if self.settings.score_mod is None:
             return score
-        visible = self.visible() if self.spec.trained else None
+        visible = self.visible() if self.settings.trained else None
 
         def captured(place: int) -> Array:
             """A hidden pair must send no gradient, even where the formula's slope is not finite."""
             x = self._captured(place)
-            return torch.where(visible, x, 0.0) if visible is not None and self.spec.captured[place].trained else x
+            return torch.where(visible, x, 0.0) if visible is not None and self.settings.captured[place].trained else x
 
         pairs = self._pairs(captured, score)
-        return self.spec.score_mod(pairs.library, pairs.read) + score * 0  # FlexAttention needs a slope by the score
+        return (
+            self.settings.score_mod(pairs.library, pairs.read) + score * 0
+        )  # FlexAttention needs a slope by the score
 
     def _captured(self, place: int) -> Array:
         (b, h, _, key), query = self.local, self.whole[2]
-        if self.spec.captured[place].along == "diagonal":
+        if self.settings.captured[place].along == "diagonal":
             key = query - key + self._single("last_key")
         index = tuple((b, h, query, key)[axis] for axis in self.form.axes[place])
         return self.operands[f"captured_{place}"][index] if index else self._single(f"captured_{place}")
@@ -158,7 +160,7 @@ class _Reader:
             constant=lambda value, kind: self.local[2].new_full((), value, dtype=_DTYPES[kind]),
             special={"detach": torch.detach},
         )
-        layouts = layouts_in(self.spec.mask)
+        layouts = layouts_in(self.settings.mask)
         b, h, query, key = self.whole
         offset = self._single("offset") if self.form.has_offset else 0
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megattn.core.call import Call
 from megattn.core.schedule import Axis, schedule
-from megattn.core.serialization import read, spell
+from megattn.core.serialization import deserialize, serialize
 from megattn.core.settings import Shard
 from megattn.formulas.graph import Library
 from megattn.formulas.intervals import Interval
@@ -30,7 +30,7 @@ def tables(call: Call) -> list[Tensor]:
     """The lists in the order that BlockMask takes them, then the layouts of the mask's blocks."""
     if torch.compiler.is_compiling():
         return list(
-            _tables_op(spell(call.spec), call.q.detach(), call.k.detach(), call.q_ids, call.k_ids, _fixed(call))
+            _tables_op(serialize(call.settings), call.q.detach(), call.k.detach(), call.q_ids, call.k_ids, _fixed(call))
         )
     return _tables(call)
 
@@ -40,8 +40,10 @@ def _fixed(call: Call) -> list[Tensor]:
 
 
 def _tables(call: Call) -> list[Tensor]:
-    mask, (_, heads, q_len, _) = call.spec.mask, call.q.shape
-    cells, lists, layouts = _static(mask, call.spec.placed(call.q.shape), heads, q_len, call.k.shape[2], call.q.device)
+    mask, (_, heads, q_len, _) = call.settings.mask, call.q.shape
+    cells, lists, layouts = _static(
+        mask, call.settings.placed(call.q.shape), heads, q_len, call.k.shape[2], call.q.device
+    )
     if call.q_ids is None and not captured_by(mask):
         return lists + layouts
     some, full = (x.expand(call.q.shape[0], -1, -1, -1) for x in cells)
@@ -111,14 +113,14 @@ def _has_varying_modulus(mask: Mask) -> bool:
 def _allowed_by_values(call: Call, mask: Mask) -> Bounds:
     """[B, 1, query tiles, key tiles], from the range of each captured input in each tile, over all heads."""
     (batch, _, q_len, _), k_len, device = call.q.shape, call.k.shape[2], call.q.device
-    shard = call.spec.placed(call.q.shape)
+    shard = call.settings.placed(call.q.shape)
     queries, keys = (
         first + torch.arange(_count(length) * TILE, device=device).clamp(max=length - 1).view(-1, TILE)
         for first, length in ((shard.first_query, q_len), (0, k_len))
     )
 
     def span(place: int) -> Interval | None:
-        if call.spec.captured[place].along == "diagonal":
+        if call.settings.captured[place].along == "diagonal":
             return None
         x = call.captured[place].detach()
         x = x[:, :, queries] if x.shape[2] > 1 else x[:, :, None]
@@ -127,7 +129,7 @@ def _allowed_by_values(call: Call, mask: Mask) -> Bounds:
 
     rows = shard.first_row + torch.arange(batch, device=device)[:, None, None]
     edges = queries[:, :1], queries[:, -1:], keys[:, 0], keys[:, -1]
-    found = mask._bounds(Rectangles(None, *edges, k_len - shard.q_len, rows, _for_intervals(device), span))
+    found = mask.bounds(Rectangles(None, *edges, k_len - shard.q_len, rows, _for_intervals(device), span))
     return Bounds(*(x.expand(batch, len(queries), len(keys))[:, None] for x in found))
 
 
@@ -161,14 +163,14 @@ def _count(length: int) -> int:
     mutates_args=(),
     schema="(str spec, Tensor q, Tensor k, Tensor? q_ids, Tensor? k_ids, Tensor[] captured) -> Tensor[]",
 )
-def _tables_op(spec: str, q: Tensor, k: Tensor, q_ids: Any, k_ids: Any, captured: list[Tensor]) -> list[Tensor]:
+def _tables_op(settings: str, q: Tensor, k: Tensor, q_ids: Any, k_ids: Any, captured: list[Tensor]) -> list[Tensor]:
     """Hides the host's planning from torch.compile, which may overwrite the results, and so gets copies."""
-    return [x.clone() for x in _tables(Call(q, k, k, read(spec), q_ids, k_ids, captured=tuple(captured)))]
+    return [x.clone() for x in _tables(Call(q, k, k, deserialize(settings), q_ids, k_ids, captured=tuple(captured)))]
 
 
 @_tables_op.register_fake
-def _table_shapes(spec: str, q: Tensor, k: Tensor, q_ids: Any, *_: Any) -> list[Tensor]:
-    mask = read(spec).mask
+def _table_shapes(settings: str, q: Tensor, k: Tensor, q_ids: Any, *_: Any) -> list[Tensor]:
+    mask = deserialize(settings).mask
     rows = q.shape[0] if q_ids is not None or captured_by(mask) else 1
     heads = q.shape[1] if mask is not None and mask._varies_by_head() else 1
     by_query = rows, heads, _count(q.shape[2]), _count(k.shape[2])

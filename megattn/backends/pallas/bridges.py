@@ -12,7 +12,7 @@ from torch import Tensor
 from megattn.backends.pallas.job import Job, read_job
 from megattn.common.imports import installed
 from megattn.core.schedule import CACHE_SIZE
-from megattn.core.serialization import spell
+from megattn.core.serialization import serialize
 from megattn.hardware import xla_compat
 
 Signature = tuple[tuple[torch.Size, torch.dtype] | None, ...]
@@ -30,7 +30,7 @@ def run(job: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 @functools.lru_cache(CACHE_SIZE)
 def _for_ids(job: str) -> str:
-    return spell(read_job(job)._replace(spec=None, split=None))
+    return serialize(read_job(job)._replace(settings=None, split=None))
 
 
 def _call(job: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
@@ -86,7 +86,7 @@ def _through_call_jax(job: Job, signature: Signature) -> Function:
 def _through_jax_op(job: Job, signature: Signature) -> Function:
     from megattn.backends.pallas.torch_tpu import run_job
 
-    return _lowering_as_it_runs(functools.partial(run_job, spell(job)), signature)
+    return _lowering_as_it_runs(functools.partial(run_job, serialize(job)), signature)
 
 
 def _lowering_as_it_runs(function: Callable[[list[Any]], Sequence[Tensor]], signature: Signature) -> Function:

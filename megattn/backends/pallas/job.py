@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from megattn.core.serialization import read
-from megattn.core.settings import Spec
+from megattn.core.serialization import deserialize
+from megattn.core.settings import Settings
 from megattn.core.split import Split
 
 
 class Job(NamedTuple):
     backend: str
-    spec: Spec | None  # None for the program that cuts int64 ids into words
+    settings: Settings | None  # None for the program that cuts int64 ids into words
     split: Split | None
     chip: str | None  # None for the interpreter
 
@@ -20,8 +20,8 @@ class Job(NamedTuple):
         """A new function each time. This loads JAX."""
         from megattn.pallas import export, ids
 
-        return ids.id_words if self.spec is None else export.program(self.spec, self.split, self.chip)
+        return ids.id_words if self.settings is None else export.program(self.settings, self.split, self.chip)
 
 
 def read_job(text: str) -> Job:
-    return Job(*read(text))
+    return Job(*deserialize(text))

@@ -10,7 +10,7 @@ from torch import Tensor
 from megattn.backends.pallas import bridges
 from megattn.backends.pallas.job import Job
 from megattn.core.call import Call, Result, for_each_captured
-from megattn.core.serialization import read, spell
+from megattn.core.serialization import deserialize, serialize
 from megattn.hardware import devices
 
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? q_ids, Tensor? k_ids, Tensor? seed, Tensor[] captured"
@@ -22,7 +22,7 @@ _library.define(
 
 
 def attend(call: Call, backend: str = "pallas") -> Result:
-    q, spec, device_type = call.q, call.spec, call.q.device.type
+    q, settings, device_type = call.q, call.settings, call.q.device.type
     if backend == "pallas_call_jax" and device_type not in ("xla", "meta"):
         raise ValueError(f"backend 'pallas_call_jax' runs on XLA tensors, not on {q.device}: use backend='pallas'")
     if device_type not in ("cpu", "xla", "tpu", "meta"):
@@ -30,13 +30,15 @@ def attend(call: Call, backend: str = "pallas") -> Result:
     if q.dtype == torch.float64:
         raise TypeError(f"backend {backend!r} has no float64: cast to float32, or use backend='blockwise'")
     split = None if call.sharding is None else call.sharding._split
-    job = spell(Job(backend, spec, split, devices.tpu_chip(device_type)))
+    job = serialize(Job(backend, settings, split, devices.tpu_chip(device_type)))
     tensors = q, call.k, call.v, call.q_ids, call.k_ids, call.seed
     if torch.compiler.is_compiling() or type(q) is not Tensor:
-        out, lse, *peak = _forward(job, spec.needs_max, *tensors, list(call.captured))
+        out, lse, *row_max = _forward(job, settings.needs_max, *tensors, list(call.captured))
     else:
-        out, lse, *peak = _Eager.apply(job, spec.needs_max, *tensors, *call.captured)
-    return Result(out, lse.squeeze(2) if spec.needs_lse else None, peak[0].detach().squeeze(2) if peak else None)
+        out, lse, *row_max = _Eager.apply(job, settings.needs_max, *tensors, *call.captured)
+    return Result(
+        out, lse.squeeze(2) if settings.needs_lse else None, row_max[0].detach().squeeze(2) if row_max else None
+    )
 
 
 def _run(job: str, *tensors: Any) -> list[Tensor]:
@@ -56,7 +58,7 @@ def _forward_shapes(job: str, needs_max: bool, q: Tensor, k: Tensor, v: Tensor, 
 
 @torch.library.register_fake("megattn::pallas_backward")
 def _backward_shapes(job: str, *tensors: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (*tensors[:3], *(tensors[6][place] for place in read(job)[1].trained))]
+    return [x.new_empty(x.shape) for x in (*tensors[:3], *(tensors[6][place] for place in deserialize(job)[1].trained))]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -69,7 +71,7 @@ def _differentiate(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]
     saved, (d_out, d_lse, *_) = ctx.saved_tensors, cotangents
     d_out = torch.zeros_like(saved[-2]) if d_out is None else d_out
     gradients = _backward(ctx.job, *saved[:6], list(saved[6:-2]), *saved[-2:], d_out, d_lse)
-    return None, None, *gradients[:3], None, None, None, for_each_captured(read(ctx.job)[1], gradients[3:])
+    return None, None, *gradients[:3], None, None, None, for_each_captured(deserialize(ctx.job)[1], gradients[3:])
 
 
 class _Eager(torch.autograd.Function):

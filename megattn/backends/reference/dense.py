@@ -15,34 +15,34 @@ from megattn.masks.base import Pairs
 
 
 def attend(call: Call) -> Result:
-    spec = call.spec
+    settings = call.settings
     q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (call.q, call.k, call.v))
     grouped = (k.shape[1], -1)
     pairs = call.pairs()
 
-    scores = torch.einsum("bgnqd,bgkd->bgnqk", q.unflatten(1, grouped), k).flatten(1, 2) * spec.scale
-    if spec.softcap is not None:
-        scores = spec.softcap * torch.tanh(scores / spec.softcap)
-    visible = None if spec.mask is None else spec.mask._allows(pairs)
+    scores = torch.einsum("bgnqd,bgkd->bgnqk", q.unflatten(1, grouped), k).flatten(1, 2) * settings.scale
+    if settings.softcap is not None:
+        scores = settings.softcap * torch.tanh(scores / settings.softcap)
+    visible = None if settings.mask is None else settings.mask.allows(pairs)
     if call.q_ids is not None and call.k_ids is not None:
         q_ids, k_ids = call.q_ids[:, None, :, None], call.k_ids[:, None, None, :]
         together = (q_ids == k_ids) & (q_ids >= 0)
         visible = together if visible is None else visible & together
-    if spec.score_mod is not None:
-        scores = _modified(spec.score_mod, replace(pairs, score=scores), visible)
+    if settings.score_mod is not None:
+        scores = _modified(settings.score_mod, replace(pairs, score=scores), visible)
     if visible is not None:
         scores = torch.where(visible, scores, -math.inf)
 
     max_logit = scores.detach().amax(-1, keepdim=True)
-    blind = (scores == -math.inf).all(-1, keepdim=True)  # on XLA the maximum of such a row is finite
-    weights = torch.exp(scores - max_logit.masked_fill(blind, 0))
-    total = weights.sum(-1, keepdim=True).masked_fill(blind, 1)
-    lse = (max_logit + total.log()).masked_fill(blind, -math.inf)
+    sees_no_key = (scores == -math.inf).all(-1, keepdim=True)  # on XLA the maximum of such a row is finite
+    weights = torch.exp(scores - max_logit.masked_fill(sees_no_key, 0))
+    total = weights.sum(-1, keepdim=True).masked_fill(sees_no_key, 1)
+    lse = (max_logit + total.log()).masked_fill(sees_no_key, -math.inf)
     weights = weights / total
-    if spec.dropout:
-        weights = weights * keeps(pairs, call.seed, spec.dropout) / (1 - spec.dropout)
+    if settings.dropout:
+        weights = weights * keeps(pairs, call.seed, settings.dropout) / (1 - settings.dropout)
     out = torch.einsum("bgnqk,bgkd->bgnqd", weights.unflatten(1, grouped), v).flatten(1, 2)
-    return Result(out.to(call.q.dtype), lse.squeeze(-1), max_logit.masked_fill(blind, -math.inf).squeeze(-1))
+    return Result(out.to(call.q.dtype), lse.squeeze(-1), max_logit.masked_fill(sees_no_key, -math.inf).squeeze(-1))
 
 
 def _modified(formula: Formula, pairs: Pairs, visible: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ Importing this package changes nothing and loads neither JAX nor libtpu.
 """
 
 from megattn.estimator.kernel.dumps import prepare
-from megattn.estimator.kernel.report import Report
+from megattn.estimator.kernel.report import Estimate
 from megattn.estimator.kernel.total import RATES, estimate, rates_of
 
-__all__ = ["RATES", "Report", "estimate", "prepare", "rates_of"]
+__all__ = ["RATES", "Estimate", "estimate", "prepare", "rates_of"]

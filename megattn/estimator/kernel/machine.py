@@ -14,13 +14,15 @@ import numpy as np
 
 from megattn.estimator.kernel.hlo import words
 from megattn.estimator.kernel.program import parse
-from megattn.estimator.kernel.report import Kernel
+from megattn.estimator.kernel.report import KernelEstimate
 from megattn.hardware.chips import CoreRates
 
 _WORD = 0xFFFFFFFF
 
 
-def run(schedule: str, operands: Sequence[np.ndarray | None], layouts: Sequence[str], chip: CoreRates) -> Kernel:
+def run(
+    schedule: str, operands: Sequence[np.ndarray | None], layouts: Sequence[str], chip: CoreRates
+) -> KernelEstimate:
     """`operands` must hold the values of those that reach scalar memory."""
     program, core = parse(schedule), _Core(operands, layouts, chip)
     registers: dict[str, Any] = defaultdict(int)
@@ -35,7 +37,7 @@ def run(schedule: str, operands: Sequence[np.ndarray | None], layouts: Sequence[
     if any(core.pending.values()):
         raise RuntimeError("a DMA was never waited for: the interpretation went wrong")
     blocks = [block for block, _ in program.values()]
-    return Kernel((core.issued + core.stalled) / chip.hz, core.issued, core.stalled, core.moved, blocks)
+    return KernelEstimate((core.issued + core.stalled) / chip.hz, core.issued, core.stalled, core.moved, blocks)
 
 
 class _Core:

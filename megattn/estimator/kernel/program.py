@@ -7,7 +7,7 @@ from itertools import pairwise
 from types import CodeType
 
 from megattn.estimator.kernel.instructions import Bases, translate
-from megattn.estimator.kernel.report import Block
+from megattn.estimator.kernel.report import BasicBlock
 
 _DELAY_SLOTS = 4  # bundles that still issue after a branch
 _UNITS = [  # the first match counts, and "" is no unit
@@ -21,7 +21,7 @@ _UNITS = [  # the first match counts, and "" is no unit
 ]
 
 
-def parse(schedule: str) -> dict[int, tuple[Block, CodeType]]:
+def parse(schedule: str) -> dict[int, tuple[BasicBlock, CodeType]]:
     """The blocks by their first address."""
     bundles = _bundles(schedule)
     cuts = {0, max(bundles) + 1}
@@ -43,8 +43,8 @@ def _bundles(schedule: str) -> dict[int, str]:
     return {int(address, 0): bundle for address, bundle in re.findall(r"^ *(0x\w+|0) [^{\n]*\{(.*)\}", text, re.M)}
 
 
-def _block(bundles: dict[int, str], start: int, stop: int, bases: Bases) -> tuple[Block, CodeType]:
-    block, lines = Block(start, stop - start), []
+def _block(bundles: dict[int, str], start: int, stop: int, bases: Bases) -> tuple[BasicBlock, CodeType]:
+    block, lines = BasicBlock(start, stop - start), []
     for cycle in range(block.cycles):
         assignments = []
         for instruction in filter(str.strip, bundles.get(start + cycle, "").split(";;")):
@@ -59,7 +59,7 @@ def _block(bundles: dict[int, str], start: int, stop: int, bases: Bases) -> tupl
     return block, compile("\n".join(lines), f"<bundles {start:#x}>", "exec")
 
 
-def _count(instruction: str, block: Block) -> str:
+def _count(instruction: str, block: BasicBlock) -> str:
     """Adds the instruction to the load on its vector unit, and returns that unit."""
     name = instruction.split(" = ")[1].split()[0]
     unit = next((unit for unit, pattern in _UNITS if pattern.match(name)), "")

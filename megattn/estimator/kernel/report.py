@@ -11,7 +11,7 @@ _HOT = 0.02  # the share of a kernel's cycles from which a block is shown
 
 
 @dataclass
-class Block:
+class BasicBlock:
     """A straight run of bundles."""
 
     start: int
@@ -26,20 +26,20 @@ class Block:
 
 
 @dataclass
-class Kernel:
+class KernelEstimate:
     seconds: float
     issue_cycles: int
     stall_cycles: float
     dma_bytes: int
-    blocks: list[Block]
+    blocks: list[BasicBlock]
 
 
 @dataclass
-class Report:
+class Estimate:
     """Print it for the time of each kernel, and the load on each unit in its hot blocks."""
 
     chip: CoreRates
-    kernels: list[tuple[str, Kernel]]
+    kernels: list[tuple[str, KernelEstimate]]
     xla_seconds: float  # the fusions and copies around the kernels
     temp_bytes: int  # HBM beyond arguments and results
 

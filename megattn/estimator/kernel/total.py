@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from megattn.estimator.kernel import dumps, hlo, machine
-from megattn.estimator.kernel.report import Report
+from megattn.estimator.kernel.report import Estimate
 from megattn.hardware.chips import CHIPS, CoreRates
 
 RATES = {name: chip.rates for name, chip in CHIPS.items() if chip.rates is not None}  # the chips that have a model
@@ -18,7 +18,7 @@ def rates_of(name: str) -> CoreRates:
     return RATES[name]
 
 
-def estimate(chip: str, fn: Callable[..., Any], *args: Any) -> Report:
+def estimate(chip: str, fn: Callable[..., Any], *args: Any) -> Estimate:
     """Pass a ShapeDtypeStruct for data, and a real array for whatever steers the kernels, such as segment ids.
 
     What cannot be estimated raises: XLA loops, large matmuls outside a kernel, and branches on vector data.
@@ -40,7 +40,7 @@ def estimate(chip: str, fn: Callable[..., Any], *args: Any) -> Report:
         calls.remove(call)
         layouts = hlo.operand_layouts(text, call)
         kernels.append((name, machine.run(dumps.read_schedule(call), operands, layouts, model)))
-    return Report(model, kernels, hlo.traffic(text) / model.hbm, compiled.memory_analysis().temp_size_in_bytes)
+    return Estimate(model, kernels, hlo.traffic(text) / model.hbm, compiled.memory_analysis().temp_size_in_bytes)
 
 
 def _compile(topology: str, fn: Callable[..., Any], args: Sequence[Any]) -> Any:

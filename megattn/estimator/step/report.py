@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from megattn.core.narrowing import GRANULE
+from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.schedule import Axis, schedule
 from megattn.estimator.step.inventory import take_inventory
 from megattn.estimator.step.memory import gib
@@ -54,7 +54,7 @@ def body(config: RunConfig, target: Slice, compiled: Compiled, order: Order) -> 
         [
             *_table(f"HBM: {gib(compiled.peak_bytes)} of {gib(target.hbm)} ({share:.0%})", memory),
             *_table("Kernels, with their operands on one chip", kernels),
-            *_table(f"Tiles of {GRANULE} x {GRANULE} visited, for a head and a row that is one document", tiles),
+            *_table(f"Tiles of {KEY_BLOCK} x {KEY_BLOCK} visited, for a head and a row that is one document", tiles),
             *_table("Collectives, with the size of their results", collectives),
         ]
     )
@@ -64,11 +64,11 @@ def _describe_tiles(mask: Mask | None, config: RunConfig, order: Order) -> str:
     if mask is not None:  # a mask_mod can be planned only once it is traced
         mask = mask._on_host(0, 0, config.data.seq_length, config.data.seq_length).mask
     shards = 1 if config.mesh.context_strategy == "ulysses" else config.mesh.context  # which splits heads instead
-    length = config.data.seq_length + -config.data.seq_length % (GRANULE if shards == 1 else 2 * shards * GRANULE)
-    keys = Axis.whole(length, GRANULE)
-    held = [keys] if shards == 1 else [Axis(_runs(tokens), GRANULE) for tokens in np.split(order(length), shards)]
+    length = config.data.seq_length + -config.data.seq_length % (KEY_BLOCK if shards == 1 else 2 * shards * KEY_BLOCK)
+    keys = Axis.whole(length, KEY_BLOCK)
+    held = [keys] if shards == 1 else [Axis(_runs(tokens), KEY_BLOCK) for tokens in np.split(order(length), shards)]
     visits = [schedule(mask, queries, keys, 0).live_tiles for queries in held]
-    tiles = (length // GRANULE) ** 2
+    tiles = (length // KEY_BLOCK) ** 2
     text = f"{sum(visits):,} of {tiles:,} ({sum(visits) / tiles:.0%})"
     return text if shards == 1 else f"{text}; the busiest shard has {max(visits) / np.mean(visits):.2f} x the mean"
 

@@ -15,7 +15,7 @@ from megattn.estimator.step.compiler import topology_devices
 from megattn.hardware import devices, xla_compat
 from megattn.hardware.slices import Slice
 from megattn.models.gpt import GPT
-from megattn.parallel.layout import Spec
+from megattn.parallel.layout import PartitionSpec
 from megattn.training.data import vocab_size
 from megattn.training.data.rows import Batch
 from megattn.training.data.tokenizer import load_tokenizer
@@ -78,7 +78,7 @@ class _Recorder(XlaRuntime):
     def launch(self) -> None:
         pass
 
-    def _placeholder(self, shape: torch.Size, spec: Spec) -> Tensor:
+    def _placeholder(self, shape: torch.Size, spec: PartitionSpec) -> Tensor:
         """A placeholder cannot be annotated, so its sharding is noted for the compiler, and the model gets a copy."""
         placeholder = xb.create_placeholder_tensor(shape, torch.float32)
         self.placeholders.append((placeholder, xla_compat.sharding_of(self.mark(placeholder * 1, spec))))

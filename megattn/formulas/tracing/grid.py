@@ -28,13 +28,13 @@ class Checks:
         else:
             self.passed = holds.all() if self.passed is None else self.passed & holds.all()
 
-    def spoiling(self, x: Tensor) -> Tensor:
+    def nan_if_failed(self, x: Tensor) -> Tensor:
         """`x`, or NaN if a condition failed."""
         if self.passed is None:
             return x
         local = x.to_local() if hasattr(x, "to_local") else x
-        spoilt = local * torch.where(self.passed, 1.0, math.nan).to(x.dtype)
-        return spoilt if local is x else _like_dtensor(x, spoilt)
+        result = local * torch.where(self.passed, 1.0, math.nan).to(x.dtype)
+        return result if local is x else _like_dtensor(x, result)
 
 
 def _like_dtensor(x: Any, local: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def kind_of(x: Any) -> Kind:
         return x.node.kind
     if isinstance(dtype := x.dtype if isinstance(x, Tensor) else x, torch.dtype) and not dtype.is_complex:
         return "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "int"
-    if isinstance(x, Row):
+    if isinstance(x, PartlyIndexed):
         x.refuse()
     if not isinstance(x, Real | np.bool_):
         raise refusal(f"a mod computes with real numbers and tensors, got {x!r}")
@@ -78,7 +78,7 @@ class Value:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if function is Tensor.__getitem__:
-            return Row(args[0], ())[args[1]]
+            return PartlyIndexed(args[0], ())[args[1]]
         return _call(function, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
@@ -112,13 +112,13 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
     _add_operator(_name, reflected=False)
 
 
-class Row:
+class PartlyIndexed:
     """A captured tensor whose first dimensions are indexed. Indexing the others gives a value."""
 
     def __init__(self, table: Tensor, indices: tuple[Value | None, ...]) -> None:
         self.table, self.indices = table, indices + (None,) * (table.ndim - len(indices))
 
-    def __getitem__(self, key: Any) -> Value | Row:
+    def __getitem__(self, key: Any) -> Value | PartlyIndexed:
         key = list(key) if isinstance(key, tuple) else [key]
         free = [dim for dim, index in enumerate(self.indices) if index is None]
         for place in [place for place, index in enumerate(key) if index is ...][:1]:
@@ -136,10 +136,10 @@ class Row:
                 indices[dim] = anchor.lift(index)
         known = [index for index in indices if index is not None]
         if len(known) < len(indices):
-            return Row(table, tuple(indices))
+            return PartlyIndexed(table, tuple(indices))
         return _foreign("indexing", table, kind_of(table), anchor, known)
 
-    def __iter__(self) -> Iterator[Value | Row]:
+    def __iter__(self) -> Iterator[Value | PartlyIndexed]:
         size = next(size for size, index in zip(self.table.shape, self.indices, strict=True) if index is None)
         return (self[place] for place in range(size))
 
@@ -151,7 +151,7 @@ class Row:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> NoReturn:
-        rows = (x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, Row))
+        rows = (x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, PartlyIndexed))
         next(rows).refuse(name=function.__name__)
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -179,7 +179,7 @@ def _leave_to_torch(function: Any, name: str, args: tuple[Any, ...], kwargs: dic
     """Any function of torch can run before the kernel, so long as that takes no array over all pairs."""
     leaves, tree = torch.utils._pytree.tree_flatten((args, kwargs))
     values = [x for x in leaves if isinstance(x, Value)]
-    for row in (x for x in leaves if isinstance(x, Row)):
+    for row in (x for x in leaves if isinstance(x, PartlyIndexed)):
         row.refuse(name=name)
 
     def on_one_element(*given: Tensor) -> Any:

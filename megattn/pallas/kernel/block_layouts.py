@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from megattn.core.narrowing import GRANULE
+from megattn.core.narrowing import KEY_BLOCK
 from megattn.masks.base import Mask, Pairs
 from megattn.masks.block_layout import Blocks, layouts_in
 from megattn.pallas.plan.tables import Plan
@@ -27,13 +27,13 @@ def layout_words(problem: Problem, plan: Plan) -> list[jax.Array]:
     def words(layout: Blocks) -> jax.Array:
         bits = np.pad(layout.table, [(0, 0), (0, -layout.shape[1] % 32)])
         packed = np.packbits(bits, axis=1, bitorder="little").view("<i4")
-        return jnp.asarray(packed)[layout.row(plan.window.queries.indices(), problem.k_len - problem.q_len)].T
+        return jnp.asarray(packed)[layout.row(plan.held.queries.indices(), problem.k_len - problem.q_len)].T
 
     return [words(layout) for layout in layouts_in(plan.mask)]
 
 
 @dataclass(frozen=True)
-class GranulePairs(Pairs):
+class KeyBlockPairs(Pairs):
     """The pairs of one granule of keys and one tile of queries, as [keys, queries]."""
 
     first_key: Any = None
@@ -48,6 +48,6 @@ class GranulePairs(Pairs):
             return ref[pl.ds(jnp.minimum(index, ref.shape[0] - 1), 1), self.columns]
 
         word = load(first)
-        for later in range(1, 1 + (keys_per_word % GRANULE and pl.cdiv(GRANULE, keys_per_word))):
+        for later in range(1, 1 + (keys_per_word % KEY_BLOCK and pl.cdiv(KEY_BLOCK, keys_per_word))):
             word = jnp.where(self.key >= (first + later) * keys_per_word, load(first + later), word)
         return (word >> (lax.div(self.key, block_size) & 31)) & 1 == 1

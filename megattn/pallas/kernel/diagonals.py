@@ -10,21 +10,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-from megattn.core.narrowing import GRANULE
+from megattn.core.narrowing import KEY_BLOCK
 
-WIDTH = 2 * GRANULE
+WIDTH = 2 * KEY_BLOCK
 _SLAB = 8  # the rows of one register
 
 
 def spread(row: jax.Array) -> jax.Array:
     slab = _sheared(jnp.broadcast_to(row, (_SLAB, WIDTH)), 1)
-    return jnp.concatenate([_rolled(slab, first)[:, GRANULE:] for first in range(0, GRANULE, _SLAB)])
+    return jnp.concatenate([_rolled(slab, first)[:, KEY_BLOCK:] for first in range(0, KEY_BLOCK, _SLAB)])
 
 
 def gather(square: jax.Array) -> jax.Array:
     """The sum along each diagonal."""
     wide = jnp.concatenate([jnp.zeros_like(square), square], axis=1)
-    first, *rest = (_rolled(wide[first : first + _SLAB], -first) for first in range(0, GRANULE, _SLAB))
+    first, *rest = (_rolled(wide[first : first + _SLAB], -first) for first in range(0, KEY_BLOCK, _SLAB))
     return _sheared(sum(rest, first), -1).sum(0, keepdims=True)
 
 

@@ -12,13 +12,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from megattn.core.narrowing import GRANULE
+from megattn.core.narrowing import KEY_BLOCK
 from megattn.pallas.kernel.launch import Keys, Launch, Ref
-from megattn.pallas.kernel.scores import Visit
-from megattn.pallas.kernel.tile import Step, Tile
+from megattn.pallas.kernel.scores import TileScores
+from megattn.pallas.kernel.tile import KeySlice, Tile
 from megattn.pallas.plan.kernel_config import STREAM_SLOTS
 
-Body = Callable[[Visit], None]
+Body = Callable[[TileScores], None]
 
 
 class Run(NamedTuple):
@@ -43,75 +43,75 @@ def loop(start: Any, stop: Any, body: Callable[[Any], None]) -> None:
 def walk(tile: Tile, keys: Keys, stream: tuple[Keys, Ref] | None, body: Body) -> None:
     """Calls `body` on steps that cover each key that the tile may see, once."""
     tables, launch = tile.tables, tile.launch
-    batch, rows = launch.grid[0], launch.grid[3] * tile.layout.tiles_per_block
+    batch, rows = launch.grid[0], launch.grid[3] * tile.config.tiles_per_block
     row = tile.row
     if tables.schedule_of is not None:
-        row += tables.schedule_of[lax.div(tile.first_head, tile.layout.heads)] * rows
+        row += tables.schedule_of[lax.div(tile.first_head, tile.config.heads)] * rows
 
     def walk_run(index: Any) -> None:
         run = Run(*(tables.runs[4 * index + field] for field in range(4)))
         if tables.ranges is not None:
-            first = tile.position.batch * rows + tile.row
+            first = tile.grid_index.batch * rows + tile.row
             run = run.within(Run(*(tables.ranges[first + field * batch * rows] for field in range(4))))
         if stream is None:
-            _take_steps(tile, keys, 0, run, body)
+            _take_slices(tile, keys, 0, run, body)
         else:
             pl.when(run.start < run.stop)(lambda: _stream_run(tile, keys, *stream, run, body))
 
     loop(tables.offsets[row], tables.offsets[row + 1], walk_run)
 
 
-def _take_steps(tile: Tile, keys: Keys, first_granule: Any, run: Run, body: Body) -> None:
-    """Covers a run with the largest steps that fit. `keys` holds the granules from `first_granule` on.
+def _take_slices(tile: Tile, keys: Keys, first_key_block: Any, run: Run, body: Body) -> None:
+    """Covers a run with the largest steps that fit. `keys` holds the granules from `first_key_block` on.
 
     Each size, masked or not, is a copy of the body, so only the largest size has a copy without the mask.
     """
     always_full = tile.launch.plan.mask is None and tile.tables.ranges is None
-    largest, *smaller = (size // GRANULE for size in tile.layout.steps)
+    largest, *smaller = (size // KEY_BLOCK for size in tile.config.slice_sizes)
 
-    def step(count: int, masked: bool, granule: Any) -> None:
-        at = (granule - first_granule) * GRANULE
-        body(Visit(tile, Step(keys, at, granule, count * GRANULE, masked and not always_full)))
+    def key_slice(count: int, masked: bool, key_block: Any) -> None:
+        at = (key_block - first_key_block) * KEY_BLOCK
+        body(TileScores(tile, KeySlice(keys, at, key_block, count * KEY_BLOCK, masked and not always_full)))
 
-    def largest_step(index: Any) -> None:
-        granule = run.start + index * largest
+    def largest_slice(index: Any) -> None:
+        key_block = run.start + index * largest
         if always_full or not _has_full_stretch(tile.launch, largest):
-            step(largest, True, granule)
+            key_slice(largest, True, key_block)
         else:
-            full = (granule >= run.full_start) & (granule + largest <= run.full_stop)
-            lax.cond(full, partial(step, largest, False), partial(step, largest, True), granule)
+            full = (key_block >= run.full_start) & (key_block + largest <= run.full_stop)
+            lax.cond(full, partial(key_slice, largest, False), partial(key_slice, largest, True), key_block)
 
     count = lax.div(jnp.maximum(run.stop - run.start, 0), largest)
-    loop(0, count, largest_step)
-    granule = run.start + count * largest
+    loop(0, count, largest_slice)
+    key_block = run.start + count * largest
     for size in smaller:
         if _can_occur(tile.launch, size):
-            fits = granule + size <= run.stop
-            pl.when(fits)(partial(step, size, True, granule))
-            granule = jnp.where(fits, granule + size, granule)
+            fits = key_block + size <= run.stop
+            pl.when(fits)(partial(key_slice, size, True, key_block))
+            key_block = jnp.where(fits, key_block + size, key_block)
 
 
-def _has_full_stretch(launch: Launch, granules: int) -> bool:
+def _has_full_stretch(launch: Launch, key_blocks: int) -> bool:
     runs = launch.plan.runs
-    return bool((runs[:, 3] - runs[:, 2] >= granules).any())
+    return bool((runs[:, 3] - runs[:, 2] >= key_blocks).any())
 
 
-def _can_occur(launch: Launch, granules: int) -> bool:
+def _can_occur(launch: Launch, key_blocks: int) -> bool:
     """Whether some run ends in a step of this size. Ranges and chunks cut runs anywhere."""
-    if launch.plan.tables.ranges is not None or launch.layout.streams:
+    if launch.plan.tables.ranges is not None or launch.config.streams:
         return True
     remaining = launch.plan.runs[:, 1] - launch.plan.runs[:, 0]
-    for size in launch.layout.steps[: launch.layout.steps.index(granules * GRANULE)]:
-        remaining = remaining % (size // GRANULE)
-    return bool(np.any(remaining >= granules))
+    for size in launch.config.slice_sizes[: launch.config.slice_sizes.index(key_blocks * KEY_BLOCK)]:
+        remaining = remaining % (size // KEY_BLOCK)
+    return bool(np.any(remaining >= key_blocks))
 
 
 def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run, body: Body) -> None:
     """Brings a run through VMEM a chunk at a time, and takes the gradients' sums there and back."""
-    layout, (batch, owner, _, _) = tile.layout, tile.position
-    size = layout.steps[0]
-    granules = size // GRANULE
-    first, stop = lax.div(run.start, granules), lax.div(run.stop - 1, granules) + 1
+    config, (batch, kv_head_block, _, _) = tile.config, tile.grid_index
+    size = config.slice_sizes[0]
+    key_blocks = size // KEY_BLOCK
+    first, stop = lax.div(run.start, key_blocks), lax.div(run.stop - 1, key_blocks) + 1
 
     def slot(chunk: Any) -> Keys:
         return Keys(*(None if ref is None else ref.at[lax.rem(chunk, STREAM_SLOTS)] for ref in buffers))
@@ -120,10 +120,10 @@ def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run,
         span = pl.ds(pl.multiple_of(chunk * size, size), size)
 
         def heads(index: Any) -> tuple[Any, ...]:
-            return tile.launch.oriented(batch, pl.ds(index * layout.kv_heads, layout.kv_heads), span, slice(None))
+            return tile.launch.oriented(batch, pl.ds(index * config.kv_heads, config.kv_heads), span, slice(None))
 
-        shared = heads(lax.div(owner, layout.split))
-        where = Keys(shared, shared, (batch, slice(None), span), heads(owner), heads(owner))
+        shared = heads(lax.div(kv_head_block, config.split))
+        where = Keys(shared, shared, (batch, slice(None), span), heads(kv_head_block), heads(kv_head_block))
         pairs = list(zip(hbm, where, slot(chunk), strict=True))[3 if back else 0 :]
         ends = [(near, far.at[at]) if back else (far.at[at], near) for far, at, near in pairs if far is not None]
         return [pltpu.make_async_copy(source, to, semaphores.at[lax.rem(chunk, STREAM_SLOTS)]) for source, to in ends]
@@ -141,8 +141,8 @@ def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run,
         pl.when(leaving >= first)(lambda: wait(leaving, back=True))
         pl.when(chunk + 1 < stop)(lambda: start(chunk + 1))
         wait(chunk)
-        edges = chunk * granules, (chunk + 1) * granules
-        _take_steps(tile, slot(chunk), edges[0], run.within(Run(*edges, *edges)), body)
+        edges = chunk * key_blocks, (chunk + 1) * key_blocks
+        _take_slices(tile, slot(chunk), edges[0], run.within(Run(*edges, *edges)), body)
         start(chunk, back=True)
 
     start(first)

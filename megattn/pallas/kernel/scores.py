@@ -15,14 +15,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from megattn.core.dropout import keeps
-from megattn.core.narrowing import GRANULE
+from megattn.core.narrowing import KEY_BLOCK
 from megattn.formulas.derivative import Modified, with_derivatives
 from megattn.masks.block_layout import layouts_in
 from megattn.pallas.jax_formulas import JAX
 from megattn.pallas.kernel import diagonals
-from megattn.pallas.kernel.block_layouts import GranulePairs
+from megattn.pallas.kernel.block_layouts import KeyBlockPairs
 from megattn.pallas.kernel.launch import Ref
-from megattn.pallas.kernel.tile import LOG2_E, Step, Tile, Unit, assemble, dot
+from megattn.pallas.kernel.tile import LOG2_E, KeySlice, SubTile, Tile, assemble, dot
 
 
 class Logits(NamedTuple):
@@ -31,45 +31,45 @@ class Logits(NamedTuple):
     modified: dict[tuple[int, int], Modified]  # the score_mod's derivatives for each piece, in the backward pass
 
 
-class Visit:
+class TileScores:
     """One step of one tile. What its units share is traced once."""
 
-    def __init__(self, tile: Tile, step: Step) -> None:
-        self.tile, self.step, self.layout, self.spec = tile, step, tile.layout, tile.spec
+    def __init__(self, tile: Tile, key_slice: KeySlice) -> None:
+        self.tile, self.key_slice, self.config, self.settings = tile, key_slice, tile.config, tile.settings
         self._shared: dict[Any, Any] = {}
 
-    def units(self) -> list[Unit]:
-        layout, size = self.layout, self.step.size
-        shared = min(layout.group, layout.heads)
-        groups = [range(first, first + shared) for first in range(0, layout.heads, shared)]
+    def sub_tiles(self) -> list[SubTile]:
+        config, size = self.config, self.key_slice.size
+        shared = min(config.group, config.heads)
+        groups = [range(first, first + shared) for first in range(0, config.heads, shared)]
         return [
-            Unit(start, min(layout.unit_keys, size - start), heads[first : first + layout.unit_heads])
-            for start in range(0, size, layout.unit_keys)
+            SubTile(start, min(config.sub_tile_keys, size - start), heads[first : first + config.sub_tile_heads])
+            for start in range(0, size, config.sub_tile_keys)
             for heads in groups
-            for first in range(0, shared, layout.unit_heads)
+            for first in range(0, shared, config.sub_tile_heads)
         ]
 
-    def index(self, unit: Unit) -> tuple[Any, ...]:
+    def index(self, sub_tile: SubTile) -> tuple[Any, ...]:
         """A unit's keys in k, v or their gradients."""
-        kv_head = unit.heads.start // self.layout.group
-        return self.tile.launch.oriented(kv_head, self._span(unit.start, unit.size), slice(None))
+        kv_head = sub_tile.heads.start // self.config.group
+        return self.tile.launch.oriented(kv_head, self._span(sub_tile.start, sub_tile.size), slice(None))
 
-    def load(self, ref: Ref, unit: Unit, keys_first: bool) -> jax.Array:
+    def load(self, ref: Ref, sub_tile: SubTile, keys_first: bool) -> jax.Array:
         """A unit's k or v, as [keys, head size] or the other way round."""
 
         def read() -> jax.Array:
-            x = ref[self.index(unit)]
-            return x.T if keys_first == self.layout.length_last else x
+            x = ref[self.index(sub_tile)]
+            return x.T if keys_first == self.config.length_last else x
 
-        return self._once((id(ref), unit.start, unit.heads.start // self.layout.group, keys_first), read)
+        return self._once((id(ref), sub_tile.start, sub_tile.heads.start // self.config.group, keys_first), read)
 
-    def against(self, key_ref: Ref, query_ref: Ref, unit: Unit) -> jax.Array:
+    def against(self, key_ref: Ref, query_ref: Ref, sub_tile: SubTile) -> jax.Array:
         """The dot product of each key with each query, [keys, queries]."""
-        queries = self.tile.load(query_ref, unit.heads)
-        return dot(self.load(key_ref, unit, keys_first=True), queries, 0 if self.layout.length_last else 1)
+        queries = self.tile.load(query_ref, sub_tile.heads)
+        return dot(self.load(key_ref, sub_tile, keys_first=True), queries, 0 if self.config.length_last else 1)
 
-    def logits(self, unit: Unit, products: jax.Array, backward: bool = False) -> Logits:
-        scale, cap, mod = self.spec.scale, self.spec.softcap, self.spec.score_mod
+    def logits(self, sub_tile: SubTile, products: jax.Array, backward: bool = False) -> Logits:
+        scale, cap, mod = self.settings.scale, self.settings.softcap, self.settings.score_mod
         base = LOG2_E if mod is None else 1.0  # a score_mod takes natural logits
         if cap is None:
             logits, slope = products * (scale * base), None
@@ -77,33 +77,37 @@ class Visit:
             squashed = jnp.tanh(products * (scale / cap))
             logits, slope = squashed * (cap * base), 1 - squashed * squashed
         if mod is None:
-            return Logits(jnp.minimum(logits, self._ceiling(unit)) if self.step.masked else logits, slope, {})
+            return Logits(jnp.minimum(logits, self._ceiling(sub_tile)) if self.key_slice.masked else logits, slope, {})
 
         parts = {}
-        for start, head in self.pieces(unit):
-            pairs = replace(self._pairs(start, head), score=self.piece(unit, logits, start, head))
+        for start, head in self.pieces(sub_tile):
+            pairs = replace(self._pairs(start, head), score=self.piece(sub_tile, logits, start, head))
             if backward:
-                parts[start, head] = with_derivatives(mod, self.spec.captured, JAX, pairs.read)
+                parts[start, head] = with_derivatives(mod, self.settings.captured, JAX, pairs.read)
             else:
                 parts[start, head] = Modified(mod(JAX, pairs.read), None, {})
-        shape = GRANULE, self.layout.tile
-        logits = assemble(unit, unit.heads, lambda *at: jnp.broadcast_to(parts[at].score, shape)) * LOG2_E
+        shape = KEY_BLOCK, self.config.tile
+        logits = assemble(sub_tile, sub_tile.heads, lambda *at: jnp.broadcast_to(parts[at].score, shape)) * LOG2_E
         # A selection, since a score_mod may leave NaN where the mask hides it.
         return Logits(
-            jnp.where(self._ceiling(unit) > 0, logits, -math.inf) if self.step.masked else logits, slope, parts
+            jnp.where(self._ceiling(sub_tile) > 0, logits, -math.inf) if self.key_slice.masked else logits, slope, parts
         )
 
-    def pieces(self, unit: Unit) -> list[tuple[int, int]]:
+    def pieces(self, sub_tile: SubTile) -> list[tuple[int, int]]:
         """The first key and the head of each granule of a unit."""
-        return [(start, head) for start in range(unit.start, unit.start + unit.size, GRANULE) for head in unit.heads]
+        return [
+            (start, head)
+            for start in range(sub_tile.start, sub_tile.start + sub_tile.size, KEY_BLOCK)
+            for head in sub_tile.heads
+        ]
 
-    def piece(self, unit: Unit, x: jax.Array, start: int, head: int) -> jax.Array:
-        row, column = start - unit.start, (head - unit.heads.start) * self.layout.tile
-        return x[row : row + GRANULE, column : column + self.layout.tile]
+    def piece(self, sub_tile: SubTile, x: jax.Array, start: int, head: int) -> jax.Array:
+        row, column = start - sub_tile.start, (head - sub_tile.heads.start) * self.config.tile
+        return x[row : row + KEY_BLOCK, column : column + self.config.tile]
 
     def add_to_captured(self, ref: Ref, along: str, start: int, head: int, term: jax.Array) -> None:
         """The transpose of `_captured`."""
-        squares = [term[:, first : first + GRANULE] for first in range(0, self.layout.tile, GRANULE)]
+        squares = [term[:, first : first + KEY_BLOCK] for first in range(0, self.config.tile, KEY_BLOCK)]
         if along == "query":
             ref[head, :, self.tile.columns] += term.sum(0, keepdims=True)
         elif along == "key":
@@ -112,11 +116,11 @@ class Visit:
             ref[head, self.tile.columns, self._own_keys(start)] = term.T
         else:
             for square, span in zip(squares, self._diagonal_spans(start), strict=True):
-                ref[head, :, span] += square if self.layout.sheared else diagonals.gather(square)
+                ref[head, :, span] += square if self.config.sheared else diagonals.gather(square)
 
     def _captured(self, start: int, head: int, place: int) -> jax.Array:
         """A captured input for one granule and head. It broadcasts to [keys, queries]."""
-        ref, along = self.tile.queries.captured[place], self.spec.captured[place].along
+        ref, along = self.tile.queries.captured[place], self.settings.captured[place].along
         head = min(head, ref.shape[0] - 1)
 
         def read() -> jax.Array:
@@ -127,53 +131,53 @@ class Visit:
             if along == "pair":
                 return ref[head, self.tile.columns, self._own_keys(start)].T
             parts = [ref[head, :, span] for span in self._diagonal_spans(start)]
-            return jnp.concatenate(parts if self.layout.sheared else list(map(diagonals.spread, parts)), axis=1)
+            return jnp.concatenate(parts if self.config.sheared else list(map(diagonals.spread, parts)), axis=1)
 
         return self._once(("captured", start, head, place), read)
 
     def _own_keys(self, start: int) -> Any:
         """A granule among all the device's keys."""
-        return pl.ds(pl.multiple_of(self.step.granule * GRANULE + start, GRANULE), GRANULE)
+        return pl.ds(pl.multiple_of(self.key_slice.key_block * KEY_BLOCK + start, KEY_BLOCK), KEY_BLOCK)
 
     def _diagonal_spans(self, start: int) -> list[Any]:
-        first_key = self.tile.global_indices(self.step.granule + start // GRANULE, keys=True)
-        firsts = (self.tile.launch.plan.window.first_diagonal(query, first_key) for query in self._first_queries)
-        skipped = GRANULE * self.layout.sheared  # the shifted copies hold the earlier diagonals
-        return [pl.ds(pl.multiple_of(first + skipped, GRANULE), diagonals.WIDTH - skipped) for first in firsts]
+        first_key = self.tile.global_indices(self.key_slice.key_block + start // KEY_BLOCK, keys=True)
+        firsts = (self.tile.launch.plan.held.first_diagonal(query, first_key) for query in self._first_queries)
+        skipped = KEY_BLOCK * self.config.sheared  # the shifted copies hold the earlier diagonals
+        return [pl.ds(pl.multiple_of(first + skipped, KEY_BLOCK), diagonals.WIDTH - skipped) for first in firsts]
 
-    def dropped(self, unit: Unit, x: jax.Array) -> jax.Array:
+    def dropped(self, sub_tile: SubTile, x: jax.Array) -> jax.Array:
         """`x` with zeros where dropout strikes. The caller makes up for the lost weight."""
-        if not self.spec.dropout:
+        if not self.settings.dropout:
             return x
 
         def factor(start: int, head: int) -> jax.Array:
-            return keeps(self._pairs(start, head), self.tile.tables.seed, self.spec.dropout).astype(jnp.float32)
+            return keeps(self._pairs(start, head), self.tile.tables.seed, self.settings.dropout).astype(jnp.float32)
 
-        return x * self._once(("kept", unit), lambda: assemble(unit, unit.heads, factor))
+        return x * self._once(("kept", sub_tile), lambda: assemble(sub_tile, sub_tile.heads, factor))
 
-    def _ceiling(self, unit: Unit) -> jax.Array:
+    def _ceiling(self, sub_tile: SubTile) -> jax.Array:
         """+inf for the pairs that may attend and -inf for the rest. Heads with one mask share it."""
         mask = self.tile.launch.plan.mask
-        heads = tuple(unit.heads) if mask is not None and mask._varies_by_head() else (0,) * len(unit.heads)
+        heads = tuple(sub_tile.heads) if mask is not None and mask._varies_by_head() else (0,) * len(sub_tile.heads)
 
         def part(start: int, head: int) -> jax.Array:
             return self._once((start, head), lambda: jnp.where(self._visible(start, head), math.inf, -math.inf))
 
-        return self._once(("ceiling", unit.start, heads), lambda: assemble(unit, heads, part))
+        return self._once(("ceiling", sub_tile.start, heads), lambda: assemble(sub_tile, heads, part))
 
     def _visible(self, start: int, head: int) -> jax.Array:
-        mask, ids = self.tile.launch.plan.mask, self.step.keys.ids
-        tests = [] if mask is None else [mask._allows(self._pairs(start, head))]
+        mask, ids = self.tile.launch.plan.mask, self.key_slice.keys.ids
+        tests = [] if mask is None else [mask.allows(self._pairs(start, head))]
         if ids is not None:
             for word in (slice(n, n + 1) for n in range(ids.shape[0])):
-                key_ids = self._column(ids[word, self._span(start, GRANULE)])
+                key_ids = self._column(ids[word, self._span(start, KEY_BLOCK)])
                 tests.append(key_ids == self.tile.queries.ids[word, self.tile.columns])
         return reduce(operator.and_, tests)
 
-    def _pairs(self, start: int, head: int) -> GranulePairs:
-        tile, problem, shape = self.tile, self.tile.launch.problem, (GRANULE, self.layout.tile)
-        first_key = tile.global_indices(self.step.granule + start // GRANULE, keys=True)
-        return GranulePairs(
+    def _pairs(self, start: int, head: int) -> KeyBlockPairs:
+        tile, problem, shape = self.tile, self.tile.launch.problem, (KEY_BLOCK, self.config.tile)
+        first_key = tile.global_indices(self.key_slice.key_block + start // KEY_BLOCK, keys=True)
+        return KeyBlockPairs(
             jnp.full((1, shape[1]), tile.batch),
             jnp.full((1, shape[1]), tile.first_head + head),
             self._query_indices,
@@ -188,21 +192,21 @@ class Visit:
 
     @cached_property
     def _first_queries(self) -> list[Any]:
-        count = self.layout.tile // GRANULE
+        count = self.config.tile // KEY_BLOCK
         return [self.tile.global_indices(self.tile.row * count + n, keys=False) for n in range(count)]
 
     @cached_property
     def _query_indices(self) -> jax.Array:
-        lane = lax.broadcasted_iota(jnp.int32, (1, GRANULE), 1)
+        lane = lax.broadcasted_iota(jnp.int32, (1, KEY_BLOCK), 1)
         return jnp.concatenate([first + lane for first in self._first_queries], axis=1)
 
     def _column(self, row: jax.Array) -> jax.Array:
         """A granule's [1, keys] as [keys, queries]."""
-        square = jnp.broadcast_to(row, (GRANULE, GRANULE)).T
-        return jnp.concatenate([square] * (self.layout.tile // GRANULE), axis=1)
+        square = jnp.broadcast_to(row, (KEY_BLOCK, KEY_BLOCK)).T
+        return jnp.concatenate([square] * (self.config.tile // KEY_BLOCK), axis=1)
 
     def _span(self, start: int, size: int) -> Any:
-        return pl.ds(pl.multiple_of(self.step.at + start, GRANULE), size)
+        return pl.ds(pl.multiple_of(self.key_slice.at + start, KEY_BLOCK), size)
 
     def _once(self, key: Any, compute: Callable[[], jax.Array]) -> jax.Array:
         if key not in self._shared:

@@ -16,24 +16,24 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from megattn.core.narrowing import GRANULE
+from megattn.core.narrowing import KEY_BLOCK
 from megattn.pallas.kernel.launch import Keys, Launch, Queries, Ref
 from megattn.pallas.plan.tables import Tables
 
 LOG2_E = math.log2(math.e)
 
 
-class Step(NamedTuple):
+class KeySlice(NamedTuple):
     """Consecutive keys that a tile visits."""
 
     keys: Keys  # refs in VMEM
     at: jax.Array  # the first key's index in those refs
-    granule: jax.Array  # its granule among all the device's keys
+    key_block: jax.Array  # its granule among all the device's keys
     size: int
     masked: bool
 
 
-class Unit(NamedTuple):
+class SubTile(NamedTuple):
     """The part of a step that one matmul scores: some of its keys, against query heads that share a KV head."""
 
     start: int
@@ -41,16 +41,16 @@ class Unit(NamedTuple):
     heads: range
 
 
-class Position(NamedTuple):
+class GridIndex(NamedTuple):
     """A grid step. It is read once at the top of a kernel, where the interpreter can answer."""
 
     batch: jax.Array
-    owner: jax.Array
-    turn: jax.Array
-    block: jax.Array
+    kv_head_block: jax.Array
+    q_head_block: jax.Array
+    query_block: jax.Array
 
     @classmethod
-    def here(cls) -> Position:
+    def here(cls) -> GridIndex:
         return cls(*map(pl.program_id, range(4)))
 
 
@@ -61,47 +61,49 @@ def dot(left: jax.Array, right: jax.Array, right_axis: int = 0) -> jax.Array:
     return lax.dot_general(left, right, dimensions, precision=precision, preferred_element_type=jnp.float32)
 
 
-def staggered(units: Iterable[Unit], first: Callable[..., Any], second: Callable[..., None], lookahead: int) -> None:
-    """Runs `second(unit, *first(unit))` for each unit, with `first` some units ahead.
+def staggered(
+    sub_tiles: Iterable[SubTile], first: Callable[..., Any], second: Callable[..., None], lookahead: int
+) -> None:
+    """Runs `second(sub_tile, *first(sub_tile))` for each unit, with `first` some units ahead.
 
     The compiler keeps matmuls in program order, so this is what lets one unit's softmax overlap the next one's scores.
     """
     waiting: deque[tuple[Any, ...]] = deque()
-    for unit in units:
-        waiting.append((unit, *first(unit)))
+    for sub_tile in sub_tiles:
+        waiting.append((sub_tile, *first(sub_tile)))
         if len(waiting) > lookahead:
             second(*waiting.popleft())
     for arguments in waiting:
         second(*arguments)
 
 
-def assemble(unit: Unit, heads: Iterable[int], part: Callable[[int, int], jax.Array]) -> jax.Array:
+def assemble(sub_tile: SubTile, heads: Iterable[int], part: Callable[[int, int], jax.Array]) -> jax.Array:
     """A unit's [keys, columns], from `part(first key, head)` for each granule and head."""
-    starts = range(unit.start, unit.start + unit.size, GRANULE)
+    starts = range(sub_tile.start, sub_tile.start + sub_tile.size, KEY_BLOCK)
     return jnp.concatenate([jnp.concatenate([part(start, head) for head in heads], axis=1) for start in starts])
 
 
 class Tile:
     """One tile of queries in the current block."""
 
-    def __init__(self, launch: Launch, tables: Tables, queries: Queries, position: Position, index: Any) -> None:
-        self.launch, self.tables, self.queries, self.position = launch, tables, queries, position
-        self.layout, self.spec = launch.layout, launch.problem.spec
-        size = self.layout.tile
-        self.row = position.block * self.layout.tiles_per_block + index  # among all the device's tiles
+    def __init__(self, launch: Launch, tables: Tables, queries: Queries, grid_index: GridIndex, index: Any) -> None:
+        self.launch, self.tables, self.queries, self.grid_index = launch, tables, queries, grid_index
+        self.config, self.settings = launch.config, launch.problem.settings
+        size = self.config.tile
+        self.row = grid_index.query_block * self.config.tiles_per_block + index  # among all the device's tiles
         self.columns = pl.ds(index * size if isinstance(index, int) else pl.multiple_of(index * size, size), size)
-        self.batch = position.batch
-        self.first_head = (position.owner * launch.grid[2] + position.turn) * self.layout.heads
+        self.batch = grid_index.batch
+        self.first_head = (grid_index.kv_head_block * launch.grid[2] + grid_index.q_head_block) * self.config.heads
         if tables.origin is not None:
             self.batch, self.first_head = self.batch + tables.origin[0], self.first_head + tables.origin[1]
 
     def lanes(self, heads: range) -> slice:
         """Where these heads lie in a buffer that has a column for each query of each head."""
-        return slice(heads.start * self.layout.tile, heads.stop * self.layout.tile)
+        return slice(heads.start * self.config.tile, heads.stop * self.config.tile)
 
     def load(self, ref: Ref, heads: range) -> jax.Array:
         """These heads' queries from a block, end to end, in the arrays' orientation."""
-        if self.layout.length_last:
+        if self.config.length_last:
             return self.load_rows(ref, heads)
         return ref[heads.start : heads.stop, self.columns, :].reshape(-1, ref.shape[2])
 
@@ -110,16 +112,16 @@ class Tile:
 
     def store(self, ref: Ref, head: int, value: jax.Array) -> None:
         """Writes one head's [head size, queries] into a block."""
-        if self.layout.length_last:
+        if self.config.length_last:
             ref[head, :, self.columns] = value.astype(ref.dtype)
         else:
             ref[head, self.columns, :] = value.astype(ref.dtype).T
 
-    def global_indices(self, granule: Any, keys: bool) -> Any:
+    def global_indices(self, key_block: Any, keys: bool) -> Any:
         """The index in the whole sequence of a granule's first query or key."""
         origin, place = self.tables.origin, self.launch.plan.place
         if origin is None:
-            return granule * GRANULE
+            return key_block * KEY_BLOCK
         first, pieces = (2 + len(place.queries), place.keys) if keys else (2, place.queries)
-        piece = sum((granule * GRANULE >= n * len(pieces[0])).astype(jnp.int32) for n in range(1, len(pieces)))
-        return origin[first + piece] + granule * GRANULE - piece * len(pieces[0])
+        piece = sum((key_block * KEY_BLOCK >= n * len(pieces[0])).astype(jnp.int32) for n in range(1, len(pieces)))
+        return origin[first + piece] + key_block * KEY_BLOCK - piece * len(pieces[0])

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from megattn.core.narrowing import GRANULE
+from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.tiling import Tiles, head_counts
 from megattn.hardware.chips import INTERPRETER, MIB
 from megattn.masks.block_layout import layouts_in
@@ -21,13 +21,13 @@ _COLUMNS = 1024  # queries times heads in a tile: enough work to hide the fillin
 
 
 @dataclass(frozen=True)
-class Layout:
+class KernelConfig:
     tile: int  # queries in a tile
     heads: int  # query heads in a tile
     group: int  # query heads that share a KV head
-    steps: tuple[int, ...]  # the numbers of keys that one step can take, largest first
-    unit_keys: int  # a step is unrolled into units of this many keys ...
-    unit_heads: int  # ... and at most this many query heads
+    slice_sizes: tuple[int, ...]  # the numbers of keys that one step can take, largest first
+    sub_tile_keys: int  # a step is unrolled into units of this many keys ...
+    sub_tile_heads: int  # ... and at most this many query heads
     lookahead: int  # how many units' scores are computed ahead of their use
     tiles_per_block: int  # query tiles in one grid step
     length_last: bool  # arrays are [head size, length], so that a narrow head wastes no lanes
@@ -41,7 +41,7 @@ class Layout:
         return max(1, self.heads // self.group)
 
     @property
-    def block(self) -> int:
+    def query_block(self) -> int:
         return self.tile * self.tiles_per_block
 
     @property
@@ -50,21 +50,21 @@ class Layout:
 
     @property
     def key_multiple(self) -> int:
-        return self.steps[0] if self.streams else GRANULE
+        return self.slice_sizes[0] if self.streams else KEY_BLOCK
 
 
-def choose(problem: Problem, operands: Operands, backward: bool) -> Layout:
+def choose(problem: Problem, operands: Operands, backward: bool) -> KernelConfig:
     """The fastest layout that fits the chip's VMEM."""
-    chip, tiling = problem.chip, problem.spec.tiling
+    chip, tiling = problem.chip, problem.settings.tiling
     asked = None if tiling is None else tiling.backward if backward else tiling.forward
     if asked is not None and asked.heads not in (counts := _head_counts(operands)):
         raise ValueError(
             f"Tiles.heads is {asked.heads}, but with {operands.q.shape[1]} query heads and {operands.k.shape[1]} KV "
             f"heads on a device it must be one of {counts}"
         )
-    for layout in _candidates(problem, operands, backward, asked):
-        if (needed := _vmem_bytes(problem, operands, backward, layout)) <= chip.usable_vmem:
-            return layout
+    for config in _candidates(problem, operands, backward, asked):
+        if (needed := _vmem_bytes(problem, operands, backward, config)) <= chip.usable_vmem:
+            return config
     raise ValueError(
         f"{asked or 'even the smallest tile'} needs {needed / MIB:.0f} MiB of VMEM for head sizes "
         f"{operands.q.shape[3]} and {operands.v.shape[3]}, and {chip.name} has {chip.vmem // MIB}: "
@@ -73,35 +73,35 @@ def choose(problem: Problem, operands: Operands, backward: bool) -> Layout:
     )
 
 
-def _candidates(problem: Problem, operands: Operands, backward: bool, asked: Tiles | None) -> Iterator[Layout]:
+def _candidates(problem: Problem, operands: Operands, backward: bool, asked: Tiles | None) -> Iterator[KernelConfig]:
     """Best first: a resident KV head beats a streamed one, and then a large tile beats a small one."""
     preferred = [asked] if asked else _preferred_tiles(problem, operands)
-    if any(kind.along == "diagonal" for kind in problem.spec.captured):
+    if any(kind.along == "diagonal" for kind in problem.settings.captured):
         fewer = [n for n in reversed(_head_counts(operands)) if n < preferred[0].heads and not asked]
         for tiles in (preferred[0], *(replace(preferred[0], heads=n) for n in fewer)):
-            yield replace(_layout(problem, operands, backward, tiles, 1, 1), sheared=True)
+            yield replace(_config(problem, operands, backward, tiles, 1, 1), sheared=True)
     options = [(tiles, buffers) for tiles in preferred for buffers in (2, 1)] + [(tiles, 0) for tiles in preferred]
     if asked is None:
         options += [(Tiles(size, size, 1), 0) for size in (256, 128)]
     for tiles, buffers in options:
         for per_block in (4, 1) if problem.chip is not INTERPRETER else (2,):
-            yield _layout(problem, operands, backward, tiles, buffers, per_block)
+            yield _config(problem, operands, backward, tiles, buffers, per_block)
 
 
 def _preferred_tiles(problem: Problem, operands: Operands) -> list[Tiles]:
     """Tiles of about `_COLUMNS` columns, with as many heads as will share them, then with fewer KV heads."""
     q_len, group = operands.q.shape[2], operands.q.shape[1] // operands.k.shape[1]
     if problem.chip is INTERPRETER:  # which pays for each line of an unrolled body, and gains nothing by it
-        return [Tiles(GRANULE, 2 * GRANULE, max(n for n in _head_counts(operands) if n <= 2))]
+        return [Tiles(KEY_BLOCK, 2 * KEY_BLOCK, max(n for n in _head_counts(operands) if n <= 2))]
     counts = [n for n in _head_counts(operands) if n <= 4 or (n <= min(group, 7) and group % 4)]
     counts = [n for n in reversed(counts) if n >= min(group, counts[-1])]
-    mask = problem.spec.mask
+    mask = problem.settings.mask
     sparse = operands.q_ids is not None or (mask is not None and q_len < 4096)
     keys = 1024 if operands.q.dtype.itemsize == 2 and operands.q.dtype.name != "float16" else 256
 
     def queries(heads: int) -> int:
         wanted = 256 if heads > 2 or (sparse and heads == 2) else 512
-        return min(wanted, _round_up(q_len, GRANULE))
+        return min(wanted, _round_up(q_len, KEY_BLOCK))
 
     return [Tiles(queries(heads), keys, heads) for heads in counts]
 
@@ -110,27 +110,29 @@ def _head_counts(operands: Operands) -> list[int]:
     return head_counts(operands.q.shape[1], operands.k.shape[1])
 
 
-def _layout(problem: Problem, operands: Operands, backward: bool, tiles: Tiles, buffers: int, per_block: int) -> Layout:
+def _config(
+    problem: Problem, operands: Operands, backward: bool, tiles: Tiles, buffers: int, per_block: int
+) -> KernelConfig:
     (batch, heads, q_len, size), (_, kv_heads, k_len, value_size) = operands.q.shape, operands.v.shape
     chip, group = problem.chip, heads // kv_heads
-    largest = min(tiles.key, _round_up(k_len, GRANULE))
+    largest = min(tiles.key, _round_up(k_len, KEY_BLOCK))
     if not buffers and any(len(place.keys) > 1 for place in problem.places):
         largest = math.gcd(largest, k_len)  # padding would take the positions of another shard's keys
-    halves = [GRANULE << n for n in reversed(range((largest // GRANULE - 1).bit_length()))]
-    unit_keys, unit_columns, lookahead = _unrolling(problem, backward)
-    owners = batch * kv_heads // max(1, tiles.heads // group)
-    return Layout(
+    halves = [KEY_BLOCK << n for n in reversed(range((largest // KEY_BLOCK - 1).bit_length()))]
+    sub_tile_keys, sub_tile_columns, lookahead = _unrolling(problem, backward)
+    kv_head_blocks = batch * kv_heads // max(1, tiles.heads // group)
+    return KernelConfig(
         tile=tiles.query,
         heads=tiles.heads,
         group=group,
-        steps=(largest, *halves),
-        unit_keys=unit_keys,
-        unit_heads=max(1, unit_columns // tiles.query),
+        slice_sizes=(largest, *halves),
+        sub_tile_keys=sub_tile_keys,
+        sub_tile_heads=max(1, sub_tile_columns // tiles.query),
         lookahead=lookahead,
         tiles_per_block=max(n for n in range(1, per_block + 1) if math.ceil(q_len / tiles.query) % n == 0),
-        length_last=bool(size % GRANULE or value_size % GRANULE),
+        length_last=bool(size % KEY_BLOCK or value_size % KEY_BLOCK),
         key_buffers=buffers,
-        split=chip.cores if backward and owners % chip.cores and group % (chip.cores * tiles.heads) == 0 else 1,
+        split=chip.cores if backward and kv_head_blocks % chip.cores and group % (chip.cores * tiles.heads) == 0 else 1,
     )
 
 
@@ -143,37 +145,39 @@ def _unrolling(problem: Problem, backward: bool) -> tuple[int, int, int]:
     return (256, 256, 3) if backward else (256, 512, 4)
 
 
-def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, layout: Layout) -> int:
+def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, config: KernelConfig) -> int:
     """An upper estimate: the buffers exactly, and an allowance for the registers that a step spills."""
     item = 2 if operands.q.dtype.name == "bfloat16" else 4
     sizes = sum(_round_up(x.shape[3], HEAD_MULTIPLE) for x in (operands.q, operands.v))
-    columns, row = layout.heads * layout.tile, 8 * 4  # a row of int32 or float32 takes eight sublanes
-    words = sum(_round_up(math.ceil(each.shape[1] / 32), 8) * 4 for each in layouts_in(problem.spec.mask))
+    columns, row = config.heads * config.tile, 8 * 4  # a row of int32 or float32 takes eight sublanes
+    words = sum(_round_up(math.ceil(each.shape[1] / 32), 8) * 4 for each in layouts_in(problem.settings.mask))
 
-    per_query = layout.heads * ((1 + backward) * sizes * item + 2 * row) + row + words
-    per_key = layout.kv_heads * sizes * item + row * (operands.k_ids is not None)
-    gradient = backward * layout.kv_heads * sizes
-    if layout.streams:
-        keys = STREAM_SLOTS * layout.steps[0] * (per_key + 4 * gradient)
+    per_query = config.heads * ((1 + backward) * sizes * item + 2 * row) + row + words
+    per_key = config.kv_heads * sizes * item + row * (operands.k_ids is not None)
+    gradient = backward * config.kv_heads * sizes
+    if config.streams:
+        keys = STREAM_SLOTS * config.slice_sizes[0] * (per_key + 4 * gradient)
     else:
-        keys = _round_up(operands.k.shape[2], GRANULE) * (
-            layout.key_buffers * (per_key + item * gradient) + 4 * gradient
+        keys = _round_up(operands.k.shape[2], KEY_BLOCK) * (
+            config.key_buffers * (per_key + item * gradient) + 4 * gradient
         )
-    unit = layout.unit_keys * min(layout.unit_heads, layout.heads) * layout.tile * 4
-    spills = (layout.lookahead + 2) * unit * (2 + backward) * item // 2 + (layout.steps[0] + columns) * sizes * 2 * item
-    captured = _captured_bytes(problem, operands, backward, layout)
-    return 2 * (layout.block * per_query + captured) + keys + columns * (sizes * 4 + 3 * row) + spills
+    sub_tile = config.sub_tile_keys * min(config.sub_tile_heads, config.heads) * config.tile * 4
+    spills = (config.lookahead + 2) * sub_tile * (2 + backward) * item // 2 + (
+        config.slice_sizes[0] + columns
+    ) * sizes * 2 * item
+    captured = _captured_bytes(problem, operands, backward, config)
+    return 2 * (config.query_block * per_query + captured) + keys + columns * (sizes * 4 + 3 * row) + spills
 
 
-def _captured_bytes(problem: Problem, operands: Operands, backward: bool, layout: Layout) -> int:
-    keys = _round_up(operands.k.shape[2], layout.key_multiple)
-    diagonals = (problem.q_len + problem.k_len + 4 * layout.block) * (
-        GRANULE // 2 if layout.sheared else 1
+def _captured_bytes(problem: Problem, operands: Operands, backward: bool, config: KernelConfig) -> int:
+    keys = _round_up(operands.k.shape[2], config.key_multiple)
+    diagonals = (problem.q_len + problem.k_len + 4 * config.query_block) * (
+        KEY_BLOCK // 2 if config.sheared else 1
     )  # one buffer
-    words = {"query": layout.block, "key": keys, "pair": layout.block * keys, "diagonal": diagonals}
+    words = {"query": config.query_block, "key": keys, "pair": config.query_block * keys, "diagonal": diagonals}
     return sum(
-        4 * words[kind.along] * (min(x.shape[1], layout.heads) + (backward and kind.trained) * layout.heads)
-        for x, kind in zip(operands.captured, problem.spec.captured, strict=True)
+        4 * words[kind.along] * (min(x.shape[1], config.heads) + (backward and kind.trained) * config.heads)
+        for x, kind in zip(operands.captured, problem.settings.captured, strict=True)
     )
 
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from megattn import masks
-from megattn.core.narrowing import GRANULE, allowed_by_values, key_ranges, shared_documents
+from megattn.core.narrowing import KEY_BLOCK, allowed_by_values, key_ranges, shared_documents
 from megattn.core.schedule import Axis, Schedule, coarsened, schedule
 from megattn.masks.mask_mod import captured_by, first_queries
-from megattn.pallas.jax_formulas import OUTSIDE_THE_KERNEL, Window
-from megattn.pallas.plan.kernel_config import Layout
-from megattn.pallas.plan.tokens import Tokens
+from megattn.pallas.jax_formulas import OUTSIDE_THE_KERNEL, HeldTokens
+from megattn.pallas.plan.kernel_config import KernelConfig
+from megattn.pallas.plan.tokens import TokenRanges
 from megattn.pallas.problem import Operands, Place, Problem
 
 SMEM_WORDS = 240 << 10  # of the 256 Ki that a core has
@@ -38,39 +38,39 @@ class Plan(NamedTuple):
     mask: masks.Mask | None  # the call's mask, narrowed to hide padded keys
     runs: np.ndarray  # every static run that some device walks
     place: Place  # of the first device; the others' pieces are as many and as long
-    window: Window
+    held: HeldTokens
     captured: list[jax.Array]  # this device's part of each
 
 
-def make_plan(problem: Problem, layout: Layout, padded: Operands) -> Plan:
+def make_plan(problem: Problem, config: KernelConfig, padded: Operands) -> Plan:
     (batch, _, q_len, _), k_len = padded.q.shape, padded.k.shape[2]
     places = [
         Place(_stretched(queries, q_len), _stretched(keys, k_len))
         for queries, keys in problem.places or [((range(q_len),), (range(k_len),))]
     ]
     mask, index = _without_padding(problem, places), 0 if padded.shard is None else padded.shard[2]
-    origin, window = _locate(places, padded.shard)
-    kinds = problem.spec.captured
+    origin, held = _locate(places, padded.shard)
+    kinds = problem.settings.captured
     captured = [
-        window.take(problem, x, kind.along, layout.sheared) for x, kind in zip(padded.captured, kinds, strict=True)
+        held.take(problem, x, kind.along, config.sheared) for x, kind in zip(padded.captured, kinds, strict=True)
     ]
 
     narrowed = []
     if padded.q_ids is not None and padded.k_ids is not None:
-        narrowed.append(shared_documents(padded.q_ids, padded.k_ids, layout.tile))
+        narrowed.append(shared_documents(padded.q_ids, padded.k_ids, config.tile))
     if mask is not None and captured_by(mask):
         rows = jnp.arange(batch, dtype=jnp.int32) + (0 if origin is None else origin[0])
-        indices = rows, window.queries.indices().reshape(-1, layout.tile), window.keys.indices().reshape(-1, GRANULE)
+        indices = rows, held.queries.indices().reshape(-1, config.tile), held.keys.indices().reshape(-1, KEY_BLOCK)
         parts = [(x.mT if kind.along == "query" else x, kind) for x, kind in zip(captured, kinds, strict=True)]
         narrowed.append(allowed_by_values(mask, indices, problem.k_len - problem.q_len, parts, OUTSIDE_THE_KERNEL))
     ranges = key_ranges(narrowed).reshape(-1) if narrowed else None
 
     words = SMEM_WORDS - (0 if ranges is None else ranges.size)
-    offsets, runs, schedule_of = _stack([_schedules(problem, layout, mask, place) for place in places], words)
+    offsets, runs, schedule_of = _stack([_schedules(problem, config, mask, place) for place in places], words)
     if offsets[0].size + runs[0].size > words:
         raise ValueError(
-            f"the tile tables of {batch} rows of {q_len} queries, in tiles of {layout.tile}, do not fit scalar memory: "
-            f"shard the batch or the sequence, or set tiling to query tiles of {2 * layout.tile} or more"
+            f"the tile tables of {batch} rows of {q_len} queries, in tiles of {config.tile}, do not fit scalar memory: "
+            f"shard the batch or the sequence, or set tiling to query tiles of {2 * config.tile} or more"
         )
     if captured_by(mask):  # then the ranges alone say which tiles are full
         runs[..., 2:] = runs[..., :2]
@@ -81,29 +81,29 @@ def make_plan(problem: Problem, layout: Layout, padded: Operands) -> Plan:
 
     varies = mask is not None and mask._varies_by_head()
     tables = Tables(own(offsets), own(runs), own(schedule_of) if varies else None, ranges, origin, padded.seed)
-    return Plan(tables, mask, runs.reshape(-1, 4), places[0], window, captured)
+    return Plan(tables, mask, runs.reshape(-1, 4), places[0], held, captured)
 
 
 def _without_padding(problem: Problem, places: list[Place]) -> masks.Mask | None:
     """A padded query scores 0 and is harmless, unless a score_mod makes something else of that."""
-    parts = [] if problem.spec.mask is None else [problem.spec.mask]
+    parts = [] if problem.settings.mask is None else [problem.settings.mask]
     if any(place.keys[-1].stop > problem.k_len for place in places):
         parts.append(masks.prefix(problem.k_len))
-    if problem.spec.score_mod is not None and any(place.queries[-1].stop > problem.query_stop for place in places):
+    if problem.settings.score_mod is not None and any(place.queries[-1].stop > problem.query_stop for place in places):
         parts.append(first_queries(problem.query_stop))
     return functools.reduce(operator.and_, parts) if parts else None
 
 
-def _locate(places: list[Place], shard: jax.Array | None) -> tuple[jax.Array | None, Window]:
+def _locate(places: list[Place], shard: jax.Array | None) -> tuple[jax.Array | None, HeldTokens]:
     """The table `origin`, and this device's tokens."""
     table = [[piece.start for piece in place.queries + place.keys] for place in places]
     origin = None if shard is None else jnp.concatenate([shard[:2], jnp.array(table, jnp.int32)[shard[2]]])
     starts = iter(table[0] if origin is None or len(places) == 1 else origin[2:])
     sides = (
-        Tokens(tuple(next(starts) for _ in pieces), tuple(map(len, pieces)), max(x[side][-1].stop for x in places))
+        TokenRanges(tuple(next(starts) for _ in pieces), tuple(map(len, pieces)), max(x[side][-1].stop for x in places))
         for side, pieces in enumerate(places[0])
     )
-    return origin, Window(*sides)
+    return origin, HeldTokens(*sides)
 
 
 def _stretched(pieces: tuple[range, ...], length: int) -> tuple[range, ...]:
@@ -111,14 +111,14 @@ def _stretched(pieces: tuple[range, ...], length: int) -> tuple[range, ...]:
     return (*pieces[:-1], range(pieces[-1].start, pieces[-1].stop + length - sum(map(len, pieces))))
 
 
-def _schedules(problem: Problem, layout: Layout, mask: masks.Mask | None, place: Place) -> list[Schedule]:
+def _schedules(problem: Problem, config: KernelConfig, mask: masks.Mask | None, place: Place) -> list[Schedule]:
     """One for each tile of heads, or one for all."""
-    axes = Axis(place.queries, layout.tile), Axis(place.keys, GRANULE)
+    axes = Axis(place.queries, config.tile), Axis(place.keys, KEY_BLOCK)
     offset = problem.k_len - problem.q_len
     if mask is None or not mask._varies_by_head():
         return [schedule(mask, *axes, offset)]
-    firsts = range(0, problem.heads, layout.heads)
-    return [schedule(mask, *axes, offset, range(first, first + layout.heads)) for first in firsts]
+    firsts = range(0, problem.heads, config.heads)
+    return [schedule(mask, *axes, offset, range(first, first + config.heads)) for first in firsts]
 
 
 def _stack(by_place: list[list[Schedule]], words: int) -> tuple[np.ndarray, ...]:

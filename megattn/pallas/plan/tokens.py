@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 
-class Tokens(NamedTuple):
+class TokenRanges(NamedTuple):
     starts: tuple[Any, ...]  # of each piece; they are arrays if they differ among devices
     lengths: tuple[int, ...]  # padding included
     extent: int  # no device's pieces reach past this

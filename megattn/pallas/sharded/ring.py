@@ -99,7 +99,7 @@ class Ring(Context):
 
 
 def _sees_anything(problem: Problem, place: Place) -> bool:
-    mask = problem.spec.mask
+    mask = problem.settings.mask
     heads = range(problem.heads if mask is not None and mask._varies_by_head() else 1)
     axes = (Axis(pieces, len(pieces[0])) for pieces in place)
     return schedule(mask, *axes, problem.k_len - problem.q_len, heads).live_tiles > 0

@@ -25,7 +25,7 @@ _STRATEGIES = {"all_gather": AllGather, "ring": Ring, "ulysses": Ulysses}
 
 def sharded_forward(problem: Problem, split: Split, operands: Operands) -> Outputs:
     rows, stats = _specs(split)
-    specs = Outputs(rows, stats, stats if problem.spec.needs_max else None)
+    specs = Outputs(rows, stats, stats if problem.settings.needs_max else None)
     out, *statistics = _on_shards(split, _strategy(problem, split).forward, operands, specs)
     return Outputs(out[:, :, : problem.q_len], *(x if x is None else x[..., : problem.q_len] for x in statistics))
 
@@ -36,8 +36,8 @@ def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: 
     They go on into a scatter, which XLA partitions wrongly on some permuted meshes. There all are whole.
     """
     (rows, _), in_order = _specs(split), split.devices == tuple(sorted(split.devices))
-    holders = [_captured_axes(split, operands.captured[place]) for place in problem.spec.trained]
-    stay_split = [in_order and problem.spec.captured[place].along == "pair" for place in problem.spec.trained]
+    holders = [_captured_axes(split, operands.captured[place]) for place in problem.settings.trained]
+    stay_split = [in_order and problem.settings.captured[place].along == "pair" for place in problem.settings.trained]
 
     def summed(shard: jax.Array, place: int, x: jax.Array, held: tuple[Axes, Axes], stays: bool) -> jax.Array:
         working = split.batch + split.heads + split.sequence
@@ -49,7 +49,7 @@ def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: 
 
     def local(operands: Operands, saved: Saved) -> Gradients:
         found = _strategy(problem, split).backward(operands, saved)
-        sums = map(partial(summed, operands.shard), problem.spec.trained, found.captured, holders, stay_split)
+        sums = map(partial(summed, operands.shard), problem.settings.trained, found.captured, holders, stay_split)
         return found._replace(captured=tuple(sums))
 
     shapes = [x.shape for x in operands.captured]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from megattn.parallel.layout.base import Layout, Spec
+from megattn.parallel.layout.base import Layout, PartitionSpec
 
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
 
-__all__ = ["Layout", "Spec", "layout_for"]
+__all__ = ["Layout", "PartitionSpec", "layout_for"]
 
 
 def layout_for(sharding: Sharding | None, fsdp: tuple[str, ...] = (), sequence_parallel: bool = False) -> Layout:

@@ -8,8 +8,8 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Spec = tuple[tuple[str, ...], ...]  # for each dimension, the mesh axes that split it
-Kind = Literal["column", "row"]  # whether the tensor axes split a projection's outputs or its inputs
+PartitionSpec = tuple[tuple[str, ...], ...]  # for each dimension, the mesh axes that split it
+Parallelism = Literal["column", "row"]  # whether the tensor axes split a projection's outputs or its inputs
 Rotation = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -19,12 +19,12 @@ class Layout:
     heads: tuple[str, ...] = ()
     fsdp: tuple[str, ...] = ()
 
-    def projection(self, kind: Kind, inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+    def projection(self, kind: Parallelism, inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
         return nn.Linear(inputs, outputs, bias)
 
-    def specs(self, **kinds: Kind) -> dict[str, Spec]:
+    def specs(self, **kinds: Parallelism) -> dict[str, PartitionSpec]:
         """How the parameters of the submodules with these names are split."""
-        specs: dict[str, Spec] = {}
+        specs: dict[str, PartitionSpec] = {}
         for name, kind in kinds.items():
             if kind == "column":
                 specs |= {f"{name}.weight": (self.heads, self.fsdp), f"{name}.bias": (self.heads,)}
@@ -32,10 +32,10 @@ class Layout:
                 specs[f"{name}.weight"] = (self.fsdp, self.heads)
         return specs
 
-    def shard(self, module: nn.Module, specs: Mapping[str, Spec]) -> None:
+    def shard(self, module: nn.Module, specs: Mapping[str, PartitionSpec]) -> None:
         """Splits the module's parameters in place. Those with no spec are replicated."""
 
-    def linear(self, kind: Kind, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, kind: Parallelism, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
 
     def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ class Layout:
 
 
 class ParallelLinear(nn.Linear):
-    def __init__(self, layout: Layout, kind: Kind, inputs: int, outputs: int, bias: bool) -> None:
+    def __init__(self, layout: Layout, kind: Parallelism, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__(inputs, outputs, bias)
         self.layout, self.kind = layout, kind
 
@@ -74,5 +74,5 @@ class ParallelLinear(nn.Linear):
 
 
 class MeshLayout(Layout):
-    def projection(self, kind: Kind, inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+    def projection(self, kind: Parallelism, inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
         return ParallelLinear(self, kind, inputs, outputs, bias)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
-from megattn.parallel.layout.base import Kind, MeshLayout, Rotation, Spec
+from megattn.parallel.layout.base import MeshLayout, Parallelism, PartitionSpec, Rotation
 
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
@@ -24,14 +24,14 @@ class DTensorLayout(MeshLayout):
         self._tokens = (sharding.batch, sharding.sequence)
         self._stream = (sharding.batch, sharding.sequence + (self.heads if sequence_parallel else ()))
 
-    def shard(self, module: nn.Module, specs: Mapping[str, Spec]) -> None:
+    def shard(self, module: nn.Module, specs: Mapping[str, PartitionSpec]) -> None:
         for name, parameter in list(module.named_parameters()):
             if not isinstance(parameter, DTensor):
                 owner, _, leaf = name.rpartition(".")
                 split = distribute_tensor(parameter.detach(), self.sharding.mesh, self._placements(specs.get(name, ())))
                 module.get_submodule(owner).register_parameter(leaf, nn.Parameter(split, parameter.requires_grad))
 
-    def linear(self, kind: Kind, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, kind: Parallelism, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         shape, wide = (*x.shape[:2], weight.shape[0]), (*self._tokens, self.heads)
         if kind == "column":
             bias = None if bias is None else self._local_weight(bias, (self.heads,))
@@ -73,26 +73,26 @@ class DTensorLayout(MeshLayout):
     def like(self, given: Tensor, result: Tensor) -> Tensor:
         return result if isinstance(given, DTensor) else self.whole(result)
 
-    def local(self, x: Tensor, spec: Spec, summed: Sequence[str] = ()) -> Tensor:
+    def local(self, x: Tensor, spec: PartitionSpec, summed: Sequence[str] = ()) -> Tensor:
         """This rank's shard. Along the axes `summed`, each rank will compute one term of its gradient."""
         return self._moved(x, spec).to_local(grad_placements=self._placements(spec, summed))
 
-    def _local_weight(self, weight: Tensor, spec: Spec) -> Tensor:
+    def _local_weight(self, weight: Tensor, spec: PartitionSpec) -> Tensor:
         return self.local(weight, spec, summed=sum(self._tokens, ()))
 
-    def _moved(self, x: Tensor, spec: Spec) -> DTensor:
+    def _moved(self, x: Tensor, spec: PartitionSpec) -> DTensor:
         if not isinstance(x, DTensor):
             x = DTensor.from_local(x, self.sharding.mesh, self._placements(()), run_check=False)
         return x.redistribute(self.sharding.mesh, self._placements(spec))
 
-    def _global(self, local: Tensor, shape: Sequence[int], spec: Spec, summed: Sequence[str] = ()) -> DTensor:
+    def _global(self, local: Tensor, shape: Sequence[int], spec: PartitionSpec, summed: Sequence[str] = ()) -> DTensor:
         """The shape is stated, since shards may be uneven."""
         whole, placements = torch.empty(shape, device="meta"), self._placements(spec, summed)
         return DTensor.from_local(
             local.contiguous(), self.sharding.mesh, placements, shape=whole.shape, stride=whole.stride()
         )
 
-    def _placements(self, spec: Spec, summed: Sequence[str] = ()) -> list[Placement]:
+    def _placements(self, spec: PartitionSpec, summed: Sequence[str] = ()) -> list[Placement]:
         placements: dict[str, Placement] = {axis: Shard(dim) for dim, axes in enumerate(spec) for axis in axes}
         placements |= dict.fromkeys(summed, Partial())
         return [placements.get(axis, Replicate()) for axis in self.sharding.axis_names]

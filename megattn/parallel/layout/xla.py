@@ -9,7 +9,7 @@ import torch_xla.distributed.spmd as xs
 from torch import Tensor, nn
 from torch_xla.distributed.spmd.xla_sharding import XLAPatchedLinear
 
-from megattn.parallel.layout.base import Kind, MeshLayout, Spec
+from megattn.parallel.layout.base import MeshLayout, Parallelism, PartitionSpec
 
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
@@ -20,26 +20,26 @@ class XlaLayout(MeshLayout):
         self.sharding, self.heads, self.fsdp = sharding, sharding.heads, fsdp
         self._stream = (sharding.batch, sharding.sequence + (self.heads if sequence_parallel else ()), ())
 
-    def shard(self, module: nn.Module, specs: Mapping[str, Spec]) -> None:
+    def shard(self, module: nn.Module, specs: Mapping[str, PartitionSpec]) -> None:
         """Weights that nothing splits stay unannotated, so that a wrapper such as FSDPv2 may shard them."""
         for name, parameter in module.named_parameters():
             if parameter.device.type == "xla":
                 self.mark(parameter, specs.get(name, ()))
 
-    def mark(self, x: Tensor, spec: Spec) -> Tensor:
+    def mark(self, x: Tensor, spec: PartitionSpec) -> Tensor:
         """Annotates x in place."""
         if any(spec):
             xs.mark_sharding(x, self.sharding.mesh, _partition(spec))
         return x
 
-    def pin(self, x: Tensor, spec: Spec) -> Tensor:
+    def pin(self, x: Tensor, spec: PartitionSpec) -> Tensor:
         """x, with it and its gradient held to `spec`."""
         if x.device.type != "xla":
             return x  # attention() refuses it by name
         # The product is a new tensor, free of any annotation that x has. XLA removes it.
         return xs.mark_sharding_with_gradients(x * 1, self.sharding.mesh, _partition(spec))
 
-    def linear(self, kind: Kind, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, kind: Parallelism, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """An einsum. `F.linear` would merge rows and tokens, and the merged dimension cannot keep both splits."""
         if x.device.type != "xla":
             return super().linear(kind, x, weight, bias)
@@ -56,5 +56,5 @@ class XlaLayout(MeshLayout):
         return self.pin(hidden, self._stream)
 
 
-def _partition(spec: Spec) -> tuple[Any, ...]:
+def _partition(spec: PartitionSpec) -> tuple[Any, ...]:
     return tuple(axes or None for axes in spec)

@@ -85,12 +85,12 @@ def _add(rules: Rules, term: Any) -> bool:
     if isinstance(term, _Symbol) and term.operation == "&":
         return _add(rules, term.operands[0]) and _add(rules, term.operands[1])
     values: list[Any] = []
-    text = _spell(term, values)
+    text = _as_text(term, values)
     if text == "==(lookup(T,b,q),lookup(T,b,k))" and values[0] is values[1] and rules.documents is None:
         rules.documents = values[0]
         return True
     values = []
-    text = _spell(term, values, rules)
+    text = _as_text(term, values, rules)
     if text == "<=(k,q)":
         rules.right = 0
     elif text == ">(k,-(q,N))" and values[0] > 0:
@@ -105,7 +105,7 @@ def _add(rules: Rules, term: Any) -> bool:
     return True
 
 
-def _spell(term: Any, values: list[Any], rules: Rules | None = None) -> str:
+def _as_text(term: Any, values: list[Any], rules: Rules | None = None) -> str:
     """The term as text, with T for each tensor and N for each integer, which go into `values`.
 
     With `rules`, a lookup of an index in the packed positions is noted there, and spelt as the index.
@@ -113,12 +113,12 @@ def _spell(term: Any, values: list[Any], rules: Rules | None = None) -> str:
     if not isinstance(term, _Symbol):
         values.append(term)
         return "T" if isinstance(term, Tensor) else "N" if isinstance(term, int) else "?"
-    if rules is not None and _spell(term, []) in ("lookup(T,b,q)", "lookup(T,b,k)"):
+    if rules is not None and _as_text(term, []) in ("lookup(T,b,q)", "lookup(T,b,k)"):
         if rules.positions is not None and rules.positions is not term.operands[0]:
             return "?"
         rules.positions = term.operands[0]
         return str(term.operands[2].operation)
-    operands = [_spell(operand, values, rules) for operand in term.operands]
+    operands = [_as_text(operand, values, rules) for operand in term.operands]
     return term.operation + "(" + ",".join(operands) + ")" if operands else term.operation
 
 
