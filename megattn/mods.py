@@ -9,24 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from megattn.formulas.tracing.binding import BuiltInMod
 from megattn.masks.base import whole_number
 
 __all__ = ["Alibi", "RelativeBias"]
 
 
 @dataclass(frozen=True)
-class Alibi:
+class Alibi(BuiltInMod):
     """ALiBi (Press et al., 2022): subtracts the distance to the key, times a fixed slope for each of `heads`."""
 
     heads: int
-    _takes_positions = True
 
     def __post_init__(self) -> None:
         whole_number("Alibi's heads", self.heads, 1)
-
-    def _check(self, heads: int) -> None:
-        if heads != self.heads:
-            raise ValueError(f"the score_mod Alibi({self.heads}) got {heads} query heads: use Alibi({heads})")
 
     def __call__(self, score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         # Heads past the largest power of two take every other slope of twice that many.
@@ -35,14 +31,12 @@ class Alibi:
         return score - torch.exp2(rank * (-8 / count)) * abs(q_idx - kv_idx)
 
 
-class RelativeBias(nn.Module):
+class RelativeBias(nn.Module, BuiltInMod):
     """T5's learned bias (Raffel et al., 2020): one number for each head and bucket of distances. It starts at 0.
 
     Half of the buckets hold one distance each, and the rest grow geometrically up to `max_distance`. A bidirectional
     bias gives each direction half of `buckets`; otherwise all later keys share the query's own bucket.
     """
-
-    _takes_positions = True
 
     def __init__(self, heads: int, buckets: int = 32, max_distance: int = 128, bidirectional: bool = False) -> None:
         super().__init__()
@@ -55,9 +49,9 @@ class RelativeBias(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
 
-    def _check(self, heads: int) -> None:
-        if heads != self.weight.shape[1]:
-            raise ValueError(f"this RelativeBias has {self.weight.shape[1]} heads, but got {heads} query heads")
+    @property
+    def heads(self) -> int:  # type: ignore[override]
+        return self.weight.shape[1]
 
     def forward(self, score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         count, back = len(self.weight) // (1 + self.bidirectional), q_idx - kv_idx
@@ -67,7 +61,10 @@ class RelativeBias(nn.Module):
 
 
 def _bucket_starts(count: int, max_distance: int) -> list[int]:
-    """The least distance of each growing bucket but the first. As integers they are the same on every device."""
+    """Returns the least distance of each growing bucket after the first.
+
+    They are worked out once, as integers, so that every device puts a distance in the same bucket.
+    """
     exact = count // 2
     distances = torch.arange(exact, max_distance + 1, device="cpu")
     growth = (torch.log(distances.float() / exact) / math.log(max_distance / exact) * (count - exact)).long()

@@ -1,14 +1,14 @@
-"""The implementations behind `attention()`, and the choice among them."""
+"""The implementations behind `attention()`, and the choice among them.
 
-from __future__ import annotations
+Each back end's own package says which features it supports. Importing those packages loads no torch, so a config can
+be checked quickly. docs/extending.md shows how to add a back end.
+"""
 
-from typing import Any
+from megattn.backends.interface import Backend
+from megattn.backends.registry import BACKENDS as BACKENDS
+from megattn.backends.registry import PALLAS_BACKENDS as PALLAS_BACKENDS
+from megattn.backends.registry import check_backend as check_backend
+from megattn.backends.registry import register
+from megattn.core.operands import Result
 
-PALLAS_BACKENDS = ("pallas", "pallas_call_jax")  # those that take a tiling, and every strategy
-BACKENDS = ("auto", *PALLAS_BACKENDS, "flex", "blockwise", "reference")
-
-
-def check_backend(name: Any) -> str:
-    if name not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {name!r}")
-    return str(name)
+__all__ = ["Backend", "Result", "register"]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from megattn.backends import flex
+from megattn.backends.registry import REGISTERED, lacking
 from megattn.common.imports import installed
 from megattn.core.call import Call
 from megattn.hardware import devices
@@ -19,22 +19,22 @@ _log = logging.getLogger("megattn")
 class Choice(NamedTuple):
     backend: str
     reason: str
-    is_slow: bool = False  # the device has a faster back end that the installation rules out
+    is_slow: bool = False  # The device has a faster back end, which a missing package rules out.
 
 
 def automatic(call: Call) -> str:
-    """Logs each choice once."""
+    """Returns the name of the back end for this call, and logs each new choice once."""
     return _announced(*_facts(call, call.q.device.type))
 
 
 def explain(call: Call, device_type: str) -> Choice:
-    """The choice for such a call on a device of that type."""
+    """Returns the choice for such a call on a device of that type, with its reason."""
     return _choose(*_facts(call, device_type))
 
 
 def _facts(call: Call, device_type: str) -> tuple[str, bool, str, str | None]:
-    strategy = "all_gather" if call.sharding is None else call.sharding.strategy
-    obstacle = flex.obstacle(call, device_type) if device_type in ("cuda", "mps") else None
+    strategy = "all_gather" if call.settings.split is None else call.settings.split.strategy
+    obstacle = lacking(REGISTERED["flex"], call, device_type) if device_type in ("cuda", "mps") else None
     return device_type, devices.tpu_chip(device_type) is not None, strategy, obstacle
 
 

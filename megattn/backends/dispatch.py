@@ -4,53 +4,47 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from megattn.backends import PALLAS_BACKENDS, blockwise, choice, flex, pallas
-from megattn.backends.reference import dense
-from megattn.core.call import Call, Result
-from megattn.parallel import xla_mesh
+from megattn.backends import choice
+from megattn.backends.blockwise import ops as _blockwise_ops  # noqa: F401
+from megattn.backends.flex import tiles as _flex_ops  # noqa: F401
+from megattn.backends.interface import Backend
+from megattn.backends.pallas import ops as _pallas_ops  # noqa: F401
+from megattn.backends.registry import REGISTERED, check_takes
+from megattn.core.call import Call
+from megattn.core.operands import Result
+from megattn.parallel import Sharding, is_on_xla, xla_mesh
 
-_BACKENDS: dict[str, Callable[[Call], Result]] = {
-    "pallas": pallas.attend,
-    "pallas_call_jax": functools.partial(pallas.attend, backend="pallas_call_jax"),
-    "flex": flex.attend,
-    "blockwise": blockwise.attend,
-    "reference": dense.attend,
-}
+# The three unused imports above register the custom ops, which an exported program needs before any call is made.
 
 
-def attend(backend: str, call: Call) -> Result:
-    sharding = call.sharding
-    strategy = "all_gather" if sharding is None else sharding.strategy
-    if backend == "auto":
-        backend = choice.automatic(call)
-    if backend not in PALLAS_BACKENDS and call.settings.tiling is not None:
-        raise ValueError(f"tiling is for the back end 'pallas', not {backend!r}: set backend='pallas' or tiling=None")
-    if backend not in PALLAS_BACKENDS and strategy != "all_gather":
-        raise ValueError(f"the strategy {strategy!r} needs the back end 'pallas', not {backend!r}")
-
-    if sharding is None:
+def attend(name: str, call: Call, sharding: Sharding | None) -> Result:
+    backend, split = REGISTERED[choice.automatic(call) if name == "auto" else name], call.settings.split
+    if sharding is None or split is None:
         return _run(backend, call)
-    sharding._split.check(call.q.shape[0], call.q.shape[1])
-    if not sharding._on_xla:
+    split.check(call.q.shape[0], call.q.shape[1])
+    if not is_on_xla(sharding):
         from megattn.parallel import device_mesh  # DTensor is slow to import
 
         return device_mesh.attend(functools.partial(_run, backend), call, sharding)
+    if "xla_mesh" in backend.supports:  # Such a back end takes whole tensors, and splits them itself.
+        xla_mesh.check(call.q)
+        return _run(backend, call)
+    check_takes(backend, call)  # The strategy is checked here, since the back end's own call has no split.
     xla_mesh.check(call.q)
-    return (
-        _run(backend, call)
-        if backend in PALLAS_BACKENDS
-        else xla_mesh.attend(functools.partial(_run, backend), call, sharding)
-    )
+    return xla_mesh.attend(functools.partial(_run, backend), call, sharding)
 
 
-def _run(backend: str, call: Call) -> Result:
-    result = _BACKENDS[backend](call) if call.q.numel() and call.k.numel() else _attend_to_nothing(call)
-    return result if call.sinks is None else _add_sinks(result, call.sinks)
+def _run(backend: Backend, call: Call) -> Result:
+    if (sinks := call.operands.sinks) is not None:
+        return _add_sinks(_run(backend, call.with_operands(sinks=None)), sinks)
+    if not (call.q.numel() and call.k.numel()):
+        return _attend_to_nothing(call)
+    check_takes(backend, call)
+    return backend.attend(call)
 
 
 def _attend_to_nothing(call: Call) -> Result:
@@ -61,7 +55,7 @@ def _attend_to_nothing(call: Call) -> Result:
 
 
 def _add_sinks(result: Result, sinks: Tensor) -> Result:
-    """A sink only enlarges the softmax's denominator, so rescaling by lse gives it, and its gradient, exactly."""
+    """A sink only enlarges the softmax's denominator. So rescaling by lse gives the exact output and gradients."""
     assert result.lse is not None
     sees_no_key = result.lse == -math.inf
     keys_only = result.lse.masked_fill(sees_no_key, 0)

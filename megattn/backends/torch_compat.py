@@ -8,7 +8,11 @@ from typing import Any
 
 import torch._dynamo
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# Skips an op's own autograd rule, where an autograd.Function has already taken that job. The rule costs a quarter of a
+# cached call even under no_grad, and torch has no public way around it.
+below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
 def fix_shape(x: Tensor) -> None:
@@ -32,7 +36,7 @@ def keeping_views(op: Callable[..., Any]) -> Callable[..., Any]:
         return torch._from_functional_tensor(x)
 
     def run(*arguments: Any) -> Any:
-        if not any(isinstance(x, Tensor) and x.device.type == "xla" for x in arguments):
+        if not any(isinstance(x, Tensor) and x.device.type == "xla" for x in tree_leaves(arguments)):
             return op(*arguments)
         with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
             return tree_map_only(Tensor, unwrapped, op(*tree_map_only(Tensor, torch._to_functional_tensor, arguments)))

@@ -6,7 +6,6 @@ each batch row, where joining the rows is not counted.
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ import numpy as np
 
 from megattn.bench.jobs import Job, Passes, Setting
 from megattn.bench.workloads import Workload
+from megattn.core.operands import Operands
 from megattn.pallas import attention, export, jax_compat
 
 Attend = Callable[[Any, Any, Any, Any], Any]  # q, k, v, segment ids
@@ -66,20 +66,20 @@ def _ours(job: Job) -> Attend:
 
 def _passes(job: Job, passes: Passes) -> Function:
     jax_compat.older_mosaic_ir.keep()
-    work, program = job.work, export.program(dataclasses.replace(passes.settings, tiling=job.tiling), None, job.chip)
-    steering = (job.segment_ids, job.segment_ids, np.array([1, 2], np.int32) if passes.settings.dropout else None)
-
-    def both_passes(q: Any, k: Any, v: Any, out: Any, d_out: Any, lse: Any, *given: Any) -> Any:
-        remaining = iter(given)
-        operands = q, k, v, *(x if x is None else next(remaining) for x in steering), *remaining
-        saved = (out, lse) if passes.only == "backward" else program(*operands)
-        gradients = None if passes.only == "forward" else program(*operands, *saved, d_out, None)
-        return None if passes.only == "backward" else saved, gradients
-
+    work, seed = job.work, np.array([1, 2], np.int32) if passes.settings.dropout else None
     shapes = ((work.batch, heads, work.length, work.head_dim) for heads in (work.heads, work.kv_heads))
     q, kv = (jax.ShapeDtypeStruct(shape, passes.dtype) for shape in shapes)
+    names, arrays = Operands(q, kv, kv, job.segment_ids, job.segment_ids, passes.captured, seed=seed).flatten()
+    program = export.program(passes.settings._replace(tiling=job.tiling), names, job.chip)
+
+    def both_passes(q: Any, k: Any, v: Any, out: Any, d_out: Any, lse: Any, *given: Any) -> Any:
+        operands = q, k, v, *given
+        saved = (out, lse) if passes.only == "backward" else program(*operands)
+        gradients = None if passes.only == "forward" else program(*operands, *saved, d_out)
+        return None if passes.only == "backward" else saved, gradients
+
     lse = jax.ShapeDtypeStruct((work.batch, work.heads, 1, work.length), jnp.float32)
-    return Function(both_passes, (q, kv, kv, q, q, lse, *(x for x in steering if x is not None), *passes.captured))
+    return Function(both_passes, (q, kv, kv, q, q, lse, *arrays[3:]))
 
 
 def _peer(peer: str, work: Workload, setting: Setting) -> Attend:

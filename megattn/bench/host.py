@@ -18,6 +18,7 @@ from megattn.bench.table import Check
 from megattn.core.schedule import Axis, schedule
 from megattn.formulas.tracing.binding import Binding
 from megattn.hardware.pjrt import prepare_xla
+from megattn.masks.queries import with_traced_mods
 
 _LENGTH = 131072
 
@@ -51,7 +52,7 @@ def _best_time(work: Callable[[], object]) -> float:
 def _plan(mask: masks.Mask, length: int) -> _Cost:
     def plan() -> None:
         binding = Binding((1, 32, length, length), torch.device("cpu"), torch.float32)
-        schedule(mask._bound(binding.mask_mod), Axis.whole(length, 256), Axis.whole(length, 128), 0)
+        schedule(with_traced_mods(mask, binding.mask_mod), Axis.whole(length, 256), Axis.whole(length, 128), 0)
 
     megattn.cache_clear()
     tracemalloc.start()

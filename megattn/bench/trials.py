@@ -11,6 +11,7 @@ from torch import Tensor
 from megattn import masks
 from megattn.backends import choice
 from megattn.core.call import Call
+from megattn.core.operands import Operands
 from megattn.core.settings import Settings
 from megattn.functional import attention
 from megattn.hardware import devices
@@ -44,7 +45,7 @@ def dtype_for(device: torch.device) -> torch.dtype:
 def choices(device: torch.device) -> Iterator[tuple[str, choice.Choice]]:
     for purpose, trains, dropout in (("training", True, 0.0), ("with dropout", True, 0.1), ("inference", False, 0.0)):
         x = torch.empty(_BATCH, _HEADS, 256, 64, device="meta", requires_grad=trains)
-        yield purpose, choice.explain(Call(x, x, x, Settings(masks.causal(), 1.0, dropout=dropout)), device.type)
+        yield purpose, choice.explain(Call(Settings(masks.causal(), dropout=dropout), Operands(x, x, x)), device.type)
 
 
 def errors(trial: Trial, device: torch.device, backend: str) -> dict[str, float]:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import operator
 
-from megattn.masks.base import Array, Pairs
+from megattn.formulas.graph import Array
+from megattn.masks.pairs import Pairs
 
 # The multipliers of MurmurHash3's finaliser, as int32.
 _FIRST, _SECOND = 0x85EBCA6B - (1 << 32), 0xC2B2AE35 - (1 << 32)

@@ -1,54 +1,73 @@
-"""The tiles that a call's own values leave live: its segment ids, and the tensors that its mask captured.
+"""Finds the tiles that a call's own values leave live: its segment ids, and the tensors that its mask captured.
 
-This takes numpy or JAX arrays, whose lengths are whole tiles. Bounds are [B, query tiles, key granules].
+The Pallas kernels, flex and the pictures all use this code, so it takes arrays of JAX, torch or numpy. Their lengths
+must be whole tiles. Bounds have the shape [B, query tiles, key blocks].
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from megattn.formulas.graph import Array, Captured, Library
 from megattn.formulas.intervals import Interval
-from megattn.masks.base import Bounds, Mask, Rectangles
+from megattn.masks import Bounds, Mask, Rectangles
+from megattn.masks.queries import bounds_of
 
-KEY_BLOCK = 128  # keys are planned, and positions placed, in units of one vector register's width
-_INT32_MAX = 2**31 - 1
+KEY_BLOCK = 128  # Keys are planned in blocks of this many, which is the width of a TPU's vector register.
+Values = Callable[[int], Array]  # gives the call's nth captured input at some queries and keys, or None if it cannot
 
 
-def shared_documents(q_ids: Array, k_ids: Array, tile: int) -> Bounds:
-    """From int32 [B, words, S]. Some pairs share a document only if the two spans of ids overlap."""
-    q_low, q_high, q_uniform, q_first = (x[..., :, None] for x in _id_spans(q_ids, tile))
-    k_low, k_high, k_uniform, k_first = (x[..., None, :] for x in _id_spans(k_ids, KEY_BLOCK))
+def shared_documents(q_ids: Array, k_ids: Array, tile: int, xp: Any) -> Bounds:
+    """Says which tiles hold pairs from one document. A tile can hold some only if its two ranges of ids overlap.
+
+    The ids are [B, words, S], where a TPU needs two words for a 64-bit id. `xp` is the arrays' library.
+    """
+    q_low, q_high, q_uniform, q_first = (x[..., :, None] for x in _id_ranges(q_ids, tile, xp))
+    k_low, k_high, k_uniform, k_first = (x[..., None, :] for x in _id_ranges(k_ids, KEY_BLOCK, xp))
     return Bounds((q_low <= k_high) & (k_low <= q_high), q_uniform & k_uniform & (q_first == k_first).all(1))
 
 
-def allowed_by_values(
-    mask: Mask, indices: Sequence[Array], offset: int, captured: Sequence[tuple[Array, Captured]], library: Library
-) -> Bounds:
-    """For all heads together.
+def allowed_by_values(mask: Mask, indices: Sequence[Array], offset: int, values: Values, library: Library) -> Bounds:
+    """Bounds a mask that reads captured tensors, from their least and greatest value in each tile, over all heads.
 
-    `indices` are the global ones of the batch rows [B], queries [tiles, tile] and keys [granules, granule].
-    `captured` holds the values at those, as [B or 1, H or 1, queries or 1, keys or 1].
+    `indices` holds the batch rows [B], the queries [tiles, tile] and the keys [blocks, block], counted in the whole
+    call. `values` gives a captured input at those indices, as [B or 1, H or 1, queries or 1, keys or 1].
     """
-    rows, queries, keys = indices
+    (rows, queries, keys), xp = indices, library.module
 
     def span(place: int) -> Interval | None:
-        x, kind = captured[place]
-        if kind.along == "diagonal":
+        if (x := values(place)) is None:
             return None
         tall, wide = min(x.shape[2], queries.shape[1]), min(x.shape[3], keys.shape[1])
         tiles = x.reshape(*x.shape[:2], -1, tall, x.shape[3] // wide, wide)
-        return Interval(tiles.min((1, 3, 5)), tiles.max((1, 3, 5)))
+        return Interval(xp.amin(tiles, (1, 3, 5)), xp.amax(tiles, (1, 3, 5)))
 
     edges = queries[:, :1], queries[:, -1:], keys[:, 0], keys[:, -1]
-    found = mask.bounds(Rectangles(None, *edges, offset, rows[:, None, None], library, span))
-    return Bounds(*(library.module.broadcast_to(x, (len(rows), len(queries), len(keys))) for x in found))
+    found = bounds_of(mask, Rectangles(None, *edges, offset, rows[:, None, None], library, span))
+    return Bounds(*(xp.broadcast_to(x, (len(rows), len(queries), len(keys))) for x in found))
+
+
+def values_at(captured: Sequence[tuple[Array, Captured]], queries: Array, keys: Array, k_len: int) -> Values:
+    """Returns the `values` for `allowed_by_values`, from captured inputs that cover all tokens.
+
+    A table by distance is left unknown, since spreading it over the tiles would take a value for every pair.
+    """
+
+    def values(place: int) -> Array:
+        x, kind = captured[place]
+        return None if kind.along == "diagonal" else kind.at(x, queries.reshape(-1), keys.reshape(-1), k_len)
+
+    return values
 
 
 def key_ranges(bounds: Sequence[Bounds]) -> Array:
-    """For each query tile, one run that covers what all the bounds leave: int32 [4, B, tiles]. Gaps only widen it."""
+    """Returns, for each query tile, one run of key blocks that covers what all the bounds leave live.
+
+    The result is int32 [4, B, tiles]: start, stop, full_start and full_stop. The run spans any gaps.
+    """
     some, full = (functools.reduce(operator.and_, each) for each in zip(*bounds, strict=True))
     xp = some.__array_namespace__()
     (start, stop), (full_start, full_stop) = _hull(some), _hull(full)
@@ -56,11 +75,12 @@ def key_ranges(bounds: Sequence[Bounds]) -> Array:
     return xp.stack([start, stop, full_start, xp.where(unbroken, full_stop, 0)])
 
 
-def _id_spans(ids: Array, tile: int) -> tuple[Array, ...]:
-    """Per tile: the least and greatest first word that is no padding, whether it holds one id, and that id."""
+def _id_ranges(ids: Array, tile: int, xp: Any) -> tuple[Array, ...]:
+    """Returns, for each tile, the least and greatest first word apart from padding, whether the tile holds a single
+    id, and that id."""
     tiles = ids.reshape(*ids.shape[:2], -1, tile)
-    least, greatest = tiles.min(-1), tiles.max(-1)
-    low = ids.__array_namespace__().where(tiles[:, 0] < 0, _INT32_MAX, tiles[:, 0]).min(-1)
+    least, greatest = xp.amin(tiles, -1), xp.amax(tiles, -1)
+    low = xp.amin(xp.where(tiles[:, 0] < 0, xp.iinfo(ids.dtype).max, tiles[:, 0]), -1)
     return low, greatest[:, 0], (least == greatest).all(1) & (least[:, 0] >= 0), least
 
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megattn.masks.base import Bounds, Mask, Rectangles
-from megattn.masks.mask_mod import captured_by
+from megattn.masks.base import Mask
+from megattn.masks.pairs import Bounds, Rectangles, bounds_of_any
+from megattn.masks.queries import bounds_of, captured_by
 
 CACHE_SIZE = 256
 MOST_SPANS = 1 << 25  # examined for one table, which takes some seconds and a few GB
@@ -53,6 +54,14 @@ class Schedule(NamedTuple):
     @property
     def full_tiles(self) -> int:
         return int((self.runs[:, 3] - self.runs[:, 2]).sum())
+
+    def grid(self, key_tiles: int) -> Bounds:
+        """Returns which tiles are live and which are full, as booleans [query tiles, key tiles]."""
+        grid = Bounds(*np.zeros((2, len(self.offsets) - 1, key_tiles), bool))
+        rows = np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
+        for row, (start, stop, full_start, full_stop) in zip(rows, self.runs, strict=True):
+            grid.some[row, start:stop] = grid.all[row, full_start:full_stop] = True
+        return grid
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -122,7 +131,7 @@ def _classify(mask: Mask | None, queries: Axis, keys: Axis, offset: int, heads: 
 def _bounds(mask: Mask | None, area: Rectangles, heads: range) -> Bounds:
     if mask is None:
         return Bounds(*np.ones((2, len(area.first_key)), bool))
-    return Bounds.of_any(mask.bounds(area._replace(head=head)) for head in heads)
+    return bounds_of_any(bounds_of(mask, area._replace(head=head)) for head in heads)
 
 
 def _join(row: np.ndarray, start: np.ndarray, stop: np.ndarray, full: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,66 +1,67 @@
-"""A call's static settings as a string, since a custom op takes only tensors and plain values.
+"""Writes a call's settings as a string and reads them back, since a custom op takes only tensors and plain values.
 
-A string that says everything needs no registry, so a captured graph stays valid for as long as anyone holds it.
+The string holds every value, so a captured graph stays valid for as long as anyone keeps it.
 """
 
 from __future__ import annotations
 
 import functools
 import json
+import threading
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from megattn.core.schedule import CACHE_SIZE
-from megattn.core.settings import Settings, Shard
-from megattn.core.split import Split
-from megattn.core.tiling import Tiles, Tiling
-from megattn.formulas.graph import Captured, Formula, Node
-from megattn.masks import Mask
+
+_classes: dict[str, type] = {}  # each class that this process has serialized, by the name that it was given
+_naming = threading.Lock()
 
 
-def serialize(settings: Any) -> str:
-    """Takes plain values, and tuples and frozen dataclasses of them."""
-    return _dump(_plain(settings)) if torch.compiler.is_compiling() else _serialize_cached(settings)
+def serialize(value: Any) -> str:
+    """Takes plain values, and tuples, named tuples and frozen dataclasses of them."""
+    return _dump(_plain(value)) if torch.compiler.is_compiling() else _serialize_cached(value)
 
 
 @functools.lru_cache(CACHE_SIZE)
 def deserialize(text: str) -> Any:
-    classes = {
-        cls.__name__: cls
-        for cls in (Captured, Formula, Node, Shard, Settings, Split, Tiles, Tiling, *_subclasses(Mask))
-    }
-
     def build(value: Any) -> Any:
         if not isinstance(value, list):
             return value
         name, *fields = map(build, value)
-        return classes[name](*fields) if name else tuple(fields)
+        return (_classes.get(name) or resolve_name(name))(*fields) if name else tuple(fields)
 
     return build(json.loads(text))
 
 
-@functools.lru_cache(CACHE_SIZE)
-def _serialize_cached(settings: Any) -> str:
-    return _dump(_plain(settings))
+@functools.lru_cache(CACHE_SIZE, typed=True)
+def _serialize_cached(value: Any) -> str:
+    return _dump(_plain(value))
 
 
 @torch.compiler.assume_constant_result
 def _dump(plain: Any) -> str:
-    return json.dumps(plain, separators=(",", ":"))
+    return json.dumps(plain, separators=(",", ":"), default=_name_of)
 
 
 def _plain(value: Any) -> Any:
-    """A dataclass becomes (its class's name, *its fields), and a tuple ("", *its items)."""
+    """A plain tuple becomes ("", *its items), and any other object (its class, *its fields)."""
     if value is None or isinstance(value, (bool, str)):
         return value
     if isinstance(value, (int, float)):
-        return guard_scalar(value)  # torch.compile may have made it symbolic
-    if isinstance(value, tuple):
+        return guard_scalar(value)  # torch.compile may have made the number symbolic
+    cls = type(value)
+    if cls is tuple:
         return ("", *[_plain(item) for item in value])
-    return (type(value).__name__, *[_plain(getattr(value, name)) for name in type(value).__match_args__])
+    return (cls, *[_plain(getattr(value, name)) for name in getattr(cls, "__match_args__", ())])
 
 
-def _subclasses(cls: Any) -> list[type]:
-    return [each for child in cls.__subclasses__() for each in (child, *_subclasses(child))]
+def _name_of(cls: type) -> str:
+    """Two classes never share a name, not even a class and its new version after a notebook's cell is run again."""
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    with _naming:
+        while _classes.setdefault(name, cls) is not cls:
+            name += "'"
+    return name

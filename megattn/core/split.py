@@ -28,7 +28,9 @@ class Split:
 
     @property
     def head_axes(self) -> tuple[str, ...]:
-        """The axes that split the heads while the kernel runs. Ulysses trades the sequence's axis for heads."""
+        """The axes that split the heads while the kernel runs. Ulysses adds the sequence's axis, since it trades tokens
+        for heads.
+        """
         return self.heads + self.sequence if self.strategy == "ulysses" else self.heads
 
     def check(self, batch: int, heads: int) -> None:
@@ -40,25 +42,32 @@ class Split:
                 )
 
     def kv_copies(self, kv_heads: int) -> int:
-        """How often each KV head is repeated so that every shard of heads holds whole ones."""
+        """Returns how often each KV head must be repeated for every shard of heads to hold whole ones."""
         return math.lcm(kv_heads, self.shards(self.head_axes)) // kv_heads
 
     @property
     def length_multiple(self) -> int:
-        """The lengths that can be cut into two chunks for each sequence shard."""
+        """A length must be a multiple of this to be cut into two chunks for each sequence shard."""
         return 2 * self.shards(self.sequence) * KEY_BLOCK
 
     def chunks(self) -> list[tuple[int, int]]:
-        """The two chunks of each sequence shard. An early and a late one even out a causal mask's work."""
+        """Returns the two chunks of each sequence shard. Pairing an early one with a late one evens out a causal mask's
+        work.
+        """
         count = self.shards(self.sequence)
         return [(shard, 2 * count - 1 - shard) for shard in range(count)]
 
+    def chunk_order(self, natural: bool) -> list[int]:
+        """Returns the permutation of chunks that balances a sequence, or with `natural` the one that undoes that."""
+        order = [chunk for pair in self.chunks() for chunk in pair]
+        return [order.index(chunk) for chunk in range(len(order))] if natural else order
+
     def arrives_balanced(self, length: int) -> bool:
-        """Whether the caller's tokens are in the order of `chunks`."""
+        """Says whether the caller's tokens are already in the order that `chunks` gives."""
         return self.balanced and self.shards(self.sequence) > 1 and length % self.length_multiple == 0
 
     def token_order(self, length: int) -> np.ndarray:
         tokens = np.arange(length)
         if not self.arrives_balanced(length):
             return tokens
-        return tokens.reshape(2 * self.shards(self.sequence), -1)[np.ravel(self.chunks())].ravel()
+        return tokens.reshape(2 * self.shards(self.sequence), -1)[self.chunk_order(natural=False)].ravel()

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from megattn import masks
-from megattn.backends import PALLAS_BACKENDS, check_backend
+from megattn.backends import check_backend
 from megattn.common.fields import Checked, Count, Positive, Rate, Rule, Share
 from megattn.common.imports import FORMS, is_reference, load_function
 from megattn.core.tiling import Tiles, Tiling
 from megattn.layers import megatron_settings
 from megattn.masks.bands import band
+from megattn.masks.queries import check_fits
 
 _Reference = Annotated[str, Rule(is_reference, f"a function named as {FORMS}")]
 _Window = Annotated[
@@ -65,9 +66,7 @@ class AttentionConfig(Checked):
         if isinstance(self.tiling, dict):
             object.__setattr__(self, "tiling", _tiling_from(self.tiling))
         super().__post_init__()
-        check_backend(self.backend)
-        if self.tiling is not None and self.backend not in ("auto", *PALLAS_BACKENDS):
-            raise ValueError(f"tiling sets the Pallas kernel's tiles, but backend is {self.backend}: remove it")
+        check_backend(self.backend, self.tiling)
         self._check_heads()
         self._check_buckets()
         if self.is_causal and self.window_size and self.window_size[1] > 0:
@@ -81,7 +80,7 @@ class AttentionConfig(Checked):
                 "channels, but RoPE turns pairs: make it even and at least 2, or set rotary_percent to 0"
             )
         if self.mask is not None:
-            self.mask._check(self.num_attention_heads, 0, 0)
+            check_fits(self.mask, self.num_attention_heads)
 
     @classmethod
     def from_megatron(cls, settings: Any, layer_number: int | None = None, **changes: Any) -> AttentionConfig:
@@ -149,7 +148,7 @@ class AttentionConfig(Checked):
         left, right = self.window_size or (-1, -1)
         if self.is_causal:
             right = 0
-        if (window := band(*(None if side == -1 else side for side in (left, right)))) is not None:
+        if (window := band(left, right)) is not None:
             parts.append(window)
         if self.chunk_size:
             parts.append(masks.chunked(self.chunk_size))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,8 @@ from megattn.common.imports import load_function
 from megattn.functional import attention
 from megattn.layers import rotary
 from megattn.layers.config import AttentionConfig
-from megattn.parallel.layout import PartitionSpec, layout_for
-
-if TYPE_CHECKING:
-    from megattn.parallel import Sharding
+from megattn.parallel import Sharding, is_on_xla
+from megattn.parallel.layout import Layout, PartitionSpec, layout_for
 
 
 class SparseSelfAttention(nn.Module):
@@ -56,7 +54,7 @@ class SparseSelfAttention(nn.Module):
         self.k_layernorm = nn.RMSNorm(size, config.layernorm_epsilon) if config.qk_layernorm else None
         self.sinks = nn.Parameter(torch.zeros(heads)) if config.learnable_sinks else None
         self.score_mod = build_score_mod(config)
-        self.layout.shard(self, self._weight_specs())
+        self.layout.shard(self, attention_weight_specs(self.layout))
 
     def forward(self, hidden: Tensor, segment_ids: Tensor | None = None, position_ids: Tensor | None = None) -> Tensor:
         """Either of the ids, integers [B, S] or [1, S], implies the other. A balanced sharding needs both, or none.
@@ -144,11 +142,13 @@ class SparseSelfAttention(nn.Module):
         before = self.linear_qkv.weight.device
         super()._apply(fn, recurse)
         if self.linear_qkv.weight.device != before:
-            self.layout.shard(self, self._weight_specs())
+            self.layout.shard(self, attention_weight_specs(self.layout))
         return self
 
-    def _weight_specs(self) -> dict[str, PartitionSpec]:
-        return self.layout.specs(linear_qkv="column", linear_proj="row")
+
+def attention_weight_specs(layout: Layout) -> dict[str, PartitionSpec]:
+    """Returns how the parameters of a SparseSelfAttention are split over the mesh."""
+    return layout.specs(linear_qkv="column", linear_proj="row")
 
 
 def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: tuple[str, ...]) -> None:
@@ -159,7 +159,7 @@ def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: t
             f"the {sharding.head_shards} head shards over {sharding.heads} must divide "
             f"num_attention_heads {config.num_attention_heads}"
         )
-    if fsdp and sharding is not None and not sharding._on_xla:
+    if fsdp and sharding is not None and not is_on_xla(sharding):
         raise ValueError(f"fsdp {fsdp} is for a torch_xla mesh: on a DeviceMesh, wrap the layer in torch's fully_shard")
     free_axes = [] if sharding is None else [axis for axis in sharding.axis_names if axis not in sharding.heads]
     for axis in fsdp:

@@ -1,4 +1,4 @@
-"""What may attend to what: hashable values that combine with `&`, `|` and `~`.
+"""Masks say which keys each query may see. They are hashable values that combine with `&`, `|` and `~`.
 
 A mask holds no shape. When there are fewer or more queries than keys, the last query sits at the last key.
 """
@@ -10,7 +10,21 @@ from megattn.masks.block_layout import blocks
 from megattn.masks.flex_block_mask import from_block_mask
 from megattn.masks.heads import per_head
 from megattn.masks.mask_mod import from_mod
+from megattn.masks.pairs import Bounds, Pairs, Rectangles
 
-__all__ = ["Mask", "blocks", "causal", "chunked", "from_block_mask", "from_mod", "per_head", "prefix", "window"]
+__all__ = [
+    "Bounds",
+    "Mask",
+    "Pairs",
+    "Rectangles",
+    "blocks",
+    "causal",
+    "chunked",
+    "from_block_mask",
+    "from_mod",
+    "per_head",
+    "prefix",
+    "window",
+]
 
 __path__.append(old_paths(__name__))

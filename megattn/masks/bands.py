@@ -5,13 +5,17 @@ from __future__ import annotations
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from megattn.masks.base import MAX_LENGTH, Array, Bounds, Mask, Pairs, Rectangles, whole_number
+from megattn.formulas.graph import Array
+from megattn.masks.base import MAX_LENGTH, Mask, whole_number
+from megattn.masks.pairs import Bounds, Pairs, Rectangles
 
 
 class _Band(Mask):
     @abstractmethod
     def _range(self, position: Array) -> tuple[Array | None, Array]:
-        """The first key (None for no limit) and the last that a query sees. Neither falls as `position` grows."""
+        """Returns the first key that a query sees, or None for no limit, and the last. Neither may fall as `position`
+        grows.
+        """
 
     def allows(self, pairs: Pairs) -> Array:
         first, last = self._range(pairs.position)
@@ -81,7 +85,8 @@ def window(left: int, right: int = 0) -> Mask:
 
 
 def band(left: int | None, right: int | None) -> Mask | None:
-    """The plainest mask for a window whose sides may be None, for no limit."""
+    """Returns the simplest mask for a window. A side that is None, or -1 as in Megatron, has no limit."""
+    left, right = (None if side == -1 else side for side in (left, right))
     if left is None and right in (None, 0):
         return None if right is None else causal()
     return window(MAX_LENGTH if left is None else left, MAX_LENGTH if right is None else right)

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from megattn.masks.base import Array, Bounds, Mask, Pairs, Rectangles, whole_number
+from megattn.formulas.graph import Array
+from megattn.masks.base import Mask, whole_number
+from megattn.masks.pairs import Bounds, Pairs, Rectangles
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,7 +21,7 @@ class Blocks(Mask):
 
     @cached_property
     def table(self) -> np.ndarray:
-        """The layout under one more row, all False, for the queries that sit before the first key."""
+        """The layout, below one extra row of False that serves the queries that sit before the first key."""
         cells = np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8), count=self.shape[0] * self.shape[1])
         return np.pad(cells.reshape(self.shape).astype(bool), [(1, 0), (0, 0)])
 
@@ -32,14 +34,14 @@ class Blocks(Mask):
         return self.shape[0] == self.shape[1]
 
     def row(self, query: Array, offset: int) -> Array:
-        """Each query's row of `table`."""
+        """Returns each query's row of `table`."""
         return ((query + (offset if self._square else 0)) // self.block_size + 1).clip(0, self.shape[0])
 
     def allows(self, pairs: Pairs) -> Array:
         return pairs.lookup(self, self.table, self.row(pairs.query, pairs.offset), self.block_size)
 
     def bounds(self, area: Rectangles) -> Bounds:
-        if area.library.module is not np:  # on a device, where the static tables have the layout already
+        if area.library.module is not np:  # The tiles are being narrowed on a device. The static tables have these.
             return Bounds(area.first_key >= 0, area.first_key < 0)
         top, bottom = self.row(area.first_query, area.offset), self.row(area.last_query, area.offset) + 1
         left, right = (np.minimum(key // self.block_size, self.shape[1] - 1) for key in (area.first_key, area.last_key))
@@ -57,10 +59,6 @@ class Blocks(Mask):
 
     def __repr__(self) -> str:
         return f"blocks(<{self.shape[0]} x {self.shape[1]}>, {self.block_size})"
-
-
-def layouts_in(mask: Mask | None) -> list[Blocks]:
-    return [] if mask is None else list(dict.fromkeys(part for part in mask._walk() if isinstance(part, Blocks)))
 
 
 def blocks(layout: Any, block_size: int) -> Mask:

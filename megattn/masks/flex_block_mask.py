@@ -1,26 +1,24 @@
-"""A FlexAttention BlockMask as a mask."""
+"""Turns a FlexAttention BlockMask into a mask."""
 
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from megattn.formulas.graph import Formula
-from megattn.masks.base import Array, Bounds, Mask, Pairs, Rectangles
+from megattn.formulas.graph import Array
+from megattn.masks.base import Mask, Trace
 from megattn.masks.block_layout import blocks
-from megattn.masks.heads import per_head
+from megattn.masks.heads import allowed_by_own_mask, per_head
 from megattn.masks.mask_mod import from_mod
+from megattn.masks.pairs import Bounds, Pairs, Rectangles, bounds_of_any
 
 
 @dataclass(frozen=True, repr=False)
 class PerRow(Mask):
-    """A mask for each batch row, or one for all, that serves only the lengths it was made for."""
+    """Holds a mask for each batch row, or one for all rows. It serves only the lengths that it was made for."""
 
     masks: tuple[Mask, ...]
     lengths: tuple[int, int]
@@ -28,19 +26,15 @@ class PerRow(Mask):
     def allows(self, pairs: Pairs) -> Array:
         if len(self._children()) == 1:
             return self.masks[0].allows(pairs)
-
-        def uses(mask: Mask) -> Array:
-            return reduce(operator.or_, (pairs.batch == row for row, own in enumerate(self.masks) if own == mask))
-
-        return reduce(operator.or_, (uses(mask) & mask.allows(pairs) for mask in self._children()))
+        return allowed_by_own_mask(self.masks, pairs.batch, pairs)
 
     def bounds(self, area: Rectangles) -> Bounds:
-        return Bounds.of_any(mask.bounds(area) for mask in self._children())
+        return bounds_of_any(mask.bounds(area) for mask in self._children())
 
     def _children(self) -> tuple[Mask, ...]:
         return tuple(dict.fromkeys(self.masks))
 
-    def _bound(self, trace: Callable[[Any], tuple[Formula, bool]]) -> Mask:
+    def _traced(self, trace: Trace) -> Mask:
         return self  # it holds only layouts
 
     def _check(self, heads: int, q_len: int, k_len: int, batch: int = 0) -> None:
@@ -55,7 +49,7 @@ class PerRow(Mask):
 
 
 def from_block_mask(block_mask: Any) -> Mask:
-    """The pairs that FlexAttention would score: those of the full blocks, and those of the rest that mask_mod allows.
+    """Allows the pairs that FlexAttention would score: all in full blocks, and in the others what mask_mod allows.
 
     The blocks are copied to the host now, and each new layout compiles anew. Where they only follow from the mask_mod,
     `from_mod` is cheaper.
@@ -73,13 +67,14 @@ def from_block_mask(block_mask: Any) -> Mask:
 
 
 def _listed(counts: Any, indices: Any, sizes: tuple[int, ...], lengths: tuple[int, int]) -> Mask:
+    """Returns a mask of the blocks that one of a BlockMask's lists names."""
     counts, indices = counts.cpu().numpy(), indices.cpu().numpy()
     indices = indices.reshape((1,) * (4 - indices.ndim) + indices.shape)
     *place, slot = np.nonzero(np.arange(indices.shape[3]) < counts.reshape(*indices.shape[:3], 1))
     cells = np.zeros((*indices.shape[:3], max(-(-lengths[1] // sizes[1]), indices.max() + 1)), bool)
     cells[*place, indices[*place, slot]] = True
 
-    # Square blocks, in a layout that is not square, so that its rows count from the first query.
+    # The blocks must be square. The layout is kept from being square, so that its rows count from the first query.
     sizes = tuple(map(min, sizes, lengths))
     cut = [size for size, length in zip(sizes, lengths, strict=True) if size < length]
     side = math.gcd(*cut) if cut else max(lengths)

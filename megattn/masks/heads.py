@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
-from megattn.formulas.graph import Formula
-from megattn.masks.base import Array, Bounds, Mask, Pairs, Rectangles
+from megattn.formulas.graph import Array
+from megattn.masks.base import Mask, Trace
+from megattn.masks.pairs import Bounds, Pairs, Rectangles, bounds_of_any
 
 
 @dataclass(frozen=True, repr=False)
@@ -17,21 +17,18 @@ class PerHead(Mask):
     masks: tuple[Mask, ...]
 
     def allows(self, pairs: Pairs) -> Array:
-        def uses(mask: Mask) -> Array:
-            return reduce(operator.or_, (pairs.head == head for head, own in enumerate(self.masks) if own == mask))
-
-        return reduce(operator.or_, (uses(mask) & mask.allows(pairs) for mask in self._children()))
+        return allowed_by_own_mask(self.masks, pairs.head, pairs)
 
     def bounds(self, area: Rectangles) -> Bounds:
         if area.head is None:
-            return Bounds.of_any(mask.bounds(area) for mask in self._children())
+            return bounds_of_any(mask._checked_bounds(area) for mask in self._children())
         if area.head >= len(self.masks):
             raise ValueError(f"per_head has {len(self.masks)} masks, so there is no head {area.head}")
-        return self.masks[area.head].bounds(area)
+        return self.masks[area.head]._checked_bounds(area)
 
-    def _bound(self, trace: Callable[[Any], tuple[Formula, bool]]) -> Mask:
-        bound = {mask: mask._bound(trace) for mask in self._children()}
-        return PerHead(tuple(bound[mask] for mask in self.masks))
+    def _traced(self, trace: Trace) -> Mask:
+        traced = {mask: mask._traced(trace) for mask in self._children()}
+        return PerHead(tuple(traced[mask] for mask in self.masks))
 
     def _children(self) -> tuple[Mask, ...]:
         return tuple(dict.fromkeys(self.masks))
@@ -46,6 +43,15 @@ class PerHead(Mask):
 
     def __repr__(self) -> str:
         return f"per_head({list(self.masks)})"
+
+
+def allowed_by_own_mask(masks: tuple[Mask, ...], index: Array, pairs: Pairs) -> Array:
+    """Returns what `masks[index]` allows at each pair. Equal masks are evaluated only once."""
+
+    def uses(mask: Mask) -> Array:
+        return reduce(operator.or_, (index == place for place, own in enumerate(masks) if own == mask))
+
+    return reduce(operator.or_, (uses(mask) & mask.allows(pairs) for mask in dict.fromkeys(masks)))
 
 
 def per_head(masks: Iterable[Mask]) -> Mask:

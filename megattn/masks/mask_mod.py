@@ -6,14 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from megattn.formulas.graph import Formula, Node
+from megattn.formulas.graph import Array, Formula, Node
 from megattn.formulas.intervals import Interval, bound
-from megattn.masks.base import MAX_LENGTH, Array, Bounds, Mask, Pairs, Rectangles
+from megattn.masks.base import MAX_LENGTH, Mask, Trace
+from megattn.masks.pairs import Bounds, Pairs, Rectangles
 
 
 @dataclass(frozen=True, repr=False)
 class Mod(Mask):
-    """Each call traces the function again, and puts a `Traced` in its place."""
+    """A mask_mod that is not yet traced. Each call traces the function again, and puts a `Traced` in its place."""
 
     function: Callable[..., Any]
 
@@ -23,14 +24,14 @@ class Mod(Mask):
     def bounds(self, area: Rectangles) -> NoReturn:
         self.allows(area)
 
-    def _bound(self, trace: Callable[[Any], tuple[Formula, bool]]) -> Mask:
+    def _traced(self, trace: Trace) -> Mask:
         return Traced(*trace(self.function))
 
     def _has_mods(self) -> bool:
         return True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Mod:
-        return self  # as with a function itself; a copy would no longer follow the tensors that it captured
+        return self  # A copy of the function would no longer follow the tensors that the original captured.
 
     def __repr__(self) -> str:
         return f"from_mod({getattr(self.function, '__name__', self.function)})"
@@ -38,6 +39,8 @@ class Mod(Mask):
 
 @dataclass(frozen=True, repr=False)
 class Traced(Mask):
+    """A mask_mod as a formula."""
+
     formula: Formula
     by_head: bool
 
@@ -65,15 +68,10 @@ class Traced(Mask):
 
 
 def first_queries(count: int) -> Mask:
+    """Returns a mask under which the first `count` queries see every key, and the others see none."""
     return Traced(
         Formula((Node("query", "int"), Node("constant", "int", (), count), Node("lt", "bool", (0, 1)))), False
     )
-
-
-def captured_by(mask: Mask | None) -> set[int]:
-    """The call's captured inputs that a mask reads. With any, its live tiles are known only from their values."""
-    formulas = [] if mask is None else [part.formula for part in mask._walk() if isinstance(part, Traced)]
-    return {node.value for formula in formulas for node in formula.nodes if node.op == "captured"}
 
 
 def from_mod(mask_mod: Callable[..., Any]) -> Mask:

@@ -5,19 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megattn.layers.config import AttentionConfig
-from megattn.layers.self_attention import SparseSelfAttention
+from megattn.layers.self_attention import SparseSelfAttention, attention_weight_specs
 from megattn.models.config import ModelConfig
+from megattn.parallel import Sharding, is_on_xla
 from megattn.parallel.layout import PartitionSpec, layout_for
-
-if TYPE_CHECKING:
-    from megattn.parallel import Sharding
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -47,7 +44,7 @@ class Block(nn.Module):
 
     def weight_specs(self) -> dict[str, PartitionSpec]:
         own = self.layout.specs(gate="column", up="column", down="row")
-        return own | _prefixed("attention", self.attention._weight_specs())
+        return own | _prefixed("attention", attention_weight_specs(self.layout))
 
 
 class GPT(nn.Module):
@@ -116,4 +113,4 @@ def _prefixed(prefix: str, specs: dict[str, PartitionSpec]) -> dict[str, Partiti
 
 def _weight_axes(sharding: Sharding | None) -> tuple[str, ...]:
     """On XLA the context axis splits the weights too, or long sequences would leave no chips to hold them."""
-    return ("fsdp", *sharding.sequence) if sharding is not None and sharding._on_xla else ()
+    return ("fsdp", *sharding.sequence) if sharding is not None and is_on_xla(sharding) else ()

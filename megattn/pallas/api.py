@@ -8,16 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from megattn.core import settings as checks
+from megattn.core.operands import Operands, check_shapes, split_segment_ids
+from megattn.core.settings import Settings, check_mask, check_scale, check_softcap, check_tiling
 from megattn.core.tiling import Tiling
 from megattn.hardware.chips import INTERPRETER, find_chip
 from megattn.hardware.environment import offline_tpu
 from megattn.masks import Mask
+from megattn.masks.queries import has_mods
 from megattn.pallas.ids import id_words
 from megattn.pallas.jax_compat import older_mosaic_ir
 from megattn.pallas.kernel.backward import backward
 from megattn.pallas.kernel.forward import forward
-from megattn.pallas.problem import Operands, Outputs, Problem, Saved
+from megattn.pallas.problem import Outputs, Problem, Saved
 
 
 @offline_tpu
@@ -41,18 +43,18 @@ def attention(
             JAX finds, or with none Pallas's interpreter.
         interpret: True, or a `pltpu.InterpretParams`, runs the kernels in the interpreter, laid out as for `chip`.
     """
-    checks.check_shapes(q.shape, k.shape, v.shape)
+    check_shapes(q.shape, k.shape, v.shape)
     if not q.dtype == k.dtype == v.dtype or q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         raise TypeError(f"q, k and v must all be bfloat16, float16 or float32, got {q.dtype}, {k.dtype} and {v.dtype}")
-    settings = checks.Settings(
-        checks.check_mask(mask, q.shape, k.shape),
-        checks.check_scale(scale, q.shape[3]),
-        checks.check_softcap(softcap),
-        tiling=checks.check_tiling(tiling),
+    settings = Settings(
+        check_mask(mask, q.shape, k.shape),
+        check_scale(scale, q.shape[3]),
+        check_softcap(softcap),
+        tiling=check_tiling(tiling),
     )
-    if settings.mask is not None and settings.mask._has_mods():
+    if has_mods(settings.mask):
         raise TypeError(f"{settings.mask} holds a torch function, which only megattn.attention can trace")
-    ids = () if segment_ids is None else id_words(*checks.split_segment_ids(segment_ids, q.shape, k.shape))
+    ids = () if segment_ids is None else id_words(*split_segment_ids(segment_ids, q.shape, k.shape))
     if not (q.size and k.size):
         return jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype)
     arrays: list[Any] = [jnp.broadcast_to(x, (q.shape[0], *x.shape[1:])) for x in (q, k, v, *ids)]

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 
+from megattn.core.operands import Move
 from megattn.core.settings import Settings
 from megattn.hardware.chips import Chip
-
-Move = Callable[[Any, int], Any]  # takes an array and the axis that runs along its tokens
 
 
 class Place(NamedTuple):
@@ -37,25 +35,6 @@ class Problem:
         return min(self.q_len, max((place.queries[-1].stop for place in self.places), default=self.q_len))
 
 
-class Operands(NamedTuple):
-    """One device's arrays."""
-
-    q: jax.Array  # [B, H, Sq, D]
-    k: jax.Array  # [B, G, Sk, D]
-    v: jax.Array  # [B, G, Sk, Dv]
-    q_ids: jax.Array | None = None  # int32 [B, words, Sq]; the first word is negative for padding
-    k_ids: jax.Array | None = None
-    seed: jax.Array | None = None  # int32 [2]
-    shard: Any = None  # int32 [3]: the first batch row, the first head and an index into `places`
-    captured: tuple[jax.Array, ...] = ()  # as spec.captured describes: of this device's rows and heads, and all tokens
-
-    def map_queries(self, move: Move) -> Operands:
-        return self._replace(q=move(self.q, 2), q_ids=_maybe(move, self.q_ids, 2))
-
-    def map_keys(self, move: Move) -> Operands:
-        return self._replace(k=move(self.k, 2), v=move(self.v, 2), k_ids=_maybe(move, self.k_ids, 2))
-
-
 class Outputs(NamedTuple):
     out: Any  # [B, H, Sq, Dv]
     lse: Any  # float32 [B, H, 1, Sq], which a TPU stores without padding
@@ -71,7 +50,7 @@ class Saved(NamedTuple):
     out: Any
     lse: Any
     d_out: Any
-    d_lse: Any  # None if no gradient flows through lse
+    d_lse: Any = None  # None if no gradient flows through lse
 
     def map(self, move: Move) -> Saved:
         return Saved(move(self.out, 2), move(self.lse, 3), move(self.d_out, 2), _maybe(move, self.d_lse, 3))

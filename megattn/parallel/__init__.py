@@ -1,5 +1,7 @@
 """How attention is spread over a device mesh."""
 
 from megattn.parallel._sharding import Sharding
+from megattn.parallel._sharding import is_on_xla as is_on_xla
+from megattn.parallel._sharding import split_of as split_of
 
 __all__ = ["Sharding"]

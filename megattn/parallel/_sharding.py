@@ -122,3 +122,13 @@ def _check(split: Split, on_xla: bool) -> None:
         raise ValueError(f"the strategy {split.strategy!r} splits the sequence: give Sharding a sequence axis")
     if split.strategy != "all_gather" and not on_xla:
         raise ValueError(f"the strategy {split.strategy!r} needs a torch_xla mesh: on a DeviceMesh use 'all_gather'")
+
+
+def split_of(sharding: Sharding) -> Split:
+    """Returns the sharding as plain values, without its mesh."""
+    return sharding._split
+
+
+def is_on_xla(sharding: Sharding) -> bool:
+    """Says whether the mesh is torch_xla's. Otherwise it is a torch DeviceMesh."""
+    return sharding._on_xla

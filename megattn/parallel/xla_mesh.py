@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from megattn.core.call import Call, Result, reordered, repeat_kv_heads
-
-if TYPE_CHECKING:
-    from megattn.parallel import Sharding
+from megattn.core.call import Call
+from megattn.core.operands import Result
+from megattn.parallel import Sharding, split_of
+from megattn.parallel.reordering import reordered, repeat_kv_heads
 
 
 def check(q: Tensor) -> None:
@@ -23,10 +22,10 @@ def check(q: Tensor) -> None:
 
 
 def attend(backend: Callable[[Call], Result], call: Call, sharding: Sharding) -> Result:
-    """Annotates the operands, in natural order, and leaves the collectives to XLA."""
+    """Puts the operands in natural order, annotates them, and leaves the collectives to XLA."""
     from torch_xla.distributed.spmd import mark_sharding_with_gradients
 
-    split = sharding._split
+    split, operands = split_of(sharding), call.operands
 
     def annotated(x: Tensor, sequence: tuple[str, ...]) -> Any:
         # The product is a new tensor, free of any annotation that the caller's has. XLA removes it.
@@ -34,12 +33,15 @@ def attend(backend: Callable[[Call], Result], call: Call, sharding: Sharding) ->
         return mark_sharding_with_gradients(reordered(x, 2, split, natural=True) * 1, sharding.mesh, axes)
 
     k, v = (annotated(repeat_kv_heads(x, split), ()) for x in (call.k, call.v))
-    q_ids, k_ids = (None if x is None else reordered(x, 1, split, natural=True) for x in (call.q_ids, call.k_ids))
-    # Whole gradients, since XLA partitions their scatter wrongly on some permuted meshes.
-    captured = tuple(mark_sharding_with_gradients(x * 1, sharding.mesh, (None,) * 4) for x in call.captured)
+    q_ids, k_ids = (
+        None if x is None else reordered(x, 1, split, natural=True) for x in (operands.q_ids, operands.k_ids)
+    )
+    # These and their gradients stay whole, since XLA partitions their scatter wrongly on some permuted meshes.
+    captured = tuple(mark_sharding_with_gradients(x * 1, sharding.mesh, (None,) * 4) for x in operands.captured)
     q = annotated(call.q, split.sequence)
-    result = backend(replace(call, q=q, k=k, v=v, q_ids=q_ids, k_ids=k_ids, sharding=None, captured=captured))
-    return result.map(lambda x: reordered(x, 2, split, natural=False))
+    operands = operands._replace(q=q, k=k, v=v, q_ids=q_ids, k_ids=k_ids, captured=captured)
+    result = backend(Call(call.settings._replace(split=None), operands))
+    return Result(*(None if x is None else reordered(x, 2, split, natural=False) for x in result))
 
 
 @torch.compiler.assume_constant_result

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from megattn import masks
-from megattn.core import settings
 from megattn.core.narrowing import KEY_BLOCK
+from megattn.core.operands import split_segment_ids
 from megattn.masks.base import whole_number
 from megattn.plot._survey import FULL, PARTIAL, survey
 
@@ -70,7 +70,7 @@ def _row_of_ids(segment_ids: Any, row: int, q_len: int, k_len: int) -> tuple[np.
     """As int32, in their own order, and with padding that differs between the two sides."""
     first = segment_ids[0] if isinstance(segment_ids, tuple | list) and segment_ids else segment_ids
     rows = (getattr(first, "shape", None) or (1,))[0]
-    pair = settings.split_segment_ids(segment_ids, (rows, 1, q_len), (1, 1, k_len))
+    pair = split_segment_ids(segment_ids, (rows, 1, q_len), (1, 1, k_len))
     if 1 < rows <= row:
         raise ValueError(f"row is {row}, but segment_ids has {rows} rows")
     both = np.concatenate([np.asarray(ids[min(row, len(ids) - 1)].tolist()) for ids in pair])

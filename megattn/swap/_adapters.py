@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megattn.core import settings
+from megattn.core.operands import check_shapes, split_segment_ids
 from megattn.masks import Mask
 from megattn.swap import _documents, _segments
 from megattn.swap._layer import layer_of
@@ -58,8 +58,8 @@ def attend(
     dropout: float = 0.0,
     score_mod: Any = None,
 ) -> Tensor:
-    settings.check_shapes(q.shape, k.shape, v.shape)
-    ids = None if segment_ids is None else settings.split_segment_ids(segment_ids, q.shape, k.shape)
+    check_shapes(q.shape, k.shape, v.shape)
+    ids = None if segment_ids is None else split_segment_ids(segment_ids, q.shape, k.shape)
     request = Request(q, k, v, mask, ids, scale, softcap, sinks, dropout, score_mod, cross=q.shape[2] > k.shape[2])
     return answer(module, request)
 

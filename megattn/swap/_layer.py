@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor, nn
 
 from megattn.functional import attention
+from megattn.masks.queries import is_relative, reach
 from megattn.swap import _dense
 from megattn.swap._overrides import KEEP_THE_RESULT, Overrides
-from megattn.swap._request import Request, is_relative, lined_up, reach
+from megattn.swap._request import Request, lined_up
 
 
 @dataclass(eq=False)

@@ -124,7 +124,7 @@ def _masked(request: Request, module: Any, dense: Tensor | None, kind: Any) -> R
         raise ValueError(f"window_size {[left, right]} looks ahead, which a causal layer cannot: use [{left}, 0]")
     if causal and (dense is None or dense.shape[-2] == 1):
         right = 0
-    request = replace(request, mask=band(*(None if side == -1 else side for side in (left, right))))
+    request = replace(request, mask=band(left, right))
     return request if dense is None else _dense.with_dense_mask(request, dense, true_hides=True)
 
 

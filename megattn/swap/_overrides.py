@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from megattn.backends import PALLAS_BACKENDS, check_backend
+from megattn.backends import check_backend
 from megattn.common.errors import suggest
 from megattn.core import settings
 from megattn.masks import Mask
@@ -44,9 +44,7 @@ def _check(
     settings.check_dropout(dropout)
     if score_mod is not None and not callable(score_mod):
         raise TypeError(f"score_mod must be a function of (score, b, h, q_idx, kv_idx), got {score_mod!r}")
-    check_backend(backend)
-    if settings.check_tiling(tiling) is not None and backend not in ("auto", *PALLAS_BACKENDS):
-        raise ValueError(f"tiling sets the Pallas kernel's tiles, but backend is {backend!r}: remove it")
+    check_backend(backend, settings.check_tiling(tiling))
     if sharding is not None and not isinstance(sharding, Sharding):
         raise TypeError(f"sharding must be a megattn.Sharding(mesh, ...), got {type(sharding).__name__}")
     if sharding is not None and sharding.balanced:

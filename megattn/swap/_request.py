@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megattn.masks import Mask
-from megattn.masks.bands import Causal, Chunked, Window
-from megattn.masks.base import Both, Either, Not, Pairs
-from megattn.masks.heads import PerHead
+from megattn.masks.pairs import Pairs
+from megattn.masks.queries import varies_by_head
 from megattn.swap._documents import Ids
 
 
@@ -46,25 +44,6 @@ class Request:
         return q_ids, k_ids
 
 
-def is_relative(mask: Mask | None) -> bool:
-    """Whether only the distance between a query and a key matters."""
-    if isinstance(mask, (Both, Either, Not, PerHead)):
-        return all(is_relative(child) for child in mask._children())
-    return mask is None or isinstance(mask, (Causal, Window))
-
-
-def reach(mask: Mask | None) -> float:
-    """How many keys a query may look back, at most."""
-    if isinstance(mask, Window):
-        return mask.left
-    if isinstance(mask, Chunked):
-        return mask.size - 1
-    if isinstance(mask, (Both, Either, PerHead)):
-        reaches = [reach(child) for child in mask._children()]
-        return min(reaches) if isinstance(mask, Both) else max(reaches)
-    return math.inf
-
-
 def lined_up(request: Request, absolute: bool) -> tuple[Request, Tensor | None]:
     """The same request with its last query at its last key, and which rows of the output to keep, if not all.
 
@@ -77,7 +56,7 @@ def lined_up(request: Request, absolute: bool) -> tuple[Request, Tensor | None]:
         return request, None
     if not absolute and not isinstance(slot, Tensor):
         return _without_keys_from(request, slot + q_len), None
-    if not absolute and q_len == 1 and mask is not None and not mask._varies_by_head():
+    if not absolute and q_len == 1 and mask is not None and not varies_by_head(mask):
         return _with_mask_in_ids(request, mask), None
     return _squared(request)
 

@@ -11,6 +11,7 @@ from megattn import masks
 from megattn.backends import choice as _choice
 from megattn.backends.flex import limits
 from megattn.core.call import Call
+from megattn.core.operands import Operands
 from megattn.core.settings import Settings
 from megattn.formulas.graph import Formula, Node
 from megattn.hardware import devices
@@ -21,7 +22,7 @@ ROUNDED = Formula((Node("score", "float"), Node("cast", "int", (0,)), Node("cast
 
 def call(x=X, k=None, **settings):
     k = x if k is None else k
-    return Call(x, k, k, Settings(**{"mask": masks.causal(), "scale": 1.0} | settings))
+    return Call(Settings(**{"mask": masks.causal()} | settings), Operands(x, k, k))
 
 
 @pytest.fixture(autouse=True)

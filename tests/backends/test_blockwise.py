@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import math
+import os
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ import megattn
 from megattn import masks
 from megattn.backends.blockwise import plan
 from megattn.core.call import Call
+from megattn.core.operands import Operands
 from megattn.core.settings import Settings
 
 
@@ -87,7 +89,7 @@ def test_any_strides(case, order, monkeypatch):
 
 def visited(mask, ids, length):
     q = torch.empty(len(ids), 4, length, 1)
-    strips = plan.strips(Call(q, q[:, :1], q[:, :1], Settings(mask, 1.0), ids, ids))
+    strips = plan.strips(Call(Settings(mask), Operands(q, q[:, :1], q[:, :1], ids, ids)))
     return sum(
         (s.rows.stop - s.rows.start) * (s.queries.stop - s.queries.start) * span.width
         for s in strips
@@ -176,7 +178,7 @@ def test_meta_tensors_need_no_values():
 @pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs the xla extra")
 def test_on_xla_new_ids_cause_no_compile_and_no_host_read():
     """In a new process, because autograd serves only the devices that it knew at its first backward pass."""
-    subprocess.run([sys.executable, __file__], check=True)
+    subprocess.run([sys.executable, __file__], check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})
 
 
 def check_on_xla():

@@ -3,7 +3,6 @@
 import math
 import operator
 import random
-from dataclasses import replace
 
 import oracle
 import pytest
@@ -16,7 +15,9 @@ import megattn
 from megattn import masks
 from megattn.backends.flex import kernel
 from megattn.backends.flex import tiles as _tiles
+from megattn.backends.two_passes import Job
 from megattn.core.call import Call
+from megattn.core.operands import Operands
 from megattn.core.serialization import serialize
 from megattn.core.settings import Settings, Shard
 from megattn.functional import _with_mods
@@ -107,7 +108,7 @@ def test_a_divisor_whose_range_in_a_tile_starts_at_0(divide, monkeypatch):
 def test_new_documents_are_filtered_with_no_read_to_the_host():
     """Meta tensors have no values to read."""
     x, ids = torch.empty(2, 4, 1000, 16, device="meta"), torch.empty(2, 1000, dtype=torch.int64, device="meta")
-    call = Call(x, x, x, Settings(masks.window(300), 1.0), ids, ids)
+    call = Call(Settings(masks.window(300)), Operands(x, x, x, ids, ids))
     assert [tuple(x.shape) for x in _tiles.tables(call)] == [(2, 1, 8), (2, 1, 8, 8)] * 4
 
 
@@ -171,11 +172,10 @@ def test_a_callers_torch_compile_takes_two_configurations_into_one_graph():
 
 def test_the_table_op_declares_its_shapes_rightly():
     case = odd_lengths_and_every_mask()
-    settings = serialize(Settings(case.mask, 1.0))
     for ids in (case.ids, (None, None)):
-        torch.library.opcheck(
-            _tiles._tables_op, (settings, *case.tensors()[:2], *ids, []), test_utils="test_faketensor"
-        )
+        names, tensors = Operands(*case.tensors()[:3], *ids).flatten()
+        job = serialize(Job(Settings(case.mask), names, "flex"))
+        torch.library.opcheck(_tiles._tables_op, (job, tensors), test_utils="test_faketensor")
 
 
 def test_tables_made_in_inference_mode_serve_training_later():
@@ -207,10 +207,10 @@ def test_a_shard_sees_the_indices_of_the_whole_call():
     )
     mask_mod, score_mod = case.mods(**case.captured)
     q, k, v = case.tensors()[:3]
-    whole = _with_mods(Call(q, k, v, Settings(case.mask & masks.from_mod(mask_mod), 0.25, 5.0)), score_mod)
-    captured = tuple(x[len(x) // 2 :, x.shape[1] // 2 :] for x in whole.captured)
-    settings = replace(whole.settings, shard=Shard(1, 2, 100, 4, 300), needs_lse=True)
-    call = Call(q[1:, 2:, 100:], k[1:, 1:], v[1:, 1:], settings, captured=captured)
+    whole = _with_mods(Call(Settings(case.mask & masks.from_mod(mask_mod), 0.25, 5.0), Operands(q, k, v)), score_mod)
+    captured = tuple(x[len(x) // 2 :, x.shape[1] // 2 :] for x in whole.operands.captured)
+    settings = whole.settings._replace(shard=Shard(1, 2, 100, 4, 300), needs_lse=True)
+    call = Call(settings, Operands(q[1:, 2:, 100:], k[1:, 1:], v[1:, 1:], captured=captured))
     visible = case.visible() & oracle.on_all_pairs(mask_mod, (2, 4, 300, 420))
     (some, every), lists = tiles_of(visible[1:, 2:, 100:]), _tiles.tables(call)
     partial, full = cells_of(*lists[:2]), cells_of(*lists[2:4])

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from megattn.backends import dispatch
+from megattn.backends.blockwise import Blockwise
 from megattn.cli import main
 from megattn.hardware import versions
 
@@ -35,14 +35,14 @@ def test_on_xla_in_a_new_process_the_reference_does_not_spring_the_trap_it_warns
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
 def test_a_wrong_gradient_fails(factor, monkeypatch, capsys):
-    right = dispatch._BACKENDS["blockwise"]
+    right = Blockwise.attend
 
-    def wrong(call):
+    def wrong(self, call):
         if call.k.requires_grad:
             call.k.register_hook(lambda gradient: gradient * factor)
-        return right(call)
+        return right(self, call)
 
-    monkeypatch.setitem(dispatch._BACKENDS, "blockwise", wrong)
+    monkeypatch.setattr(Blockwise, "attend", wrong)
     assert main(["doctor", "--device", "cpu"]) == 1
     report = capsys.readouterr().out
     assert report.count("FAILED  training") == 2 and "ok      inference" in report

@@ -16,6 +16,12 @@ from megattn.cli import _COMMANDS
 from megattn.common.fields import hints
 from megattn.training.schema import RunConfig
 
+# A mask reads these members, and never makes one of the objects.
+GIVEN_TO_USERS = {
+    "Pairs": ("batch", "head", "query", "key", "position"),
+    "Rectangles": ("head", "first_query", "last_query", "first_key", "last_key", "positions"),
+}
+
 
 def arguments(name, function):
     """A line for each, so that one more argument changes no other line."""
@@ -29,6 +35,9 @@ def names(module):
     for name in module.__all__:
         value, path = getattr(module, name), f"{module.__name__}.{name}"
         if inspect.ismodule(value):
+            continue
+        if name in GIVEN_TO_USERS:
+            yield from (f"{path}.{member}" for member in GIVEN_TO_USERS[name] if member in {*dir(value), *hints(value)})
             continue
         yield from arguments(path, value)
         for member, inner in vars(value).items() if inspect.isclass(value) else ():
@@ -54,7 +63,7 @@ def flags():
 
 
 def surface():
-    modules = megattn, megattn.masks, megattn.mods, megattn.swap, megattn.pallas
+    modules = megattn, megattn.masks, megattn.mods, megattn.swap, megattn.pallas, megattn.backends
     lines = [line for module in modules for line in names(module)]
     return [*lines, *(f"backend {name}" for name in BACKENDS), *config_keys(RunConfig), *flags()]
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import oracle
 import pytest
 import torch
 from stored_samples import HIDDEN, SAMPLES, TOKENS, one_rank
@@ -40,11 +41,14 @@ def load(name):
 
 
 def check_sample(name):
-    """The object is also saved again by this release, since that is what a user's next step would do."""
+    """The object is also saved again by this release, since that is what a user's next step would do.
+
+    The stored results are float32 from another processor, so they are held to the usual float32 tolerance.
+    """
     sample, again, want = load(name), io.BytesIO(), np.load(STORED / "results.npz")[name]
     torch.save(sample, again)
     for each in (sample, torch.load(io.BytesIO(again.getvalue()), weights_only=False)):
-        np.testing.assert_allclose(SAMPLES[name][1](each).detach().numpy(), want, rtol=1e-5, atol=1e-6)
+        oracle.assert_close({name: SAMPLES[name][1](each)}, {name: torch.from_numpy(want).double()}, torch.float32)
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if not name.endswith("mesh")])

@@ -76,17 +76,17 @@ def test_the_tpu_compiler_takes_them_all(chip):
 
 @pytest.mark.libtpu
 def test_a_long_relative_bias_compiles_for_the_smallest_vmem():
-    assert compile_mods("v4", 131072, masks.causal(), megattn.mods.RelativeBias(HEADS)).trained == [0]
+    assert compile_mods("v4", 131072, masks.causal(), megattn.mods.RelativeBias(HEADS)).trained() == [0]
 
 
 def compile_mods(chip, length, mask, score_mod):
     binding = Binding((1, HEADS, length, length), torch.device("cpu"), torch.float32)
     settings = Settings(mask, 0.1, tiling=SMALL).traced(binding, score_mod)
-    program = export.program(settings, None, chip)
+    program = export.program(settings, ("q", "k", "v", *["captured"] * len(binding.tensors)), chip)
 
     def step(q, *captured):
-        operands = q, q, q, None, None, None, *captured
-        return program(*operands, *program(*operands), q, None)
+        operands = q, q, q, *captured
+        return program(*operands, *program(*operands), q)
 
     shapes = [((1, HEADS, length, 128), "bfloat16"), *((x.shape, str(x.dtype)[6:]) for x in binding.tensors)]
     jax_compat.older_mosaic_ir.keep()

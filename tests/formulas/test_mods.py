@@ -18,13 +18,14 @@ from megattn.backends.blockwise import scores
 from megattn.backends.pallas.bridges import traced
 from megattn.core.schedule import Axis, schedule
 from megattn.formulas.tracing.binding import Binding
+from megattn.masks.queries import with_traced_mods
 
 BACKENDS = pytest.mark.parametrize("backend", ["reference", "blockwise", "pallas"])
 QKV = [torch.randn(2, 2, 40, 8, generator=torch.Generator().manual_seed(seed)) for seed in range(3)]
 
 
 def bound(mask, length):
-    return mask._bound(Binding((1, 1, length, length), torch.device("cpu"), torch.float32).mask_mod)
+    return with_traced_mods(mask, Binding((1, 1, length, length), torch.device("cpu"), torch.float32).mask_mod)
 
 
 @BACKENDS

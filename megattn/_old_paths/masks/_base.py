@@ -1,1 +1,2 @@
-from megattn.masks.base import Both, Bounds, Either, Mask, Not, Pairs, Rectangles
+from megattn.masks.base import Both, Either, Mask, Not
+from megattn.masks.pairs import Bounds, Pairs, Rectangles

@@ -1,14 +1,39 @@
-"""Attention in plain torch, a block of scores at a time, with its own backward pass and memory linear in the length.
+"""Attention in plain torch, one block of scores at a time, so that its memory is linear in the length.
 
-`_plan` lists the blocks worth visiting, `_scores` computes one, `_passes` walks them forward and backward, and
-`_autograd` joins the two passes. `_fused` takes the calls that torch's own CPU kernel computes exactly.
+`plan` lists the blocks worth visiting, `scores` computes one block, `passes` walks the blocks forward and backward,
+and `ops` joins the two passes for autograd. `fused` takes the calls that torch's own CPU kernel computes exactly.
 """
 
 from __future__ import annotations
 
-from megattn.backends.blockwise import autograd, fused
-from megattn.core.call import Call, Result
+from typing import TYPE_CHECKING
+
+from megattn.backends.interface import Backend
+from megattn.core.operands import Result
+
+if TYPE_CHECKING:
+    from megattn.core.call import Call
 
 
-def attend(call: Call) -> Result:
-    return fused.attend(call) if fused.is_exact(call) else autograd.attend(call)
+class Blockwise(Backend):
+    name = "blockwise"
+    supports = frozenset(
+        {
+            "backward",
+            "captured",
+            "dropout",
+            "float64",
+            "lse",
+            "mask",
+            "max_logit",
+            "score_mod",
+            "segment_ids",
+            "shard",
+            "softcap",
+        }
+    )
+
+    def attend(self, call: Call) -> Result:
+        from megattn.backends.blockwise import fused, ops
+
+        return fused.attend(call) if fused.is_exact(call) else ops.attend(call)

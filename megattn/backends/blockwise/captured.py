@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from megattn.core.call import Call
-from megattn.core.narrowing import allowed_by_values, key_ranges
+from megattn.core.narrowing import allowed_by_values, key_ranges, values_at
 from megattn.formulas.graph import NUMPY
-from megattn.masks.mask_mod import captured_by
+from megattn.masks.queries import captured_by
 
 _KEY_BLOCK = 64
 
@@ -20,15 +20,13 @@ def captured_ranges(call: Call) -> Callable[[slice], list[list[int]]]:
     assert mask is not None
     rows = shard.first_row + np.arange(call.q.shape[0])
     keys = np.arange(k_len + -k_len % _KEY_BLOCK).clip(max=k_len - 1)
-    arrays = [x.detach().cpu().numpy() for x in call.captured[: max(captured_by(mask)) + 1]]
+    arrays = [x.detach().cpu().numpy() for x in call.operands.captured[: max(captured_by(mask)) + 1]]
 
     def ranges(tile: slice) -> list[list[int]]:
         queries = shard.first_query + np.arange(tile.start, tile.stop)
-        parts = [
-            (kind.at(x, queries, keys, k_len), kind) for x, kind in zip(arrays, call.settings.captured, strict=False)
-        ]
+        values = values_at(list(zip(arrays, call.settings.captured, strict=False)), queries, keys, k_len)
         indices = rows, queries[None], keys.reshape(-1, _KEY_BLOCK)
-        found = key_ranges([allowed_by_values(mask, indices, k_len - shard.q_len, parts, NUMPY)])
+        found = key_ranges([allowed_by_values(mask, indices, k_len - shard.q_len, values, NUMPY)])
         return np.minimum(found[:, :, 0].T * _KEY_BLOCK, k_len).tolist()
 
     return ranges

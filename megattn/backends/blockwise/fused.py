@@ -5,15 +5,18 @@ from __future__ import annotations
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from megattn.core.call import Call, Result
+from megattn.backends.interface import unlisted_feature
+from megattn.core.call import Call
+from megattn.core.operands import Result
 from megattn.masks.bands import Causal
+
+_SUPPORTS = frozenset({"mask", "shard", "backward", "float64"})  # `is_exact` narrows the masks down further
 
 
 def is_exact(call: Call) -> bool:
-    """Whether torch would take its fused kernel for this call, and that kernel means the same."""
+    """Says whether torch would take its fused kernel for this call, and whether that would give the same result."""
     settings, q, v = call.settings, call.q, call.v
-    plain = call.q_ids is None and settings.softcap is None and settings.score_mod is None
-    plain = plain and not (settings.dropout or settings.needs_lse or settings.needs_max)
+    plain = unlisted_feature(call, _SUPPORTS) is None
     # torch aligns a causal mask top-left, and scales after masking, so a scale that is not positive gives NaN.
     square = q.shape[2] == settings.placed(q.shape).q_len == v.shape[2]
     same_mask = settings.mask is None or (isinstance(settings.mask, Causal) and square)

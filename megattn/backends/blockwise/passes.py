@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from megattn.backends.blockwise.plan import Span, Strip, strips
-from megattn.backends.blockwise.scores import LOG2_E, ScoreBlock, Scorer, fold, through_softcap
+from megattn.backends.blockwise.scores import ScoreBlock, Scorer, fold, through_softcap
 from megattn.core.call import Call
+from megattn.core.settings import LOG2_E
+from megattn.core.tensor_checks import without_autocast
 from megattn.formulas.derivative import chain
 from megattn.formulas.tensors import add_to_part
 
@@ -41,7 +43,7 @@ class _Sums(NamedTuple):
 def forward(call: Call) -> SoftmaxState:
     rows, dtype = call.q.shape[:3], torch.promote_types(call.q.dtype, torch.float32)
     out, row_max, total = (call.q.new_empty(shape, dtype=dtype) for shape in ((*rows, call.v.shape[3]), rows, rows))
-    with _without_autocast(out), _untracked(out):
+    with without_autocast(out), _untracked(out):
         scorer = Scorer(call)
         results = [scorer.grouped(x) for x in (out, row_max, total)]
         for strip in strips(call):
@@ -82,10 +84,12 @@ def backward(call: Call, outputs: SoftmaxState, d_out: Tensor, d_lse: Tensor) ->
     """The gradients of q, k, v and the trained captured inputs."""
     dq = call.q.new_empty(call.q.shape)
     dk, dv = (outputs.out.new_zeros(x.shape[0] * x.shape[1], *x.shape[2:]) for x in (call.k, call.v))
-    sums = _Sums(dk, dv, {place: dk.new_zeros(call.captured[place].shape) for place in call.settings.trained})
+    sums = _Sums(
+        dk, dv, {place: dk.new_zeros(call.operands.captured[place].shape) for place in call.settings.trained()}
+    )
     sees_no_key, keep = outputs.row_max == -math.inf, 1 - call.settings.dropout
     shift, d_lse = outputs.row_max.masked_fill(sees_no_key, 0), d_lse.masked_fill(sees_no_key, 0) / outputs.total
-    with _without_autocast(dq), _untracked(dq):
+    with without_autocast(dq), _untracked(dq):
         scorer = Scorer(call, backward=True)
         out, d_out, d_lse, shift, divisor, grouped_dq = map(
             scorer.grouped, (outputs.out, d_out, d_lse, shift, outputs.total * keep, dq)
@@ -146,9 +150,3 @@ def _add_product(to: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def _untracked(x: Tensor) -> contextlib.AbstractContextManager:
     """Spares each small operator the upkeep of views and versions. What is returned must be allocated outside."""
     return torch.inference_mode() if x.is_cpu else contextlib.nullcontext()
-
-
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager:
-    """A backward pass or a compiled graph may run under the caller's autocast, which would narrow the matmuls."""
-    active = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return torch.autocast(x.device.type, enabled=False) if active else contextlib.nullcontext()

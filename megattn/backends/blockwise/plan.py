@@ -12,7 +12,7 @@ from megattn.backends.blockwise.captured import captured_ranges
 from megattn.backends.blockwise.documents import key_ranges
 from megattn.core.call import Call
 from megattn.core.schedule import Axis, schedule
-from megattn.masks.mask_mod import captured_by
+from megattn.masks.queries import captured_by, distinct_heads
 
 LAZY_DEVICES = ("xla", "tpu", "meta")  # their values cannot be read, and every block adds to a compiled graph
 
@@ -137,7 +137,7 @@ def _mask_spans(call: Call, sizes: _Sizes) -> Iterator[list[Span]]:
     """Each query tile's live keys. Runs are joined where the gap costs less than another block would."""
     mask, (batch, heads, q_len, _), k_len = call.settings.mask, call.q.shape, call.k.shape[2]
     shard = call.settings.placed(call.q.shape)
-    own = range(shard.first_head, shard.first_head + heads) if mask is not None and mask._varies_by_head() else range(1)
+    own = distinct_heads(mask, range(shard.first_head, shard.first_head + heads))
     queries = Axis((range(shard.first_query, shard.first_query + q_len),), sizes.queries)
     table = schedule(mask, queries, Axis.whole(k_len, sizes.key_block), k_len - shard.q_len, own)
     gap = min(sizes.overhead // (batch * heads * sizes.queries), sizes.keys)
@@ -155,12 +155,12 @@ def _mask_spans(call: Call, sizes: _Sizes) -> Iterator[list[Span]]:
 def _reaches(call: Call, sizes: _Sizes) -> Iterator[list[_Reach]]:
     """For each tile of queries, one for each batch row."""
     (batch, _, q_len, _), k_len = call.q.shape, call.k.shape[2]
-    if call.q_ids is None or call.k_ids is None or call.q.device.type in LAZY_DEVICES:
-        keys = Span(0, k_len, 0, k_len if call.q_ids is None else 0)
+    if call.operands.q_ids is None or call.operands.k_ids is None or call.q.device.type in LAZY_DEVICES:
+        keys = Span(0, k_len, 0, k_len if call.operands.q_ids is None else 0)
         for first in range(0, q_len, sizes.queries):
             yield [_Reach(first, keys, keys, keys)] * batch
         return
-    rows = zip(call.q_ids.cpu().numpy(), call.k_ids.cpu().numpy(), strict=True)
+    rows = zip(call.operands.q_ids.cpu().numpy(), call.operands.k_ids.cpu().numpy(), strict=True)
     for tile in np.stack([key_ranges(q_ids, k_ids, sizes.queries) for q_ids, k_ids in rows], axis=1):
         yield [_Reach(row[0], Span(*row[1:5]), Span(*row[5:9]), Span(*row[9:])) for row in tile.tolist()]
 

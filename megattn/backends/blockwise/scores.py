@@ -17,11 +17,11 @@ from torch import Tensor
 from megattn.backends.blockwise.plan import LAZY_DEVICES, Span, Strip
 from megattn.core.call import Call
 from megattn.core.dropout import keeps
+from megattn.core.settings import LOG2_E
 from megattn.formulas.derivative import Modified, with_derivatives
 from megattn.formulas.graph import Formula
-from megattn.masks.base import Pairs
+from megattn.masks.pairs import Pairs
 
-LOG2_E = math.log2(math.e)
 _LEAST_FULL = 64  # fewer keys that need no mask are not worth the extra operators
 
 
@@ -51,8 +51,11 @@ class Scorer:
         self._row, self._head = pairs.batch.unsqueeze(4), pairs.head.view(self.groups, -1, 1, 1)
         self._query, self._key, self._offset, self.library = pairs.query, pairs.key, pairs.offset, pairs.library
         self._ids = None
-        if call.q_ids is not None and call.k_ids is not None:  # padding gets two ids that never meet
-            q_ids, k_ids = call.q_ids.clamp_min(-1), call.k_ids.masked_fill(call.k_ids < 0, -2)
+        if call.operands.q_ids is not None and call.operands.k_ids is not None:  # padding gets two ids that never meet
+            q_ids, k_ids = (
+                call.operands.q_ids.clamp_min(-1),
+                call.operands.k_ids.masked_fill(call.operands.k_ids < 0, -2),
+            )
             self._ids = q_ids[:, None, None, :, None], k_ids[:, None, None, None]
         self._tables: dict[int, tuple[np.ndarray, Tensor]] = {}
         self._buffers: dict[str, Tensor] = {}
@@ -97,7 +100,7 @@ class Scorer:
                     part.masked_fill_(~visible, -math.inf)
         if self.settings.dropout:
             pairs = self._pairs(strip, slice(span.start, span.stop))
-            kept = fold(keeps(pairs, self.call.seed, self.settings.dropout)).to(self.dtype)
+            kept = fold(keeps(pairs, self.call.operands.seed, self.settings.dropout)).to(self.dtype)
         return ScoreBlock(scores, kept, tanh, modified)
 
     def unfolded_block(self, strip: Strip, keys: slice) -> tuple[slice, slice, slice, slice]:

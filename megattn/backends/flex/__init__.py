@@ -1,10 +1,42 @@
-"""torch's FlexAttention, compiled, and steered by our tile tables.
+"""torch's FlexAttention, compiled, and steered by megattn's tile tables.
 
-`_limits` says which calls it cannot take on a device, `_tiles` lists the tiles to visit, `_mods` writes the mask_mod
-and the score_mod, and `_kernel` compiles and calls it.
+`limits` says which calls it cannot take on a device, `tiles` lists the tiles to visit, `mods` writes the mask_mod and
+the score_mod, and `kernel` compiles FlexAttention and calls it.
 """
 
-from megattn.backends.flex.kernel import attend
-from megattn.backends.flex.limits import obstacle
+from __future__ import annotations
 
-__all__ = ["attend", "obstacle"]
+from typing import TYPE_CHECKING
+
+from megattn.backends.interface import Backend
+from megattn.core.operands import Result
+
+if TYPE_CHECKING:
+    from megattn.core.call import Call
+
+
+class Flex(Backend):
+    name = "flex"
+    supports = frozenset(
+        {
+            "backward",
+            "captured",
+            "lse",
+            "mask",
+            "max_logit",
+            "score_mod",
+            "segment_ids",
+            "shard",
+            "softcap",
+        }
+    )
+
+    def attend(self, call: Call) -> Result:
+        from megattn.backends.flex import kernel
+
+        return kernel.attend(call)
+
+    def obstacle(self, call: Call, device_type: str) -> str | None:
+        from megattn.backends.flex import limits
+
+        return limits.obstacle(call, device_type)

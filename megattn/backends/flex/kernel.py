@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
 from megattn.backends import torch_compat
-from megattn.backends.flex import limits, tiles
 from megattn.backends.flex import mods as _mods
-from megattn.core.call import Call, Result
+from megattn.backends.flex import tiles
+from megattn.core.call import Call
+from megattn.core.operands import Result
 from megattn.core.schedule import CACHE_SIZE
 from megattn.core.serialization import deserialize, serialize
 
@@ -30,9 +31,7 @@ _serial = itertools.count()
 
 def attend(call: Call) -> Result:
     settings, device_type = call.settings, call.q.device.type
-    if (missing := limits.obstacle(call, device_type)) is not None:
-        raise ValueError(f"backend 'flex' has no {missing}: use backend='auto' or 'blockwise'")
-    fused = device_type != "cpu" or (_cpu_has_kernel() and not (settings.needs_lse or limits.needs_gradient(call)))
+    fused = device_type != "cpu" or (_cpu_has_kernel() and not (settings.needs_lse or call.needs_gradient()))
     tables = tiles.tables(call)
     form, operands = _mods.operands_of(call, tables[tiles.LISTS :])
     options = settings.scale, settings.needs_lse, settings.needs_max
@@ -82,7 +81,7 @@ def _made_traceable(form: str) -> str:
     """A caller's torch.compile can follow a function that it finds as an attribute, but not one given as a constant."""
     name = "mods_" + hashlib.sha256(form.encode()).hexdigest()
     if not hasattr(_TRACEABLE, name):
-        setattr(_TRACEABLE, name, _mods.recorded(_mods.Form(*deserialize(form))))
+        setattr(_TRACEABLE, name, _mods.recorded(deserialize(form)))
     return name
 
 

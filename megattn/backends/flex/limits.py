@@ -17,6 +17,7 @@ from megattn.masks.bands import Causal, Chunked, Prefix, Window
 from megattn.masks.base import Both, Either
 from megattn.masks.heads import PerHead
 from megattn.masks.mask_mod import Traced
+from megattn.masks.queries import formulas_in, parts
 
 # torch's Metal lowering has few operators and computes them all in float32, which holds integers up to 2**24.
 _METAL_INTEGERS = 1 << 24
@@ -30,25 +31,17 @@ _METAL_OPERATIONS = {
 
 
 def obstacle(call: Call, device_type: str) -> str | None:
-    """What FlexAttention lacks for this call, as the end of "flex has no ...", or None if it can take it."""
+    """Returns what FlexAttention lacks for this call on such a device, or None if it can take the call."""
     settings = call.settings
     if (missing := _missing_kernel(device_type)) is not None:
         return missing
-    if settings.dropout:
-        return "dropout"
-    if call.q.dtype == torch.float64:
-        return "float64"
     if device_type == "cuda":
         return None
     if settings.needs_max:
         return f"row maxima on {device_type}"
-    if needs_gradient(call) and _is_torch_2_13():
+    if call.needs_gradient() and _is_torch_2_13():
         return f"backward pass on {device_type}"
     return _obstacle_on_metal(call) if device_type == "mps" else None
-
-
-def needs_gradient(call: Call) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in (call.q, call.k, call.v, *call.captured))
 
 
 @torch.compiler.assume_constant_result
@@ -73,7 +66,7 @@ def _capability() -> tuple[int, int]:
 
 @torch.compiler.assume_constant_result
 def _is_torch_2_13() -> bool:
-    """Or newer. It brought the Metal kernel, and refuses gradients on the CPU even in eager mode."""
+    """Says whether torch is 2.13 or newer. That release brought the Metal kernel, and refuses gradients on the CPU."""
     return Version(torch.__version__).release >= (2, 13)
 
 
@@ -84,7 +77,7 @@ def _obstacle_on_metal(call: Call) -> str | None:
         return "batch broadcast on mps"
     if max(call.q.shape[2], call.k.shape[2]) > _METAL_INTEGERS // 2:
         return "exact positions at this length on mps"
-    if any(x.shape[2] * x.shape[3] > 1 for x in call.captured):
+    if any(x.shape[2] * x.shape[3] > 1 for x in call.operands.captured):
         return "captured tensors that vary along the tokens on mps"  # each new length would be compiled again
     return _missing_in_metal(serialize(call.settings))
 
@@ -96,11 +89,10 @@ def _missing_in_metal(settings: str) -> str | None:
 
 @functools.lru_cache(CACHE_SIZE)
 def _unlowered(settings: Settings) -> str | None:
-    parts = [] if settings.mask is None else list(settings.mask._walk())
-    for part in parts:
+    for part in parts(settings.mask):
         if not isinstance(part, _METAL_MASKS):
             return f"mask {part} on mps"
-    formulas: list[Formula | None] = [settings.score_mod, *(part.formula for part in parts if isinstance(part, Traced))]
+    formulas: list[Formula | None] = [settings.score_mod, *formulas_in(settings.mask)]
     for node in (node for formula in formulas if formula is not None for node in formula.nodes):
         if node.op not in _METAL_OPERATIONS[node.kind]:
             return f"{node.kind} operation {node.op!r} in a mod on mps"

@@ -20,8 +20,8 @@ from megattn.backends import torch_compat
 from megattn.core.call import Call
 from megattn.core.settings import Settings
 from megattn.formulas.graph import Array, Library
-from megattn.masks.base import Mask, Pairs
-from megattn.masks.block_layout import layouts_in
+from megattn.masks.pairs import Pairs
+from megattn.masks.queries import layouts_in
 
 _DTYPES = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
 
@@ -39,8 +39,12 @@ def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tens
     """Lengths go in as tensors, so that a new length needs no new code."""
     settings, k_len = call.settings, call.k.shape[2]
     operands = {f"layout_{place}": table for place, table in enumerate(layouts)}
-    if call.q_ids is not None and call.k_ids is not None:
-        ids = _for_metal(call.q_ids, call.k_ids) if call.q.is_mps else (call.q_ids, call.k_ids)
+    if call.operands.q_ids is not None and call.operands.k_ids is not None:
+        ids = (
+            _for_metal(call.operands.q_ids, call.operands.k_ids)
+            if call.q.is_mps
+            else (call.operands.q_ids, call.operands.k_ids)
+        )
         operands["q_ids"], operands["k_ids"] = (x.contiguous() for x in ids)
     offset = k_len - settings.placed(call.q.shape).q_len
     has_offset = True if settings.mask is not None and offset != 0 else False  # noqa: SIM210  (it may be symbolic)
@@ -48,13 +52,13 @@ def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tens
         operands["offset"] = call.q.new_full((1,), offset, dtype=torch.int32)
     if any(each.along == "diagonal" for each in settings.captured):
         operands["last_key"] = call.q.new_full((1,), k_len - 1, dtype=torch.int32)
-    axes = tuple([tuple([axis for axis in range(4) if x.shape[axis] > 1]) for x in call.captured])
-    for place, x in enumerate(call.captured):
+    axes = tuple([tuple([axis for axis in range(4) if x.shape[axis] > 1]) for x in call.operands.captured])
+    for place, x in enumerate(call.operands.captured):
         operands[f"captured_{place}"] = x.reshape([x.shape[axis] for axis in axes[place]] or [1]).contiguous()
     if call.q.is_mps:  # Metal takes no symbolic size in a mod
         for x in operands.values():
             torch_compat.fix_shape(x)
-    return Form(settings, call.q_ids is not None, has_offset, axes), operands
+    return Form(settings, call.operands.q_ids is not None, has_offset, axes), operands
 
 
 def _for_metal(q_ids: Tensor, k_ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,8 +107,8 @@ class _Pairs(Pairs):
     def position(self) -> Array:
         return self.query if isinstance(self.offset, int) else self.query + self.offset
 
-    def lookup(self, owner: Mask, table: np.ndarray, row: Array, block_size: int) -> Array:
-        return self.layout(owner)[row, (self.key // block_size).clip(0, table.shape[1] - 1)]
+    def lookup(self, mask: object, table: np.ndarray, row: Array, block_size: int) -> Array:
+        return self.layout(mask)[row, (self.key // block_size).clip(0, table.shape[1] - 1)]
 
 
 class _Reader:
@@ -130,7 +134,7 @@ class _Reader:
             score = torch.tanh(score * (1 / self.settings.softcap)) * self.settings.softcap
         if self.settings.score_mod is None:
             return score
-        visible = self.visible() if self.settings.trained else None
+        visible = self.visible() if self.settings.trained() else None
 
         def captured(place: int) -> Array:
             """A hidden pair must send no gradient, even where the formula's slope is not finite."""
@@ -164,7 +168,7 @@ class _Reader:
         b, h, query, key = self.whole
         offset = self._single("offset") if self.form.has_offset else 0
 
-        def layout(owner: Any) -> Array:
-            return self.operands[f"layout_{layouts.index(owner)}"]
+        def layout(mask: Any) -> Array:
+            return self.operands[f"layout_{layouts.index(mask)}"]
 
         return _Pairs(b, h, query, key, offset, library=library, captured=captured, score=score, layout=layout)

@@ -1,5 +1,47 @@
-"""The Pallas kernels behind torch tensors: a pair of custom ops, and a bridge for each kind of device."""
+"""The Pallas kernels behind torch tensors.
 
-from megattn.backends.pallas.ops import attend
+`ops` makes them a pair of custom ops, and `bridges` runs their JAX program on each kind of device.
+"""
 
-__all__ = ["attend"]
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from megattn.backends.interface import Backend
+from megattn.core.operands import Result
+
+if TYPE_CHECKING:
+    from megattn.core.call import Call
+
+
+class Pallas(Backend):
+    name = "pallas"
+    supports = frozenset(
+        {
+            "backward",
+            "captured",
+            "dropout",
+            "lse",
+            "mask",
+            "max_logit",
+            "ring",
+            "score_mod",
+            "segment_ids",
+            "shard",
+            "softcap",
+            "tiling",
+            "ulysses",
+            "xla_mesh",
+        }
+    )
+
+    def attend(self, call: Call) -> Result:
+        import megattn.backends.pallas.ops as ops
+
+        return ops.attend(call, self.name)
+
+
+class PallasCallJax(Pallas):
+    """The same kernels, through torch_xla's own bridge `call_jax`."""
+
+    name = "pallas_call_jax"

@@ -1,4 +1,4 @@
-"""Runs a job's JAX program on torch tensors, tracing it once for each configuration and shape."""
+"""Runs a job's JAX program on torch tensors. Each program is traced once for each job and shape."""
 
 from __future__ import annotations
 
@@ -9,61 +9,74 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megattn.backends.pallas.job import Job, read_job
+from megattn.backends.two_passes import Job
 from megattn.common.imports import installed
 from megattn.core.schedule import CACHE_SIZE
-from megattn.core.serialization import serialize
+from megattn.core.serialization import deserialize, serialize
+from megattn.core.settings import Settings
 from megattn.hardware import xla_compat
 
-Signature = tuple[tuple[torch.Size, torch.dtype] | None, ...]
-Function = Callable[[list[Tensor]], list[Tensor]]
+Signature = tuple[tuple[torch.Size, torch.dtype], ...]
+Runner = Callable[[list[Tensor]], list[Tensor]]
+_IDS = ("q_ids", "k_ids")  # A job with only these operands cuts int64 ids into int32 words.
 
 
-def run(job: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    """`job` spells a Job, and `tensors` are the arguments of its program."""
-    q_ids = tensors[3]
-    if q_ids is not None and q_ids.dtype == torch.int64:
-        # A program of its own, since the kernels cannot be lowered with JAX's 64-bit types on.
-        tensors = (*tensors[:3], *_call(_for_ids(job), tensors[3:5]), *tensors[5:])
+def run(job: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Runs a serialized Job on its operands. If the backward pass's inputs follow them, it runs that pass."""
+    tensors, names = list(tensors), deserialize(job).names
+    if "q_ids" in names and tensors[at := names.index("q_ids")].dtype == torch.int64:
+        # This takes a program of its own, since the kernels cannot be lowered with JAX's 64-bit types on.
+        tensors[at : at + 2] = _call(_job_for_ids(job), tensors[at : at + 2])
     return _call(job, tensors)
 
 
-@functools.lru_cache(CACHE_SIZE)
-def _for_ids(job: str) -> str:
-    return serialize(read_job(job)._replace(settings=None, split=None))
+def program_of(job: Job) -> Callable[..., Any]:
+    """Returns a new JAX function of the job's flat arrays. This loads JAX."""
+    from megattn.pallas import export, ids
 
-
-def _call(job: str, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    given = [x for x in tensors if x is not None]
-    signature = tuple([None if x is None else (x.shape, x.dtype) for x in tensors])
-    return traced(job, signature, given[0].device.type)(given)
+    return ids.id_words if job.names == _IDS else export.program(job.settings, job.names, job.chip)
 
 
 @functools.lru_cache(CACHE_SIZE)
-def traced(text: str, signature: Signature, device_type: str) -> Function:
-    """A job's program, as a function of the arguments that are not None."""
-    job = read_job(text)
+def _job_for_ids(job: str) -> str:
+    return serialize(deserialize(job)._replace(settings=Settings(), names=_IDS))
+
+
+def _call(job: str, tensors: list[Tensor]) -> list[Tensor]:
+    return traced(job, tuple([(x.shape, x.dtype) for x in tensors]), tensors[0].device.type)(tensors)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def traced(text: str, signature: Signature, device_type: str) -> Runner:
+    """Returns a job's program as a function of torch tensors."""
+    job = deserialize(text)
     if not installed("jax"):
         extra = "torch-tpu" if device_type == "tpu" else "xla"
         raise ImportError(f"backend {job.backend!r} needs JAX: run `pip install '.[{extra}]'` in megattn's checkout")
     return (_through_call_jax if job.backend == "pallas_call_jax" else BY_DEVICE[device_type])(job, signature)
 
 
-def _as_hlo(job: Job, signature: Signature) -> Function:
+def _as_hlo(job: Job, signature: Signature) -> Runner:
     """Splices the program's HLO into torch_xla's graph."""
     with xla_compat.sharing_the_tpu_with_jax():
         from torch_xla.core import xla_builder
 
         from megattn.pallas import export
 
-        hlo = export.lower_to_hlo(job.program(), _structs(signature), "cpu" if job.chip is None else "tpu", job.split)
+        hlo = export.lower_to_hlo(
+            program_of(job), _structs(signature), "cpu" if job.chip is None else "tpu", job.settings.split
+        )
     computation = xla_builder.computation_from_module_proto("megattn", hlo)
-    function: Function = xla_builder.xla_computation_as_func(computation, "megattn")
+    function: Runner = xla_builder.xla_computation_as_func(computation, "megattn")
     return function
 
 
-def _through_call_jax(job: Job, signature: Signature) -> Function:
-    """call_jax caches by a function's identity, and reuses its last output structure. Each one here has one shape."""
+def _through_call_jax(job: Job, signature: Signature) -> Runner:
+    """Runs the program through torch_xla's call_jax.
+
+    call_jax caches by a function's identity, and reuses the structure of its last output. So each shape gets a function
+    of its own.
+    """
     if not installed("flax"):
         raise ImportError(
             "backend 'pallas_call_jax' needs flax, which torch_xla's call_jax imports: "
@@ -74,7 +87,7 @@ def _through_call_jax(job: Job, signature: Signature) -> Function:
 
         from megattn.pallas import export
 
-        program, platform = job.program(), export.default_platform()
+        program, platform = program_of(job), export.default_platform()
     if job.chip is not None and platform != "tpu":
         raise RuntimeError(
             f"backend 'pallas_call_jax' lowers for JAX's default device, which is a {platform} and not the TPU "
@@ -83,31 +96,33 @@ def _through_call_jax(job: Job, signature: Signature) -> Function:
     return _lowering_as_it_runs(lambda arguments: call_jax(program, tuple(arguments)), signature)
 
 
-def _through_jax_op(job: Job, signature: Signature) -> Function:
+def _through_jax_op(job: Job, signature: Signature) -> Runner:
     from megattn.backends.pallas.torch_tpu import run_job
 
     return _lowering_as_it_runs(functools.partial(run_job, serialize(job)), signature)
 
 
-def _lowering_as_it_runs(function: Callable[[list[Any]], Sequence[Tensor]], signature: Signature) -> Function:
-    """For a bridge that takes every argument, None included, and lowers the program when it sees fit."""
+def _lowering_as_it_runs(function: Callable[[list[Any]], Sequence[Tensor]], signature: Signature) -> Runner:
+    """Wraps a bridge that lowers its program at a time of its own choosing, so that JAX is set up for that."""
     from megattn.pallas import export
 
     structs = _structs(signature)
 
     def call(given: list[Tensor]) -> list[Tensor]:
-        tensors = iter(given)
         with export.lowering(structs):
-            return list(function([slot and next(tensors) for slot in signature]))
+            return list(function(given))
 
     return call
 
 
-def _on_cpu(job: Job, signature: Signature) -> Function:
-    """Copies both ways, since each framework takes a buffer to be its own: JAX's never change, and torch's may."""
+def _on_cpu(job: Job, signature: Signature) -> Runner:
+    """Runs the program in Pallas's interpreter.
+
+    Arrays are copied both ways, since JAX assumes that a buffer never changes and torch may write to one.
+    """
     from megattn.pallas import export
 
-    compiled = export.compile_for_cpu(job.program(), _structs(signature))
+    compiled = export.compile_for_cpu(program_of(job), _structs(signature))
 
     def call(given: list[Tensor]) -> list[Tensor]:
         results = compiled([x.detach().clone(memory_format=torch.contiguous_format) for x in given])
@@ -119,7 +134,7 @@ def _on_cpu(job: Job, signature: Signature) -> Function:
 def _structs(signature: Signature) -> list[Any]:
     from megattn.pallas import export
 
-    return [slot and export.struct(slot[0], str(slot[1]).removeprefix("torch.")) for slot in signature]
+    return [export.struct(shape, str(dtype).removeprefix("torch.")) for shape, dtype in signature]
 
 
 BY_DEVICE = {"xla": _as_hlo, "tpu": _through_jax_op, "cpu": _on_cpu}

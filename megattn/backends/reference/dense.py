@@ -8,10 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from megattn.core.call import Call, Result
+from megattn.core.call import Call
 from megattn.core.dropout import keeps
+from megattn.core.operands import Result
 from megattn.formulas.graph import Formula, Node
-from megattn.masks.base import Pairs
+from megattn.masks.pairs import Pairs
 
 
 def attend(call: Call) -> Result:
@@ -24,8 +25,8 @@ def attend(call: Call) -> Result:
     if settings.softcap is not None:
         scores = settings.softcap * torch.tanh(scores / settings.softcap)
     visible = None if settings.mask is None else settings.mask.allows(pairs)
-    if call.q_ids is not None and call.k_ids is not None:
-        q_ids, k_ids = call.q_ids[:, None, :, None], call.k_ids[:, None, None, :]
+    if call.operands.q_ids is not None and call.operands.k_ids is not None:
+        q_ids, k_ids = call.operands.q_ids[:, None, :, None], call.operands.k_ids[:, None, None, :]
         together = (q_ids == k_ids) & (q_ids >= 0)
         visible = together if visible is None else visible & together
     if settings.score_mod is not None:
@@ -40,7 +41,7 @@ def attend(call: Call) -> Result:
     lse = (max_logit + total.log()).masked_fill(sees_no_key, -math.inf)
     weights = weights / total
     if settings.dropout:
-        weights = weights * keeps(pairs, call.seed, settings.dropout) / (1 - settings.dropout)
+        weights = weights * keeps(pairs, call.operands.seed, settings.dropout) / (1 - settings.dropout)
     out = torch.einsum("bgnqk,bgkd->bgnqd", weights.unflatten(1, grouped), v).flatten(1, 2)
     return Result(out.to(call.q.dtype), lse.squeeze(-1), max_logit.masked_fill(sees_no_key, -math.inf).squeeze(-1))
 

@@ -13,6 +13,7 @@ from megattn.estimator.step.inventory import take_inventory
 from megattn.estimator.step.memory import gib
 from megattn.hardware.slices import Slice
 from megattn.masks import Mask
+from megattn.masks.base import on_host
 from megattn.training.schema import RunConfig
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def body(config: RunConfig, target: Slice, compiled: Compiled, order: Order) -> 
 
 def _describe_tiles(mask: Mask | None, config: RunConfig, order: Order) -> str:
     if mask is not None:  # a mask_mod can be planned only once it is traced
-        mask = mask._on_host(0, 0, config.data.seq_length, config.data.seq_length).mask
+        mask = on_host(mask, 0, 0, config.data.seq_length, config.data.seq_length).mask
     shards = 1 if config.mesh.context_strategy == "ulysses" else config.mesh.context  # which splits heads instead
     length = config.data.seq_length + -config.data.seq_length % (KEY_BLOCK if shards == 1 else 2 * shards * KEY_BLOCK)
     keys = Axis.whole(length, KEY_BLOCK)

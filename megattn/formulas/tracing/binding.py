@@ -17,8 +17,15 @@ from megattn.formulas.tracing.record import Line, Record, refusal
 from megattn.formulas.tracing.values import Value, kind_of
 
 
+class BuiltInMod:
+    """Marks a score_mod of `megattn.mods`. It is made for a number of heads, and its `q_idx` is a position among the
+    keys, as in the built-in masks."""
+
+    heads: int
+
+
 class Binding:
-    """`sizes` are (B, H, Sq, Sk). `captured` and `tensors` grow as mods are traced."""
+    """Traces the mods of one call, whose `sizes` are (B, H, Sq, Sk). `captured` and `tensors` grow with each mod."""
 
     def __init__(self, sizes: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
         self.record, self.sizes, self.checks = Record(device, dtype), sizes, Checks()
@@ -27,7 +34,7 @@ class Binding:
         self._grids = [Grid(self.record, sizes, self.checks, diagonal) for diagonal in (False, True)]
 
     def mask_mod(self, function: Callable[..., Any]) -> tuple[Formula, bool]:
-        """Also says whether the formula differs among heads."""
+        """Returns a mask_mod's formula, and whether that differs among heads."""
         with torch.enable_grad():
             indices = self._inputs()
             result = self._call("mask_mod(b, h, q_idx, kv_idx)", function, indices)
@@ -38,11 +45,14 @@ class Binding:
         return self._formula(result, function, trains=False), "head" in self.record.facts[result.index].inputs
 
     def score_mod(self, function: Callable[..., Any]) -> Formula:
-        if hasattr(function, "_takes_positions"):  # one of megattn.mods
-            function._check(self.sizes[1])  # type: ignore[attr-defined]
+        if isinstance(function, BuiltInMod) and function.heads != self.sizes[1]:
+            name = type(function).__name__
+            raise ValueError(
+                f"the score_mod {name}({function.heads}) got {self.sizes[1]} query heads: use {name}({self.sizes[1]})"
+            )
         with torch.enable_grad():
             batch, head, query, key = self._inputs()
-            if hasattr(function, "_takes_positions") and self.sizes[3] != self.sizes[2]:
+            if isinstance(function, BuiltInMod) and self.sizes[3] != self.sizes[2]:
                 query = query + (self.sizes[3] - self.sizes[2])
             score = Value(self.record, self.record.note(Node("score", "float")))
             result = self._call("score_mod(score, b, h, q_idx, kv_idx)", function, [score, batch, head, query, key])
@@ -76,7 +86,7 @@ class Binding:
         return Formula(tuple(built.nodes))
 
     def _along(self, index: int) -> str | None:
-        """The kind of tensor that will hold a node's values, or None if the back end computes them."""
+        """Returns the kind of captured input that will hold a node's values, or None if the back end computes them."""
         facts = self.record.facts[index]
         if not facts.foreign or "score" in facts.inputs:
             return None
@@ -101,8 +111,11 @@ class Binding:
         return built.add(Node("ne", kind, (read, built.add(Node("constant", "int", (), 0)))))
 
 
-def on_host(bind: Callable[[Any], Any], row: int, head: int, q_len: int, k_len: int) -> tuple[Any, list[Any]]:
-    """`bind(trace)`, and each captured input of one row and head as a numpy array, with its kind."""
+def trace_on_host(bind: Callable[[Any], Any], row: int, head: int, q_len: int, k_len: int) -> tuple[Any, list[Any]]:
+    """Traces a mask's mods on the CPU.
+
+    Returns `bind(trace)`, and each captured input of one row and head as a numpy array, with its kind.
+    """
     binding = Binding((row + 1, head + 1, q_len, k_len), torch.device("cpu"), torch.float32)
     bound = bind(binding.mask_mod)
     return bound, [(x[-1:, -1:].numpy(), kind) for x, kind in zip(binding.tensors, binding.captured, strict=True)]

@@ -16,14 +16,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from megattn.core.narrowing import KEY_BLOCK
+from megattn.core.operands import Operands
+from megattn.core.settings import LOG2_E
 from megattn.formulas.derivative import chain
 from megattn.pallas.jax_formulas import JAX
 from megattn.pallas.kernel.launch import Keys, Launch, Queries, Ref, pad
 from megattn.pallas.kernel.loops import loop, walk
 from megattn.pallas.kernel.scores import Logits, TileScores
-from megattn.pallas.kernel.tile import LOG2_E, GridIndex, SubTile, Tile, assemble, dot, staggered
+from megattn.pallas.kernel.tile import GridIndex, SubTile, Tile, assemble, dot, staggered
 from megattn.pallas.plan.tables import Tables
-from megattn.pallas.problem import Gradients, Operands, Problem, Saved
+from megattn.pallas.problem import Gradients, Problem, Saved
 
 
 class State(NamedTuple):
@@ -42,7 +44,7 @@ def backward(problem: Problem, operands: Operands, given: Saved) -> Gradients:
     dtype = jnp.float32 if config.streams else q.dtype
     shapes = [launch.oriented(x.shape[0], x.shape[1] * config.split, *x.shape[2:]) for x in (k, v)]
     results = launch.query_output(q.shape[3]), *(launch.by_keys(jax.ShapeDtypeStruct(s, dtype), 1) for s in shapes)
-    whole = {place: (*q.shape[:2], *launch.plan.captured[place].shape[2:]) for place in problem.settings.trained}
+    whole = {place: (*q.shape[:2], *launch.plan.captured[place].shape[2:]) for place in problem.settings.trained()}
     kinds = problem.settings.captured
     d_captured = {n: launch.captured(jax.ShapeDtypeStruct(shape, jnp.float32), kinds[n]) for n, shape in whole.items()}
     zeros = [launch.by_keys(jnp.zeros(shape, dtype), 1) for shape in shapes if config.streams]

@@ -15,8 +15,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from megattn.core.narrowing import KEY_BLOCK
-from megattn.masks.base import Mask, Pairs
-from megattn.masks.block_layout import Blocks, layouts_in
+from megattn.masks.block_layout import Blocks
+from megattn.masks.pairs import Pairs
+from megattn.masks.queries import layouts_in
 from megattn.pallas.plan.tables import Plan
 from megattn.pallas.problem import Problem
 
@@ -40,8 +41,8 @@ class KeyBlockPairs(Pairs):
     columns: Any = None  # the tile's slice of its block of queries
     words: Any = None  # a ref for each layout
 
-    def lookup(self, owner: Mask, table: np.ndarray, row: jax.Array, block_size: int) -> jax.Array:
-        ref, keys_per_word = self.words[owner], min(32 * block_size, 1 << 30)
+    def lookup(self, mask: object, table: np.ndarray, row: jax.Array, block_size: int) -> jax.Array:
+        ref, keys_per_word = self.words[mask], min(32 * block_size, 1 << 30)
         first = lax.div(self.first_key, keys_per_word)
 
         def load(index: jax.Array) -> jax.Array:

@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
+from megattn.core.operands import Operands
+from megattn.core.settings import LOG2_E
 from megattn.pallas.kernel.launch import Keys, Launch, Queries, Ref
 from megattn.pallas.kernel.loops import loop, walk
 from megattn.pallas.kernel.scores import TileScores
-from megattn.pallas.kernel.tile import LOG2_E, GridIndex, SubTile, Tile, dot, staggered
+from megattn.pallas.kernel.tile import GridIndex, SubTile, Tile, dot, staggered
 from megattn.pallas.plan.tables import Tables
-from megattn.pallas.problem import Operands, Outputs, Problem
+from megattn.pallas.problem import Outputs, Problem
 
 _SUBLANES = 8
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # finite, so that a row with no key yet subtracts no infinity
@@ -34,7 +36,7 @@ def forward(problem: Problem, operands: Operands) -> Outputs:
     sums = Sums(
         pltpu.VMEM((size, columns), jnp.float32),
         pltpu.VMEM((_SUBLANES, columns), jnp.float32),
-        pltpu.VMEM((1, columns), jnp.float32) if problem.settings.tracks_row_max else None,
+        pltpu.VMEM((1, columns), jnp.float32) if problem.settings.tracks_row_max() else None,
     )
     outputs = launch.query_output(size), launch.statistic(), launch.statistic() if problem.settings.needs_max else None
     inputs, scratch = (launch.queries(), launch.keys()), (sums, launch.stream_scratch(backward=False))

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from megattn.core.operands import Operands
 from megattn.formulas.graph import Captured
 from megattn.pallas.jax_compat import use_x64
 from megattn.pallas.kernel.block_layouts import layout_words
 from megattn.pallas.plan.kernel_config import HEAD_MULTIPLE, STREAM_SLOTS, KernelConfig, choose
 from megattn.pallas.plan.tables import Plan, make_plan
-from megattn.pallas.problem import Operands, Problem
+from megattn.pallas.problem import Problem
 
 Ref = Any  # a Pallas reference inside a kernel
 

@@ -16,13 +16,14 @@ from jax.experimental import pallas as pl
 
 from megattn.core.dropout import keeps
 from megattn.core.narrowing import KEY_BLOCK
+from megattn.core.settings import LOG2_E
 from megattn.formulas.derivative import Modified, with_derivatives
-from megattn.masks.block_layout import layouts_in
+from megattn.masks.queries import layouts_in, varies_by_head
 from megattn.pallas.jax_formulas import JAX
 from megattn.pallas.kernel import diagonals
 from megattn.pallas.kernel.block_layouts import KeyBlockPairs
 from megattn.pallas.kernel.launch import Ref
-from megattn.pallas.kernel.tile import LOG2_E, KeySlice, SubTile, Tile, assemble, dot
+from megattn.pallas.kernel.tile import KeySlice, SubTile, Tile, assemble, dot
 
 
 class Logits(NamedTuple):
@@ -151,14 +152,16 @@ class TileScores:
             return x
 
         def factor(start: int, head: int) -> jax.Array:
-            return keeps(self._pairs(start, head), self.tile.tables.seed, self.settings.dropout).astype(jnp.float32)
+            return keeps(self._pairs(start, head), self.tile.tables.scalars["seed"], self.settings.dropout).astype(
+                jnp.float32
+            )
 
         return x * self._once(("kept", sub_tile), lambda: assemble(sub_tile, sub_tile.heads, factor))
 
     def _ceiling(self, sub_tile: SubTile) -> jax.Array:
         """+inf for the pairs that may attend and -inf for the rest. Heads with one mask share it."""
         mask = self.tile.launch.plan.mask
-        heads = tuple(sub_tile.heads) if mask is not None and mask._varies_by_head() else (0,) * len(sub_tile.heads)
+        heads = tuple(sub_tile.heads) if varies_by_head(mask) else (0,) * len(sub_tile.heads)
 
         def part(start: int, head: int) -> jax.Array:
             return self._once((start, head), lambda: jnp.where(self._visible(start, head), math.inf, -math.inf))
@@ -172,7 +175,8 @@ class TileScores:
             for word in (slice(n, n + 1) for n in range(ids.shape[0])):
                 key_ids = self._column(ids[word, self._span(start, KEY_BLOCK)])
                 tests.append(key_ids == self.tile.queries.ids[word, self.tile.columns])
-        return reduce(operator.and_, tests)
+        # A mask may ignore the queries or the keys, and so return a single row or column.
+        return jnp.broadcast_to(reduce(operator.and_, tests), (KEY_BLOCK, self.config.tile))
 
     def _pairs(self, start: int, head: int) -> KeyBlockPairs:
         tile, problem, shape = self.tile, self.tile.launch.problem, (KEY_BLOCK, self.config.tile)

@@ -6,7 +6,6 @@ rows, which cost no reduction across lanes. Logits are in base 2.
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -19,8 +18,6 @@ from jax.experimental import pallas as pl
 from megattn.core.narrowing import KEY_BLOCK
 from megattn.pallas.kernel.launch import Keys, Launch, Queries, Ref
 from megattn.pallas.plan.tables import Tables
-
-LOG2_E = math.log2(math.e)
 
 
 class KeySlice(NamedTuple):

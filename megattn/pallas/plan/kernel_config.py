@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from megattn.core.narrowing import KEY_BLOCK
+from megattn.core.operands import Operands
 from megattn.core.tiling import Tiles, head_counts
 from megattn.hardware.chips import INTERPRETER, MIB
-from megattn.masks.block_layout import layouts_in
-from megattn.pallas.problem import Operands, Problem
+from megattn.masks.queries import layouts_in
+from megattn.pallas.problem import Problem
 
 STREAM_SLOTS = 3  # one chunk is loading while another is used and a third is written back
 HEAD_MULTIPLE = 16  # head sizes are padded to whole packed registers

@@ -12,12 +12,14 @@ import numpy as np
 
 from megattn import masks
 from megattn.core.narrowing import KEY_BLOCK, allowed_by_values, key_ranges, shared_documents
+from megattn.core.operands import Operands
 from megattn.core.schedule import Axis, Schedule, coarsened, schedule
-from megattn.masks.mask_mod import captured_by, first_queries
+from megattn.masks.mask_mod import first_queries
+from megattn.masks.queries import captured_by, varies_by_head
 from megattn.pallas.jax_formulas import OUTSIDE_THE_KERNEL, HeldTokens
 from megattn.pallas.plan.kernel_config import KernelConfig
 from megattn.pallas.plan.tokens import TokenRanges
-from megattn.pallas.problem import Operands, Place, Problem
+from megattn.pallas.problem import Place, Problem
 
 SMEM_WORDS = 240 << 10  # of the 256 Ki that a core has
 
@@ -30,7 +32,7 @@ class Tables(NamedTuple):
     schedule_of: jax.Array | None  # per tile of heads, if the mask differs among them
     ranges: jax.Array | None  # per (field of a run, batch row, query tile): what documents and captured inputs leave
     origin: jax.Array | None  # for a shard: its first batch row and head, then the start of each piece of its Place
-    seed: jax.Array | None
+    scalars: dict[str, jax.Array]  # the small operands by name, such as the seed of dropout
 
 
 class Plan(NamedTuple):
@@ -48,8 +50,8 @@ def make_plan(problem: Problem, config: KernelConfig, padded: Operands) -> Plan:
         Place(_stretched(queries, q_len), _stretched(keys, k_len))
         for queries, keys in problem.places or [((range(q_len),), (range(k_len),))]
     ]
-    mask, index = _without_padding(problem, places), 0 if padded.shard is None else padded.shard[2]
-    origin, held = _locate(places, padded.shard)
+    mask, index = _without_padding(problem, places), 0 if padded.mesh_position is None else padded.mesh_position[2]
+    origin, held = _locate(places, padded.mesh_position)
     kinds = problem.settings.captured
     captured = [
         held.take(problem, x, kind.along, config.sheared) for x, kind in zip(padded.captured, kinds, strict=True)
@@ -57,12 +59,16 @@ def make_plan(problem: Problem, config: KernelConfig, padded: Operands) -> Plan:
 
     narrowed = []
     if padded.q_ids is not None and padded.k_ids is not None:
-        narrowed.append(shared_documents(padded.q_ids, padded.k_ids, config.tile))
+        narrowed.append(shared_documents(padded.q_ids, padded.k_ids, config.tile, jnp))
     if mask is not None and captured_by(mask):
         rows = jnp.arange(batch, dtype=jnp.int32) + (0 if origin is None else origin[0])
         indices = rows, held.queries.indices().reshape(-1, config.tile), held.keys.indices().reshape(-1, KEY_BLOCK)
-        parts = [(x.mT if kind.along == "query" else x, kind) for x, kind in zip(captured, kinds, strict=True)]
-        narrowed.append(allowed_by_values(mask, indices, problem.k_len - problem.q_len, parts, OUTSIDE_THE_KERNEL))
+        parts = [x.mT if kind.along == "query" else x for x, kind in zip(captured, kinds, strict=True)]
+
+        def values(place: int) -> jax.Array | None:
+            return None if kinds[place].along == "diagonal" else parts[place]
+
+        narrowed.append(allowed_by_values(mask, indices, problem.k_len - problem.q_len, values, OUTSIDE_THE_KERNEL))
     ranges = key_ranges(narrowed).reshape(-1) if narrowed else None
 
     words = SMEM_WORDS - (0 if ranges is None else ranges.size)
@@ -79,8 +85,8 @@ def make_plan(problem: Problem, config: KernelConfig, padded: Operands) -> Plan:
         flat = table.reshape(len(table), -1).astype(np.int32)
         return jnp.asarray(flat[0]) if len(table) == 1 else jnp.asarray(flat)[index]
 
-    varies = mask is not None and mask._varies_by_head()
-    tables = Tables(own(offsets), own(runs), own(schedule_of) if varies else None, ranges, origin, padded.seed)
+    varies = varies_by_head(mask)
+    tables = Tables(own(offsets), own(runs), own(schedule_of) if varies else None, ranges, origin, padded.scalars())
     return Plan(tables, mask, runs.reshape(-1, 4), places[0], held, captured)
 
 
@@ -115,7 +121,7 @@ def _schedules(problem: Problem, config: KernelConfig, mask: masks.Mask | None, 
     """One for each tile of heads, or one for all."""
     axes = Axis(place.queries, config.tile), Axis(place.keys, KEY_BLOCK)
     offset = problem.k_len - problem.q_len
-    if mask is None or not mask._varies_by_head():
+    if not varies_by_head(mask):
         return [schedule(mask, *axes, offset)]
     firsts = range(0, problem.heads, config.heads)
     return [schedule(mask, *axes, offset, range(first, first + config.heads)) for first in firsts]

@@ -11,13 +11,13 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
+from megattn.core.operands import Operands
 from megattn.core.split import Split
 from megattn.pallas.kernel.backward import backward
 from megattn.pallas.kernel.forward import forward
-from megattn.pallas.problem import Gradients, Operands, Outputs, Place, Problem, Saved
+from megattn.pallas.problem import Gradients, Outputs, Place, Problem, Saved
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ class Context(Local):
         """Takes a whole sequence from the caller's order to the natural one, or back."""
         if not self.split.arrives_balanced(length):
             return x
-        chunks, order = jnp.split(x, 2 * self.shards, axis), np.ravel(self.split.chunks())
-        return jnp.concatenate([chunks[index] for index in (order if back else np.argsort(order))], axis)
+        chunks = jnp.split(x, 2 * self.shards, axis)
+        return jnp.concatenate([chunks[index] for index in self.split.chunk_order(natural=not back)], axis)
 
     def gather(self, length: int, x: jax.Array, axis: int) -> jax.Array:
         return self.sort(length, lax.all_gather(x, self.axis, axis=axis, tiled=True), axis)
@@ -86,18 +86,18 @@ class AllGather(Context):
     """Each shard takes balanced queries, and gathers all keys."""
 
     def forward(self, operands: Operands) -> Outputs:
-        balance = partial(self.exchange, operands.shard[2], self.problem.q_len)
+        balance = partial(self.exchange, operands.mesh_position[2], self.problem.q_len)
         return forward(*self._spread(operands)).map(partial(balance, back=True))
 
     def backward(self, operands: Operands, saved: Saved) -> Gradients:
-        balance = partial(self.exchange, operands.shard[2], self.problem.q_len)
+        balance = partial(self.exchange, operands.mesh_position[2], self.problem.q_len)
         dq, *gathered, captured = backward(*self._spread(operands), saved.map(balance))
         whole = (self.sort(self.problem.k_len, x, 2, back=True).astype(jnp.float32) for x in gathered)
         dk, dv = (lax.psum_scatter(x, self.axis, scatter_dimension=2, tiled=True) for x in whole)
         return Gradients(balance(dq, 2, back=True), dk, dv, captured)
 
     def _spread(self, operands: Operands) -> tuple[Problem, Operands]:
-        operands = operands.map_queries(partial(self.exchange, operands.shard[2], self.problem.q_len))
+        operands = operands.map_queries(partial(self.exchange, operands.mesh_position[2], self.problem.q_len))
         operands = operands.map_keys(partial(self.gather, self.problem.k_len))
         keys = (range(operands.k.shape[2]),)
         places = tuple(Place(self.pieces(shard, operands.q.shape[2]), keys) for shard in range(self.shards))
@@ -121,8 +121,10 @@ class Ulysses(Context):
             return (self._to_heads if x.ndim == 4 else self.gather)(length, x, axis)  # ids have no heads
 
         operands = operands.map_queries(partial(move, self.problem.q_len)).map_keys(partial(move, self.problem.k_len))
-        first_row, first_head, shard = operands.shard
-        return operands._replace(shard=jnp.stack([first_row, first_head + shard * operands.q.shape[1], shard * 0]))
+        first_row, first_head, shard = operands.mesh_position
+        return operands._replace(
+            mesh_position=jnp.stack([first_row, first_head + shard * operands.q.shape[1], shard * 0])
+        )
 
     def _to_heads(self, length: int, x: jax.Array, axis: int) -> jax.Array:
         return self.sort(length, lax.all_to_all(x, self.axis, 1, axis, tiled=True), axis)

@@ -14,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from megattn.core.operands import Operands
 from megattn.core.schedule import Axis, schedule
+from megattn.masks.queries import distinct_heads
 from megattn.pallas.kernel.backward import backward
 from megattn.pallas.kernel.forward import forward
-from megattn.pallas.problem import Gradients, Operands, Outputs, Place, Problem, Saved
+from megattn.pallas.problem import Gradients, Outputs, Place, Problem, Saved
 from megattn.pallas.sharded.context import Context
 
 
@@ -38,11 +40,11 @@ class Ring(Context):
 
         total, _ = self._circle(problem, balanced, take)
         total = total._replace(out=total.out.astype(operands.q.dtype))
-        return total.map(partial(self.exchange, operands.shard[2], problem.q_len, back=True))
+        return total.map(partial(self.exchange, operands.mesh_position[2], problem.q_len, back=True))
 
     def backward(self, operands: Operands, saved: Saved) -> Gradients:
         problem, balanced = self._spread(operands)
-        balance = partial(self.exchange, operands.shard[2])
+        balance = partial(self.exchange, operands.mesh_position[2])
         saved = saved.map(partial(balance, problem.q_len))
         kernel = jax.jit(partial(backward, problem))
 
@@ -59,7 +61,7 @@ class Ring(Context):
         return Gradients(balance(problem.q_len, dq, 2, back=True), dk, dv, total.captured)
 
     def _spread(self, operands: Operands) -> tuple[Problem, Operands]:
-        balance, count = partial(self.exchange, operands.shard[2]), self.shards
+        balance, count = partial(self.exchange, operands.mesh_position[2]), self.shards
         operands = operands.map_queries(partial(balance, self.problem.q_len)).map_keys(
             partial(balance, self.problem.k_len)
         )
@@ -79,7 +81,7 @@ class Ring(Context):
         def make_hop(moved: int, onward: int, hop: Any, state: tuple[Operands, Any]) -> tuple[Operands, Any]:
             here, total = state
             k, v, k_ids = self._shift((here.k, here.v, here.k_ids), onward)  # independent of the kernel, so overlapped
-            total = take(total, here._replace(shard=here.shard.at[2].add(hop * self.shards)), moved)
+            total = take(total, here._replace(mesh_position=here.mesh_position.at[2].add(hop * self.shards)), moved)
             return here._replace(k=k, v=v, k_ids=k_ids), total
 
         # Like hops form a loop: it compiles once, and XLA cannot run ahead and hold every shard's keys.
@@ -100,7 +102,7 @@ class Ring(Context):
 
 def _sees_anything(problem: Problem, place: Place) -> bool:
     mask = problem.settings.mask
-    heads = range(problem.heads if mask is not None and mask._varies_by_head() else 1)
+    heads = distinct_heads(mask, range(problem.heads))
     axes = (Axis(pieces, len(pieces[0])) for pieces in place)
     return schedule(mask, *axes, problem.k_len - problem.q_len, heads).live_tiles > 0
 

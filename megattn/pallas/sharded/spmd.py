@@ -13,9 +13,10 @@ from jax import lax
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
+from megattn.core.operands import Operands
 from megattn.core.split import Split
 from megattn.pallas.kernel.launch import pad
-from megattn.pallas.problem import Gradients, Operands, Outputs, Problem, Saved
+from megattn.pallas.problem import Gradients, Outputs, Problem, Saved
 from megattn.pallas.sharded.context import AllGather, Local, Ulysses
 from megattn.pallas.sharded.ring import Ring
 
@@ -36,8 +37,8 @@ def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: 
     They go on into a scatter, which XLA partitions wrongly on some permuted meshes. There all are whole.
     """
     (rows, _), in_order = _specs(split), split.devices == tuple(sorted(split.devices))
-    holders = [_captured_axes(split, operands.captured[place]) for place in problem.settings.trained]
-    stay_split = [in_order and problem.settings.captured[place].along == "pair" for place in problem.settings.trained]
+    holders = [_captured_axes(split, operands.captured[place]) for place in problem.settings.trained()]
+    stay_split = [in_order and problem.settings.captured[place].along == "pair" for place in problem.settings.trained()]
 
     def summed(shard: jax.Array, place: int, x: jax.Array, held: tuple[Axes, Axes], stays: bool) -> jax.Array:
         working = split.batch + split.heads + split.sequence
@@ -49,7 +50,9 @@ def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: 
 
     def local(operands: Operands, saved: Saved) -> Gradients:
         found = _strategy(problem, split).backward(operands, saved)
-        sums = map(partial(summed, operands.shard), problem.settings.trained, found.captured, holders, stay_split)
+        sums = map(
+            partial(summed, operands.mesh_position), problem.settings.trained(), found.captured, holders, stay_split
+        )
         return found._replace(captured=tuple(sums))
 
     shapes = [x.shape for x in operands.captured]
@@ -85,15 +88,16 @@ def _on_shards(split: Split, local: Callable[..., Any], operands: Operands, out_
     multiple = split.length_multiple if split.shards(split.sequence) > 1 else 1
     copies = split.kv_copies(operands.k.shape[1])
     k, v = (jnp.repeat(x, copies, axis=1) if copies > 1 else x for x in (operands.k, operands.v))
-    operands = operands._replace(k=k, v=v, shard=_shard_table(split, *operands.q.shape[:2]))
+    operands = operands._replace(k=k, v=v, mesh_position=_shard_table(split, *operands.q.shape[:2]))
     operands = operands.map_queries(lambda x, axis: pad(x, axis, multiple))
     operands = operands.map_keys(lambda x, axis: pad(x, axis, multiple))
 
     (rows, stats), ids = _specs(split), P(split.batch or None, None, split.sequence or None)
     captured = tuple(_spec_of(_captured_axes(split, x)) for x in operands.captured)
-    specs = Operands._make([rows, rows, rows, ids, ids, P(), rows, captured])
+    replicated = dict.fromkeys(operands.scalars(), P())
+    specs = Operands(rows, rows, rows, ids, ids, captured, mesh_position=rows, **replicated)
     return jax.shard_map(
-        lambda x, *rest: local(x._replace(shard=x.shard.reshape(-1)), *rest),
+        lambda x, *rest: local(x._replace(mesh_position=x.mesh_position.reshape(-1)), *rest),
         mesh=AbstractMesh(split.axis_sizes, split.axis_names),
         in_specs=(specs, *[Saved(rows, stats, rows, stats)] * len(saved)),
         out_specs=out_specs,

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from megattn.parallel import Sharding, is_on_xla
 from megattn.parallel.layout.base import Layout, PartitionSpec
-
-if TYPE_CHECKING:
-    from megattn.parallel import Sharding
 
 __all__ = ["Layout", "PartitionSpec", "layout_for"]
 
@@ -15,7 +11,7 @@ __all__ = ["Layout", "PartitionSpec", "layout_for"]
 def layout_for(sharding: Sharding | None, fsdp: tuple[str, ...] = (), sequence_parallel: bool = False) -> Layout:
     if sharding is None:
         return Layout()
-    if sharding._on_xla:
+    if is_on_xla(sharding):
         from megattn.parallel.layout.xla import XlaLayout
 
         return XlaLayout(sharding, fsdp, sequence_parallel)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from megattn.parallel.layout.base import MeshLayout, Parallelism, PartitionSpec, Rotation
+from megattn.parallel.placements import from_local_parts, local_part, placements, redistributed
 
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
@@ -28,7 +29,9 @@ class DTensorLayout(MeshLayout):
         for name, parameter in list(module.named_parameters()):
             if not isinstance(parameter, DTensor):
                 owner, _, leaf = name.rpartition(".")
-                split = distribute_tensor(parameter.detach(), self.sharding.mesh, self._placements(specs.get(name, ())))
+                split = distribute_tensor(
+                    parameter.detach(), self.sharding.mesh, placements(self.sharding, specs.get(name, ()))
+                )
                 module.get_submodule(owner).register_parameter(leaf, nn.Parameter(split, parameter.requires_grad))
 
     def linear(self, kind: Parallelism, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -36,28 +39,34 @@ class DTensorLayout(MeshLayout):
         if kind == "column":
             bias = None if bias is None else self._local_weight(bias, (self.heads,))
             out = F.linear(self.local(x, self._tokens, self.heads), self._local_weight(weight, (self.heads,)), bias)
-            return self._global(out, shape, wide)
+            return from_local_parts(out, shape, self.sharding, wide)
         out = F.linear(self.local(x, wide), self._local_weight(weight, ((), self.heads)))
-        out = self.stream(self._global(out, shape, self._tokens, summed=self.heads))
+        out = self.stream(from_local_parts(out, shape, self.sharding, self._tokens, summed=self.heads))
         return out if bias is None else out + bias.to(out.dtype)
 
     def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
         hidden = F.embedding(self.local(tokens, self._tokens), self._local_weight(table, ()))
-        return self.stream(self._global(hidden, (*tokens.shape, table.shape[1]), self._tokens))
+        return self.stream(from_local_parts(hidden, (*tokens.shape, table.shape[1]), self.sharding, self._tokens))
 
     def stream(self, hidden: Tensor) -> Tensor:
-        return self._moved(hidden, self._stream)
+        return redistributed(hidden, self.sharding, self._stream)
 
     def whole_groups(self, qkv: Tensor, groups: int) -> Tensor:
         """Splits the tokens instead. Indexing a DTensor that is split nowhere corrupts its shape in torch 2.9."""
         batch, sequence = self._tokens
-        return self._moved(qkv, (batch, sequence + self.heads)) if groups % self.sharding.head_shards else qkv
+        return (
+            redistributed(qkv, self.sharding, (batch, sequence + self.heads))
+            if groups % self.sharding.head_shards
+            else qkv
+        )
 
     def rotate(self, rotation: Rotation, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         spec = self._tokens if k.shape[2] % self.sharding.head_shards else (*self._tokens, self.heads)
         positions = self.local(positions.expand(q.shape[0], -1), self._tokens)
         turned_q, turned_k = rotation(self.local(q, spec), self.local(k, spec), positions)
-        return self._global(turned_q, q.shape, spec), self._global(turned_k, k.shape, spec)
+        return from_local_parts(turned_q, q.shape, self.sharding, spec), from_local_parts(
+            turned_k, k.shape, self.sharding, spec
+        )
 
     def dropout(self, hidden: Tensor, rate: float) -> Tensor:
         """Ranks that seed torch alike draw one mask for a replicated token, and different ones for different shards."""
@@ -65,7 +74,7 @@ class DTensorLayout(MeshLayout):
         for axis in sum(self._stream, ()):
             seed = seed * self.sharding.mesh[axis].size() + self.sharding.mesh.get_local_rank(axis)
         draws = torch.rand(local.shape, generator=torch.Generator(local.device).manual_seed(seed), device=local.device)
-        return self._global(local * (draws >= rate) / (1 - rate), hidden.shape, self._stream)
+        return from_local_parts(local * (draws >= rate) / (1 - rate), hidden.shape, self.sharding, self._stream)
 
     def whole(self, x: Tensor) -> Tensor:
         return x.full_tensor() if isinstance(x, DTensor) else x
@@ -74,25 +83,7 @@ class DTensorLayout(MeshLayout):
         return result if isinstance(given, DTensor) else self.whole(result)
 
     def local(self, x: Tensor, spec: PartitionSpec, summed: Sequence[str] = ()) -> Tensor:
-        """This rank's shard. Along the axes `summed`, each rank will compute one term of its gradient."""
-        return self._moved(x, spec).to_local(grad_placements=self._placements(spec, summed))
+        return local_part(x, self.sharding, spec, summed)
 
     def _local_weight(self, weight: Tensor, spec: PartitionSpec) -> Tensor:
         return self.local(weight, spec, summed=sum(self._tokens, ()))
-
-    def _moved(self, x: Tensor, spec: PartitionSpec) -> DTensor:
-        if not isinstance(x, DTensor):
-            x = DTensor.from_local(x, self.sharding.mesh, self._placements(()), run_check=False)
-        return x.redistribute(self.sharding.mesh, self._placements(spec))
-
-    def _global(self, local: Tensor, shape: Sequence[int], spec: PartitionSpec, summed: Sequence[str] = ()) -> DTensor:
-        """The shape is stated, since shards may be uneven."""
-        whole, placements = torch.empty(shape, device="meta"), self._placements(spec, summed)
-        return DTensor.from_local(
-            local.contiguous(), self.sharding.mesh, placements, shape=whole.shape, stride=whole.stride()
-        )
-
-    def _placements(self, spec: PartitionSpec, summed: Sequence[str] = ()) -> list[Placement]:
-        placements: dict[str, Placement] = {axis: Shard(dim) for dim, axes in enumerate(spec) for axis in axes}
-        placements |= dict.fromkeys(summed, Partial())
-        return [placements.get(axis, Replicate()) for axis in self.sharding.axis_names]

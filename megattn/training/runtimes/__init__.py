@@ -6,6 +6,7 @@ import os
 
 import torch
 
+from megattn.backends import check_backend
 from megattn.common.errors import InputError
 from megattn.common.imports import require
 from megattn.hardware.environment import has_tpu, use_offline_tpu
@@ -58,5 +59,8 @@ def _check_without_xla(config: RunConfig, device: str) -> None:
         if device != "cpu":
             raise InputError(f"backend pallas runs on device xla or cpu, not {device}: use backend auto")
         require("jax", "backend pallas", "xla")
-    if any(layer.tiling and layer.backend != "pallas" for layer in config.model.pattern()):
-        raise InputError("model.attention.tiling sets the Pallas kernel's tiles: use backend pallas, or tiling=null")
+    for layer in config.model.pattern():
+        try:  # Without XLA, `auto` never takes pallas.
+            check_backend("blockwise" if layer.backend == "auto" else layer.backend, layer.tiling)
+        except ValueError as error:
+            raise InputError(f"model.attention.{error}") from None

@@ -1,0 +1,50 @@
+"""Joins the two passes for autograd. Tracers see them as custom ops, since the plan reads the ids' values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megattn.backends.blockwise import passes
+from megattn.backends.torch_compat import keeping_views
+from megattn.backends.two_passes import Job, TwoPasses
+from megattn.core.call import Call
+from megattn.core.operands import Result
+from megattn.core.serialization import deserialize
+from megattn.core.settings import LOG2_E
+
+
+def attend(call: Call) -> Result:
+    out, lse, row_max, _ = _PASSES.run(call, "blockwise")
+    return Result(out.to(call.q.dtype), lse, row_max.detach() / LOG2_E if call.settings.needs_max else None)
+
+
+def _forward(job: Job, operands: Sequence[Tensor]) -> list[Tensor]:
+    return list(passes.forward(job.call(operands)))
+
+
+def _backward(
+    job: Job, operands: Sequence[Tensor], outputs: list[Tensor], d_out: Tensor, d_lse: Tensor | None
+) -> list[Tensor]:
+    state = passes.SoftmaxState(*outputs)
+    return passes.backward(job.call(operands), state, d_out, torch.zeros_like(state.lse) if d_lse is None else d_lse)
+
+
+def _shapes(job: str, operands: list[Tensor]) -> list[Tensor]:
+    q, _, v, *_ = operands
+    rows, dtype = q.shape[:3], torch.promote_types(q.dtype, torch.float32)
+    return [q.new_empty(shape, dtype=dtype) for shape in ((*rows, v.shape[3]), rows, rows, rows)]
+
+
+def _as_op(one_pass: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    def run(job: str, *tensors: Any) -> list[Tensor]:
+        with torch.no_grad():
+            return one_pass(deserialize(job), *tensors)
+
+    return keeping_views(run)
+
+
+_PASSES = TwoPasses("blockwise", _as_op(_forward), _as_op(_backward), _shapes, eager=(_forward, _backward))

@@ -1,0 +1,85 @@
+"""Checks the tensors that a caller gave, and brings them to the one form that back ends take."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megattn.core.operands import Operands, check_shapes, split_segment_ids
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64)
+
+
+def checked_operands(q: Tensor, k: Tensor, v: Tensor, segment_ids: Any, sinks: Any, **scalars: Any) -> Operands:
+    """`scalars` are any further fields of Operands, each a tensor or None."""
+    q, k, v = _checked_inputs(q, k, v)
+    q_ids, k_ids = (None, None) if segment_ids is None else _checked_ids(segment_ids, q, k)
+    _check_sinks(sinks, q)
+    for name, x in scalars.items():
+        if x is not None:
+            _check_device(name, x, q)
+    return Operands(q, k, v, q_ids, k_ids, sinks=sinks, **scalars)
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Turns autocast off for x's device. Back ends choose their own precision, and autocast would lower it."""
+    return torch.autocast(x.device.type, enabled=False) if _is_autocasting(x) else contextlib.nullcontext()
+
+
+def _is_autocasting(x: Tensor) -> bool:
+    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+
+
+def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}; JAX arrays go to megattn.pallas")
+        if x.dtype not in _FLOATS:
+            raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
+        _check_device(name, x, q)
+    check_shapes(q.shape, k.shape, v.shape)
+    if _is_autocasting(q):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(
+            f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}: cast them, or use torch.autocast"
+        )
+    return q, _expand_batch(k, q), _expand_batch(v, q)
+
+
+def _checked_ids(segment_ids: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    pair = split_segment_ids(segment_ids, q.shape, k.shape)
+    for ids in pair:
+        if not isinstance(ids, Tensor) or ids.dtype not in _INTEGERS:
+            raise TypeError(
+                f"segment_ids must be torch integers, got {type(ids).__name__} of {ids.dtype}; "
+                "turn a padding mask into ids with torch.where(keep, 0, -1)"
+            )
+        _check_device("segment_ids", ids, q)
+    dtype = torch.int64 if any(ids.dtype in (torch.int64, torch.uint32) for ids in pair) else torch.int32
+    q_ids, k_ids = (_expand_batch(ids if ids.dtype == dtype else ids.to(dtype), q) for ids in pair)
+    return q_ids, k_ids
+
+
+def _check_sinks(sinks: Tensor | None, q: Tensor) -> None:
+    if sinks is None:
+        return
+    if not isinstance(sinks, Tensor) or not sinks.is_floating_point():
+        raise TypeError(f"sinks must be a floating-point tensor with one logit per query head, got {sinks!r}")
+    if sinks.shape != (q.shape[1],):
+        raise ValueError(f"sinks must have shape ({q.shape[1]},), one logit per query head, got {tuple(sinks.shape)}")
+    _check_device("sinks", sinks, q)
+
+
+def _check_device(name: str, x: Tensor, q: Tensor) -> None:
+    if x.device != q.device:
+        raise ValueError(f"{name} is on {x.device} but q is on {q.device}: move them to one device")
+
+
+def _expand_batch(x: Tensor, q: Tensor) -> Tensor:
+    return x if x.shape[0] == q.shape[0] else x.expand(q.shape[0], *x.shape[1:])

@@ -1,0 +1,81 @@
+"""What the other rooms ask about a mask. None, which lets every query see every key, is accepted where it can occur."""
+
+from __future__ import annotations
+
+import math
+
+from megattn.formulas.graph import Formula
+from megattn.masks.bands import Causal, Chunked, Window
+from megattn.masks.base import Both, Either, Mask, Not, Trace
+from megattn.masks.block_layout import Blocks
+from megattn.masks.heads import PerHead
+from megattn.masks.mask_mod import Traced
+from megattn.masks.pairs import Bounds, Rectangles
+
+
+def check_fits(mask: Mask, heads: int, q_len: int = 0, k_len: int = 0, batch: int = 0) -> None:
+    """Raises if the mask cannot serve a call of these sizes. A size of 0 is not yet known."""
+    mask._check(heads, q_len, k_len, batch)
+
+
+def bounds_of(mask: Mask, area: Rectangles) -> Bounds:
+    """Returns `mask.bounds(area)`, with the answers of any class that a user wrote checked first."""
+    return mask._checked_bounds(area)
+
+
+def has_mods(mask: Mask | None) -> bool:
+    """Says whether the mask holds a mask_mod that has yet to be traced."""
+    return mask is not None and mask._has_mods()
+
+
+def with_traced_mods(mask: Mask, trace: Trace) -> Mask:
+    """Returns the mask with a formula in place of each mask_mod."""
+    return mask._traced(trace)
+
+
+def varies_by_head(mask: Mask | None) -> bool:
+    return mask is not None and mask._varies_by_head()
+
+
+def distinct_heads(mask: Mask | None, heads: range) -> range:
+    """Returns the heads that need a tile table of their own. One head stands for all if they share the mask."""
+    return heads if varies_by_head(mask) else range(1)
+
+
+def parts(mask: Mask | None) -> list[Mask]:
+    """Returns the mask and every mask inside it."""
+    return [] if mask is None else list(mask._walk())
+
+
+def layouts_in(mask: Mask | None) -> list[Blocks]:
+    """Returns each block layout in the mask once."""
+    return list(dict.fromkeys(part for part in parts(mask) if isinstance(part, Blocks)))
+
+
+def formulas_in(mask: Mask | None) -> list[Formula]:
+    """Returns the formula of each traced mask_mod in the mask."""
+    return [part.formula for part in parts(mask) if isinstance(part, Traced)]
+
+
+def captured_by(mask: Mask | None) -> set[int]:
+    """Returns the call's captured inputs that the mask reads. With any, its live tiles depend on their values."""
+    return {node.value for formula in formulas_in(mask) for node in formula.nodes if node.op == "captured"}
+
+
+def is_relative(mask: Mask | None) -> bool:
+    """Says whether only the distance between a query and a key matters to the mask."""
+    if isinstance(mask, (Both, Either, Not, PerHead)):
+        return all(is_relative(child) for child in mask._children())
+    return mask is None or isinstance(mask, (Causal, Window))
+
+
+def reach(mask: Mask | None) -> float:
+    """Returns how many keys a query may look back at most."""
+    if isinstance(mask, Window):
+        return mask.left
+    if isinstance(mask, Chunked):
+        return mask.size - 1
+    if isinstance(mask, (Both, Either, PerHead)):
+        reaches = [reach(child) for child in mask._children()]
+        return min(reaches) if isinstance(mask, Both) else max(reaches)
+    return math.inf
