@@ -1,1 +1,1 @@
-"""Small tools that know nothing about attention: errors, checked dataclass fields and imports."""
+"""Small utilities that are not specific to attention: errors, checked dataclass fields and imports."""

@@ -1,4 +1,4 @@
-"""The error that the command line shows as one message, with no traceback."""
+"""Defines the error that the command line prints as one message with no traceback, and helpers that word it."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A fault in the user's settings, files or installation. The message names the value and the fix."""
+    """A mistake in the user's settings, files or installation. The message names the bad value and the fix."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The nearest choice as a question, or all of them when none is near."""
+    """Returns a hint for an error message: the choice closest to `word`, or all the choices if none is close."""
     choices = list(choices)
     near = difflib.get_close_matches(word, choices, n=1)
     return f"did you mean {near[0]}?" if near else f"the choices are {', '.join(choices)}"

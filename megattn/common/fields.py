@@ -14,6 +14,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 @dataclass(frozen=True)
 class Rule:
+    """A condition that `Annotated` attaches to a type, with the text that describes valid values in an error."""
+
     holds: Callable[[Any], bool]
     text: str
 
@@ -47,7 +49,10 @@ def hints(cls: type) -> dict[str, Any]:
 
 
 class Checked:
-    """A base for frozen dataclasses. Values become plain Python ones, and lists become tuples."""
+    """A base for frozen dataclasses that checks each field against its annotation.
+
+    Numbers are converted to plain Python numbers, and lists to tuples.
+    """
 
     def __post_init__(self) -> None:
         for name, hint in hints(self.__class__).items():  # type: ignore[arg-type]

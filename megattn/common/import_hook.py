@@ -1,4 +1,4 @@
-"""Runs a function as soon as some other code imports a module, without importing that module itself."""
+"""Runs a function as soon as other code imports a given module, without triggering the import."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from typing import Any
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:
-    """Runs `action` now if the module is loaded. Otherwise a finder waits on `sys.meta_path` until it is."""
+    """Runs `action` once the module `name` is loaded, or right away if it already is.
+
+    Until the module is imported, a finder waits for it on `sys.meta_path`.
+    """
     if name in sys.modules:
         action()
     else:
@@ -19,7 +22,7 @@ def after_import(name: str, action: Callable[[], None]) -> None:
 
 
 class _Watcher:
-    """This finder finds nothing itself. It lets the others find the module, and wraps the loader that they return."""
+    """A finder that lets the other finders locate the module, and wraps their loader to run `action` afterwards."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self.name, self.action, self.searching = name, action, False
@@ -38,7 +41,7 @@ class _Watcher:
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name and self in sys.meta_path:
-                    # A new list, since another thread may be walking through the old one.
+                    # Build a new list, because another thread may be iterating over the old one.
                     sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
                     self.action()
 

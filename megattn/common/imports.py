@@ -1,4 +1,4 @@
-"""Imports by name: optional packages, and the functions that a config names."""
+"""Imports things by name: optional packages, and the functions that a config refers to."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ def installed(module: str) -> bool:
 
 
 def require_installed(modules: Iterable[str], feature: str, extra: str) -> None:
-    """Refuses a feature unless its modules are installed. It imports none of them."""
+    """Raises an InputError unless all the modules that a feature needs are installed. No module is imported."""
     for module in modules:
         if not installed(module):
             raise missing_extra(feature, extra, ImportError(f"{module} is not installed"))
 
 
 def require(module: str, feature: str, extra: str) -> None:
-    """Imports a module, or refuses the feature that needs it and names the extra that installs it."""
+    """Imports a module, or raises an InputError that names the feature and the extra that installs the module."""
     try:
         importlib.import_module(module)
     except ImportError as error:
@@ -37,11 +37,15 @@ def require(module: str, feature: str, extra: str) -> None:
 
 
 def is_reference(text: str) -> bool:
+    """Returns whether `text` has the form package.module:function or path/to/file.py:function."""
     return bool(re.fullmatch(r"(.+\.py|[^\W\d][\w.]*):[^\W\d]\w*", text))
 
 
 def load_function(key: str, reference: str) -> Callable[..., Any]:
-    """This imports the module or file, and so runs its code."""
+    """Returns the function that `reference` names. `key` is the config key to mention in errors.
+
+    Loading the function imports its module or file, and so runs that code.
+    """
     source, _, name = reference.rpartition(":")
     try:
         found = getattr(_import_file(source), name) if source.endswith(".py") else resolve_name(reference)

@@ -1,4 +1,4 @@
-"""Keeps a change to the whole process in force only while some call needs it."""
+"""Keeps a process-wide change in force only while some call needs it."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager, ContextDecorator, ExitStack
 
 
 class SharedContext(ContextDecorator):
-    """A context manager, or decorator, that threads may enter at the same time.
+    """A context manager, or decorator, that several threads may enter at the same time.
 
-    The first one in enters the context that `make` returns, and the last one out leaves it. Without this, a thread
-    that finished early would undo the change while another still relied on it.
+    The first thread to enter also enters the context that `make` returns, and the last thread to leave exits it.
+    Without this, a thread that finished early would undo the change while another still relied on it.
     """
 
     def __init__(self, make: Callable[[], AbstractContextManager[object]]) -> None:

@@ -1,1 +1,1 @@
-"""What is known about each TPU, how to find the one that is attached, and how to set a process up for it."""
+"""Describes each TPU generation, detects the attached chip, and sets a process up to use it."""

@@ -1,4 +1,4 @@
-"""The table of TPU generations. Everything that megattn knows about a chip stands here."""
+"""The table of TPU generations. Everything that megattn knows about a chip is recorded here."""
 
 from __future__ import annotations
 
@@ -10,32 +10,33 @@ LANES = 128  # the width of a vector register, on every generation
 
 @dataclass(frozen=True)
 class CoreRates:
-    """How fast the parts of one core work. The kernel estimator turns a schedule into a time with these."""
+    """The throughput of each part of one core. The kernel estimator uses these rates to turn a schedule into a time."""
 
-    hz: float  # cycles a second, taken as the peak bf16 FLOP/s divided by the FLOP in a cycle
-    hbm: float  # bytes a second between HBM and the core
-    mxu: float  # operand tiles of 8 rows that all the matrix units together take in a cycle
-    valu: int  # vector operations in a cycle
-    store: int  # vector stores in a cycle
-    eup: float  # transcendental operations, such as exp2, in a cycle
-    load: int = 3  # vector loads in a cycle
+    hz: float  # cycles per second, taken as the peak bf16 FLOP/s divided by the FLOP per cycle
+    hbm: float  # bytes per second between HBM and the core
+    mxu: float  # operand tiles of 8 rows that the matrix units together consume per cycle
+    valu: int  # vector operations per cycle
+    store: int  # vector stores per cycle
+    eup: float  # transcendental operations, such as exp2, per cycle
+    load: int = 3  # vector loads per cycle
     dma_unit: int = 32  # a DMA states its size in units of this many bytes
-    dma_latency: float = 0.5e-6  # seconds; this is an assumption
+    dma_latency: float = 0.5e-6  # seconds before a DMA starts to move data; this value is an assumption
 
 
 @dataclass(frozen=True)
 class Chip:
     name: str
     vmem: int  # bytes of vector memory in one core
-    mxu: int  # the side of a matrix unit
-    cores: int = 1  # behind one device; a megacore chip has two
+    mxu: int  # the side length of a matrix unit
+    cores: int = 1  # the number of cores in one device; a megacore chip has two
     flops: float = 0.0  # the rated bf16 FLOP/s of one device
-    hbm_gib: float | None = None  # what the compiler may use; None for a chip that torch_xla's compiler does not know
-    topology: str = ""  # a small slice that libtpu can describe without having it
+    # The HBM that the compiler may use, or None for a chip that torch_xla's compiler does not know.
+    hbm_gib: float | None = None
+    topology: str = ""  # a small slice of this chip that libtpu can describe without the hardware
     pci_id: str = ""
     device_kinds: tuple[str, ...] = ()  # what JAX calls the chip
     aliases: tuple[str, ...] = ()  # other short names, as in Cloud TPU's accelerator types
-    rates: CoreRates | None = None  # None for a chip that the estimator has no model of
+    rates: CoreRates | None = None  # None if the estimator has no model of the chip
 
     @property
     def usable_vmem(self) -> int:
@@ -104,11 +105,16 @@ _ALL = (
 )
 CHIPS = {chip.name: chip for chip in _ALL}
 NAMES_BY_PCI_ID = {"0x0027": "v3"} | {chip.pci_id: chip.name for chip in _ALL}  # v3 is recognised but not supported
+# The Pallas interpreter is treated as a chip with practically unlimited vector memory.
 INTERPRETER = Chip("interpreter", vmem=1 << 40, mxu=128)
 
 
 def find_chip(name: str) -> Chip:
-    """Takes our names, JAX's device kinds ("TPU v5 lite") and Cloud TPU's accelerator types ("v5litepod-4")."""
+    """Looks a chip up by name.
+
+    The name may be megattn's own ("v5e"), a JAX device kind ("TPU v5 lite") or a Cloud TPU accelerator type
+    ("v5litepod-4").
+    """
     short = str(name).lower().replace(" ", "").removeprefix("tpu").split("-")[0]
     for chip in _ALL:
         if short == chip.name or short in chip.aliases:

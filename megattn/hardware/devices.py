@@ -1,4 +1,4 @@
-"""What stands behind a device, and what is installed to drive it."""
+"""Finds out which TPU chip, if any, is behind a torch device."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ _absent_chip: str | None = None
 
 @torch.compiler.assume_constant_result
 def tpu_chip(device_type: str) -> str | None:
-    """The kind of TPU behind torch_xla's device "xla" or TorchTPU's "tpu". None if the device is no TPU."""
+    """Returns the TPU generation behind torch_xla's "xla" or TorchTPU's "tpu" device, or None if it is no TPU."""
     return (_absent_chip or _attached_chip(device_type)) if device_type in ("xla", "tpu") else None
 
 
 @contextlib.contextmanager
 def lowering_for(chip: str) -> Iterator[None]:
-    """Builds XLA graphs as if this chip were attached. They can be exported and compiled, but not run."""
+    """Builds XLA graphs as if `chip` were attached. The graphs can be exported and compiled, but not run."""
     global _absent_chip
     before, _absent_chip = _absent_chip, chip
     try:
@@ -37,4 +37,4 @@ def _attached_chip(device_type: str) -> str | None:
 
         if runtime.device_type() != "TPU":
             return None
-    return attached_tpu() or "an unknown TPU"  # xla_device_kind() would say, but it fails in SPMD mode
+    return attached_tpu() or "an unknown TPU"  # xla_device_kind() would name the chip, but fails in SPMD mode

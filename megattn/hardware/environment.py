@@ -12,7 +12,7 @@ from megattn.common.scoped import SharedContext
 from megattn.hardware.chips import NAMES_BY_PCI_ID
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
-# The classes of Google's other PCI devices on a cloud machine: storage, network, display, bridges and peripherals.
+# These PCI classes cover Google's other devices on a cloud machine: storage, network, display, bridges, peripherals.
 _NOT_ACCELERATORS = ("0x01", "0x02", "0x03", "0x06", "0x08")
 _OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",  # without this, libtpu asks the cloud's metadata server for the topology
@@ -38,9 +38,10 @@ def has_tpu() -> bool:
 
 
 def use_offline_tpu() -> list[str]:
-    """Sets the variables for the whole process, as a command does before libtpu loads. Returns those that it set.
+    """Sets the environment variables that let libtpu load without a TPU, and returns the names that it set.
 
-    It changes nothing on a machine with a TPU, and it leaves alone any variable that is already set.
+    The change affects the whole process, so a command calls this before libtpu loads. Nothing changes on a machine with
+    a TPU, and a variable that is already set is left alone.
     """
     unset = [] if has_tpu() else [name for name in _OFFLINE if name not in os.environ]
     os.environ.update({name: _OFFLINE[name] for name in unset})
@@ -57,5 +58,5 @@ def _offline_for_a_while() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-# Library code enters this around anything that may start JAX, because JAX loads libtpu whenever it is installed.
+# Library code enters this context around anything that may start JAX, because JAX loads libtpu if it is installed.
 offline_tpu = SharedContext(_offline_for_a_while)

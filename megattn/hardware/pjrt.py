@@ -18,7 +18,7 @@ def prepare_xla(devices: int | None = None, feature: str = "device xla", *, virt
 
     Args:
         devices: How many virtual CPU devices to make where no TPU is used. None leaves that to torch_xla.
-        feature: What needs torch_xla, for the message if it is not installed.
+        feature: The feature that needs torch_xla. The error names it if torch_xla is not installed.
         virtual: Use virtual devices even if there is a TPU, or if the user's PJRT_DEVICE names one.
     """
     if virtual:

@@ -1,4 +1,4 @@
-"""The slice that `--topology` names."""
+"""Parses the `--topology` option into a description of a TPU slice."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Slice(NamedTuple):
     name: str
     chip: str
     chips: int
-    hbm: int
+    hbm: int  # usable bytes on each chip
 
 
 def find_slice(name: str) -> Slice:

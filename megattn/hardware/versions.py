@@ -1,4 +1,7 @@
-"""The installed versions, and the combinations that are known to fail. Nothing here imports what it judges."""
+"""Reads the installed package versions, and reports combinations that are known to fail.
+
+The versions come from package metadata, so none of the packages is imported.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ Versions = Mapping[str, str]
 
 
 class Finding(NamedTuple):
-    """A problem fails the doctor. A note is something to know."""
+    """One remark about the installation. A problem makes `megattn doctor` fail, and a note only informs."""
 
     is_problem: bool
     text: str
@@ -30,7 +33,7 @@ def installed() -> dict[str, str]:
 
 
 def findings(versions: Versions, chip: str | None) -> list[Finding]:
-    """`chip` is the attached TPU, if any."""
+    """Returns the problems and notes that apply to these versions. `chip` is the attached TPU, if there is one."""
     problems = [*_pairs(versions), *([] if chip is None else _for_chip(versions, chip))]
     return [Finding(True, text) for text in problems] + [Finding(False, text) for text in _notes(versions)]
 

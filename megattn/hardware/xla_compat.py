@@ -1,4 +1,4 @@
-"""The private names of torch_xla that the back ends need, each with its reason. torch_xla loads on first use."""
+"""Wraps the private torch_xla APIs that megattn needs, with the reason for each. torch_xla loads on first use."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from torch import Tensor
 
 @contextlib.contextmanager
 def sharing_the_tpu_with_jax() -> Iterator[None]:
-    """torch_xla must open the chip before JAX loads, and JAX must not start a multi-slice client of its own."""
+    """Lets JAX run in a process whose TPU belongs to torch_xla.
+
+    torch_xla must open the chip before JAX loads, and JAX must not start a multi-slice client of its own.
+    """
     from torch_xla._internal import jax_workarounds
 
     jax_workarounds.jax_import_guard()
@@ -19,14 +22,14 @@ def sharing_the_tpu_with_jax() -> Iterator[None]:
 
 
 def export_graph(outputs: Sequence[Tensor]) -> bytes:
-    """The pending computation of these tensors as a serialised HloModuleProto. Nothing is compiled or run."""
+    """Returns the pending computation of `outputs` as a serialized HloModuleProto. Nothing is compiled or run."""
     import torch_xla
 
     return bytes(torch_xla._XLAC._get_xla_tensors_hlo_proto(list(outputs)))
 
 
 def export_with_inputs(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[bytes, list[int]]:
-    """Like `export_graph`, and also finds each of `inputs` among the computation's parameters."""
+    """Returns the graph as `export_graph` does, and the position of each of `inputs` among the graph's parameters."""
     import torch_xla
 
     context = torch_xla._XLAC.lowering.LoweringContext("step")
@@ -35,14 +38,17 @@ def export_with_inputs(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> t
 
 
 def sharding_of(x: Tensor) -> str:
-    """In HLO's notation, which no public call gives."""
+    """Returns the sharding of `x` in HLO's notation, which no public torch_xla call provides."""
     import torch_xla
 
     return str(torch_xla._XLAC._get_xla_sharding_spec(x) or "{replicated}")
 
 
 def local_device_ids() -> list[int]:
-    """This host's devices, numbered as in a Mesh. In SPMD mode the public calls show one virtual device."""
+    """Returns the ids of this host's devices, numbered as in a Mesh.
+
+    In SPMD mode, the public calls show only one virtual device.
+    """
     import torch_xla
 
     return [int(name.rpartition(":")[2]) for name in torch_xla._XLAC._xla_get_runtime_devices()]
@@ -50,9 +56,10 @@ def local_device_ids() -> list[int]:
 
 @contextlib.contextmanager
 def scan_without_flax() -> Iterator[None]:
-    """scan's backward pass shards each gradient like its tensor by `call_jax`, which needs the undeclared flax.
+    """Lets the backward pass of torch_xla's scan run without flax, for a caller that shards its own gradients.
 
-    This skips that, for a caller that annotates its gradients itself.
+    scan shards each gradient like its tensor through `call_jax`, which needs flax although torch_xla does not declare
+    that dependency. This context skips that step.
     """
     from torch_xla.experimental import scan
 
