@@ -1,4 +1,7 @@
-"""Keeps a config's `${...}` to plain references, of a bounded size. OmegaConf would expand and call without limit."""
+"""Limits a config's `${...}` interpolations to plain references of a bounded total size.
+
+On its own, OmegaConf would expand references and call resolvers without any limit.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,15 @@ from typing import Any
 
 MAX_REFERENCES = 1000
 MAX_CHARACTERS = 1 << 22
-_OPENING = re.compile(r"(?<!\\)(?:\\\\)*(?=\$\{)")  # an odd number of backslashes escapes it
+_OPENING = re.compile(r"(?<!\\)(?:\\\\)*(?=\$\{)")  # an odd number of backslashes escapes the `${`
 _ALLOWED = re.compile(r"\$\{ *(?:(\w[\w.]*)|oc\.env:[^${}]+) *\}")
 
 
 def check_interpolations(values: Any) -> None:
-    """Follows every reference in the unresolved values, without building the result."""
+    """Checks that every interpolation in the unresolved `values` is allowed, and that the expansion stays small.
+
+    The check follows each reference, but never builds the expanded result.
+    """
     pending, references, characters = list(_leaves(values, "")), 0, 0
     while pending:
         key, text = pending.pop()
@@ -42,7 +48,10 @@ def _leaves(value: Any, key: str) -> Iterator[tuple[str, str]]:
 
 
 def _select(value: Any, key: str) -> Any:
-    """Stops at a leaf, which may be an interpolation that holds the rest of the key."""
+    """Returns the value at a dotted key.
+
+    The lookup stops early at a leaf, because the leaf may be an interpolation whose target holds the rest of the key.
+    """
     for name in key.split("."):
         if isinstance(value, dict):
             value = value.get(name)

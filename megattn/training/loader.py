@@ -1,4 +1,4 @@
-"""From YAML files and `key=value` overrides to a checked RunConfig, and back."""
+"""Loads a checked RunConfig from YAML files and `key=value` overrides, and writes a RunConfig back as YAML."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from megattn.training.textfile import read_text
 
 _FILE_KEYS = ("extends", "version")
 _MAX_BYTES = 1 << 20
-_MAX_DEPTH = 32  # of nesting, and of inheritance
+_MAX_DEPTH = 32  # limits both the nesting of YAML and the length of a chain of `extends`
 _WRONG_SPACE = re.compile(r" *(\w+:)?[\t\xa0]")
 _OCTAL_OR_BASE_60 = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9_]*)?)")
 
@@ -44,14 +44,14 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> RunConfig:
 
 
 def dump_config(config: RunConfig) -> str:
-    """YAML that loads as `config`, with every default written out."""
+    """Returns YAML that loads back as `config`, with every default written out."""
     values = dataclasses.asdict(config)
     del values["model"]["attention"]["mask"]
     return OmegaConf.to_yaml({"version": FORMAT_VERSION, **_escaped(values)})
 
 
 def _escaped(value: Any) -> Any:
-    """Keeps OmegaConf from reading a literal `${` as an interpolation."""
+    """Returns `value` with each literal `${` escaped, so that OmegaConf does not read it as an interpolation."""
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -60,7 +60,10 @@ def _escaped(value: Any) -> Any:
 
 
 def _find(name: str, folder: Path, child: Path | None = None) -> Path:
-    """A file wins over a shipped config of the same name, unless it is the very file that extends that name."""
+    """Returns the path of the config called `name`. `child` is the file that extends this config, if there is one.
+
+    A file in `folder` wins over a shipped config of the same name, unless that file is `child` itself.
+    """
     path, shipped = folder / Path(name).expanduser(), shipped_configs()
     if path.is_file() and not (child and name in shipped and path.samefile(child)):
         return path
@@ -71,7 +74,10 @@ def _find(name: str, folder: Path, child: Path | None = None) -> Path:
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    """One file, merged over those that it extends. Plain values, since OmegaConf resolves `${...}` as it merges."""
+    """Reads one config file, and merges it over the files that it extends.
+
+    The merge works on plain dicts, because OmegaConf would resolve `${...}` while merging.
+    """
     if any(map(path.samefile, children)) or len(children) > _MAX_DEPTH:
         chain = " -> ".join(map(str, (*children, path)))
         raise InputError(f"extends must have no cycle, and at most {_MAX_DEPTH} levels: {chain}")
@@ -96,7 +102,7 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scan(text: str) -> bool:
-    """Refuses deep nesting and numbers that YAML would misread. Returns whether the text holds a mapping."""
+    """Returns whether the YAML text holds a mapping. Raises on deep nesting, and on numbers that YAML would misread."""
     depth, is_mapping = 0, False
     for event in _events(text):
         is_mapping |= depth == 0 and isinstance(event, yaml.MappingStartEvent)
@@ -111,7 +117,10 @@ def _scan(text: str) -> bool:
 
 
 def _events(text: str) -> Iterator[yaml.Event]:
-    """The parser blames a wrong kind of space only in passing, and often on a later line."""
+    """Yields the YAML parser's events, with a clearer error for a tab or a no-break space.
+
+    The parser's own message mentions the wrong kind of space only in passing, and often points at a later line.
+    """
     try:
         yield from yaml.parse(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -131,7 +140,7 @@ def _check_version(version: Any) -> None:
 
 
 def _override(tree: DictConfig, overrides: Sequence[str]) -> None:
-    """Applies them in order, so that a later one wins over a script's own."""
+    """Applies the `key=value` overrides in order, so that a later override wins over one that a script supplied."""
     for override in overrides:
         with _reporting(f"override {override!r}", lines=False):
             key, _, value = override.partition("=")
@@ -146,7 +155,7 @@ def _override(tree: DictConfig, overrides: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _reporting(source: str, lines: bool = True) -> Iterator[None]:
-    """Turns what the parsers and checks raise into one message that starts with `source`."""
+    """Turns any error from the parsers and checks into an InputError whose message starts with `source`."""
     try:
         yield
     except InputError:
@@ -161,7 +170,7 @@ def _reporting(source: str, lines: bool = True) -> Iterator[None]:
 
 def _check_keys(cls: type, values: Any, prefix: str) -> None:
     if not isinstance(values, dict):
-        return  # perhaps an interpolation; _build judges its result
+        return  # this may be an interpolation, and `_build` checks the value once it is resolved
     for key, value in values.items():
         if cls is AttentionConfig and key == "mask":
             raise ValueError(f"{prefix}mask takes a Python object: in a config, use window_size and chunk_size")

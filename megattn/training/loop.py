@@ -1,4 +1,4 @@
-"""The training run, from data to sample."""
+"""The training loop, from loading the data to sampling from the trained model."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from megattn.training.step import evaluate, make_optimizer, prepare_update, read
 
 
 def train(runtime: Runtime) -> bool:
-    """Returns whether the run reached its last step, and was not stopped by SIGTERM."""
+    """Trains the model. Returns True if the run reached its last step, and False if SIGTERM stopped it."""
     config, settings = runtime.config, runtime.config.train
     report = Report(config, runtime.hosts)
     data = load_data(config)
@@ -61,7 +61,10 @@ def train(runtime: Runtime) -> bool:
 
 @contextlib.contextmanager
 def _noting_sigterm() -> Iterator[threading.Event]:
-    """The step in progress ends first, so that what is saved is whole."""
+    """Yields an event that SIGTERM sets instead of killing the process.
+
+    This lets the step in progress finish, so that the checkpoint holds a consistent state.
+    """
     received = threading.Event()
     before = signal.signal(signal.SIGTERM, lambda *_: received.set())
     try:

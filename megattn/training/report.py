@@ -1,4 +1,4 @@
-"""All that a run shows and writes: the progress bar, and the files in `output_dir`."""
+"""Handles everything that a run shows and writes: the progress bar, and the files in `output_dir`."""
 
 from __future__ import annotations
 
@@ -22,13 +22,15 @@ from megattn.training.runtimes.hosts import Hosts
 from megattn.training.schema import RunConfig
 
 _CONFIG, _METRICS, _PLOT, _SAMPLE = _FILES = ("resolved.yaml", "metrics.jsonl", "loss.png", "sample.txt")
-_RATE_STEPS = 10  # a device runs behind the host, so one step's own time says little
+_RATE_STEPS = 10  # throughput is averaged over several steps, because the device runs behind the host
 
 
 class Report:
-    """Touches the folder only once a step has succeeded, and then moves an earlier run's files aside.
+    """Shows a run's progress and records its metrics.
 
-    Only the first process shows and writes. All read each loss, so all stop when one is not finite.
+    The output folder is left alone until a step has succeeded. Only then are an earlier run's files moved aside.
+
+    Only the first process prints and writes. Every process reads each loss, so they all stop if a loss is not finite.
     """
 
     def __init__(self, config: RunConfig, hosts: Hosts) -> None:
@@ -36,12 +38,12 @@ class Report:
         hosts.from_first(self._check_writable)
         self._pending: dict[str, Tensor | float] = {}
         self._records: list[dict[str, float]] = []
-        self._marks = collections.deque([(0, 0.0)], _RATE_STEPS + 1)  # the tokens and training seconds so far
+        self._marks = collections.deque([(0, 0.0)], _RATE_STEPS + 1)  # (tokens, training seconds) so far, by step
         self._claimed = False
 
     @contextlib.contextmanager
     def running(self, done: int) -> Iterator[None]:
-        """Surrounds the steps after the first `done`."""
+        """Shows the progress bar around the training loop. `done` is the number of steps completed before it starts."""
         self._resumed = done > 0
         if self._resumed and self._shown:
             self._records = _read_records(self._folder / _METRICS, done)
@@ -62,7 +64,11 @@ class Report:
             tqdm.write(text)
 
     def add_step(self, step: int, tokens: int, **values: Tensor | float) -> None:
-        """A step is read from the device only after the next is launched, so the device never waits for the host."""
+        """Queues this step's metrics, and writes those of the previous step.
+
+        A step's values are read from the device only after the next step is launched, so the device never waits for the
+        host.
+        """
         self.flush()
         self._marks.append((self._marks[-1][0] + tokens, time.perf_counter() - self._start))
         (tokens_before, before), (tokens_now, now) = self._marks[0], self._marks[-1]
@@ -70,7 +76,7 @@ class Report:
         self._pending = {"step": step, **values, "tokens": tokens, "tokens_per_second": rate}
 
     def add_validation(self, measure: Callable[[], float]) -> None:
-        """Adds `measure()` to the last step, and keeps its time out of the throughput."""
+        """Records `measure()` as the latest step's validation loss. Its time does not count against the throughput."""
         record, paused = self._read_pending(), time.perf_counter()
         self._write(record | {"val_loss": measure()})
         self._start += time.perf_counter() - paused
@@ -88,7 +94,8 @@ class Report:
             return
         self._folder.mkdir(parents=True, exist_ok=True)
         (self._folder / _SAMPLE).write_text(text, encoding="utf-8")
-        shown = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)  # no terminal control codes
+        # Replace unprintable characters, so that the sample cannot send control codes to the terminal.
+        shown = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
         encoding = sys.stdout.encoding or "utf-8"
         print(f"Sample:\n{shown.encode(encoding, 'replace').decode(encoding)}")
 
@@ -122,7 +129,7 @@ class Report:
     def _claim_folder(self) -> None:
         self._claimed = True
         self._folder.mkdir(parents=True, exist_ok=True)
-        if self._resumed:  # the steps after the checkpoint are about to be repeated
+        if self._resumed:  # drop the records after the checkpoint, because those steps are about to be repeated
             _replace(self._folder / _METRICS, "".join(json.dumps(record) + "\n" for record in self._records))
         elif earlier := [path for name in _FILES if (path := self._folder / name).exists()]:
             shelf = next(path for n in itertools.count(1) if not (path := self._folder / "earlier" / str(n)).exists())
@@ -134,14 +141,17 @@ class Report:
 
 
 def _replace(path: Path, text: str) -> None:
-    """A kill or a full disk leaves the old file whole."""
+    """Replaces a file's text atomically, so that a kill or a full disk leaves the old file intact."""
     partial = path.with_name(f"{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)
 
 
 def _read_records(path: Path, last_step: int) -> list[dict[str, float]]:
-    """The file is absent on a new machine, and its last line may be cut short by a kill."""
+    """Reads the metrics of the steps up to `last_step`.
+
+    The file is absent on a new machine, and a kill may have cut its last line short. Neither is an error.
+    """
     records = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with contextlib.suppress(ValueError):
@@ -150,7 +160,7 @@ def _read_records(path: Path, last_step: int) -> list[dict[str, float]]:
 
 
 def _plot(records: list[dict[str, float]], path: Path) -> None:
-    from matplotlib.figure import Figure  # needs no display, unlike pyplot
+    from matplotlib.figure import Figure  # unlike pyplot, Figure needs no display
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

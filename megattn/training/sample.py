@@ -1,4 +1,4 @@
-"""Draws text from the trained model."""
+"""Samples text from the trained model."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from megattn.training.runtimes.base import Runtime
 
 @torch.no_grad()
 def generate(model: GPT, tokenizer: Tokenizer, runtime: Runtime) -> str:
-    """The prompt and its continuation, up to the end of the document."""
+    """Returns the prompt followed by a sampled continuation, which stops early if the model ends the document."""
     model.eval()
     config = runtime.config
     settings, random = config.sample, torch.Generator().manual_seed(config.seed)
@@ -32,7 +32,11 @@ def generate(model: GPT, tokenizer: Tokenizer, runtime: Runtime) -> str:
 
 
 def _next_logits(model: GPT, context: list[int], length: int, runtime: Runtime) -> Tensor:
-    """Pads on the left to one shape, so that XLA compiles once. Each row shard gets a copy, so all hosts agree."""
+    """Returns the logits of the token that follows `context`.
+
+    The context is padded on the left to a fixed length, so that XLA compiles only once. Every row shard gets a copy of
+    the context, so that all hosts compute the same logits.
+    """
     inputs, segment_ids, position_ids = (np.full((runtime.row_shards, length), fill, np.int32) for fill in (0, -1, 0))
     used = np.s_[:, length - len(context) :]
     inputs[used], segment_ids[used], position_ids[used] = context, 0, np.arange(len(context))

@@ -1,4 +1,4 @@
-"""Every key of a training config, with its type, range and default."""
+"""Defines every key of a training config, with its type, range and default."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ _Paths = Annotated[tuple[Name, ...], Rule(bool, "a non-empty list of them")]
 
 @dataclass(frozen=True)
 class DataConfig(Checked):
-    path: Name | _Paths | None = None  # None is Python's standard library
+    path: Name | _Paths | None = None  # None trains on Python's standard library
     text_key: Name = "text"
-    tokenizer: Name | None = "bytes"  # None suits Megatron data only
-    separator: Natural | None = None  # the end-of-document token, where there is no tokenizer to name it
+    tokenizer: Name | None = "bytes"  # None is allowed only with Megatron data, which is already tokenized
+    separator: Natural | None = None  # the end-of-document token, needed only when there is no tokenizer
     seq_length: _Length = 1024
     validation_fraction: Rate = 0.02
 
@@ -52,6 +52,7 @@ class TrainConfig(Checked):
 
     @property
     def part_size(self) -> int:
+        """The number of rows in one accumulation step, over all devices."""
         return self.batch_size // self.accumulation_steps
 
 
@@ -64,13 +65,13 @@ class SampleConfig(Checked):
 
 @dataclass(frozen=True)
 class MeshConfig(Checked):
-    data: Count | None = None  # None takes the devices that the other axes leave
+    data: Count | None = None  # None gives this axis all the devices that the other axes leave
     fsdp: Count = 1
     tensor: Count = 1
     context: Count = 1
     context_strategy: Literal["all_gather", "ring", "ulysses"] = "all_gather"
     sequence_parallel: bool = False  # the tensor axis also splits the tokens between the projections
-    slices: Count = 1  # of a TPU multi-slice job; the data axis spans them
+    slices: Count = 1  # the number of slices in a TPU multi-slice job; the data axis spans them
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,7 +83,10 @@ class MeshConfig(Checked):
 
     @property
     def shape(self) -> dict[str, int]:
-        """The least that this mesh needs. The axes that talk most come last, where devices are nearest."""
+        """The size of each axis. An unset `data` axis gets its smallest possible size.
+
+        The axes that communicate most come last, where the devices are closest together.
+        """
         return {"data": self.data or self.slices, "fsdp": self.fsdp, "context": self.context, "tensor": self.tensor}
 
     @property
@@ -91,6 +95,7 @@ class MeshConfig(Checked):
 
     @property
     def row_shards(self) -> int:
+        """The number of shards into which the mesh splits a batch's rows."""
         return self.shape["data"] * self.fsdp
 
 
@@ -114,7 +119,7 @@ class RunConfig(Checked):
         self._check_tokenizer()
 
     def on_devices(self, count: int, what: str) -> RunConfig:
-        """This config, with `mesh.data` settled for so many devices."""
+        """Returns this config with `mesh.data` filled in for `count` devices. `what` names the devices in errors."""
         mesh = self.mesh
         data = mesh.data or max(count // mesh.size, 1) * mesh.slices
         if (size := data * mesh.fsdp * mesh.tensor * mesh.context) != count:

@@ -1,4 +1,4 @@
-"""Reads text as people save it: UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line ending."""
+"""Reads text files in UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line ending."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that did not dec
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The file's lines, whose endings all become \\n."""
+    """Yields the file's lines, with every line ending converted to \\n."""
     with path.open("rb") as raw:
         encoding = json.detect_encoding(raw.read(4))
     number = 0

@@ -1,4 +1,4 @@
-"""A run's checkpoints: one folder a step, of which the newest sound one resumes the run."""
+"""Manages a run's checkpoints. Each saved step has a folder, and the run resumes from the newest undamaged one."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _START_ANEW = "to start anew, set another output_dir or train.checkpoint_dir"
 
 
 class Checkpoints:
-    """Every process makes the same calls. The first one alone lists and removes folders."""
+    """Saves, loads and prunes the checkpoints of one run.
+
+    Every process must make the same calls. Only the first process lists and removes folders.
+    """
 
     def __init__(self, config: RunConfig, runtime: Runtime, identity: dict[str, Any]) -> None:
         self.location = config.train.checkpoint_dir or f"{config.output_dir}/checkpoints"
@@ -41,7 +44,11 @@ class Checkpoints:
             self._check_shared()
 
     def resume(self, tensors: dict[str, Tensor]) -> Progress:
-        """Loads the newest sound checkpoint into `tensors`. Never starts over while a finished one exists."""
+        """Loads the newest undamaged checkpoint into `tensors`, and returns how far the run had got.
+
+        The run starts over only if there is no finished checkpoint. If all finished checkpoints are damaged, this
+        raises.
+        """
         self._sound = self._hosts.from_first(self._finished_steps)
         if not self._sound:
             return Progress()
@@ -56,7 +63,7 @@ class Checkpoints:
         raise InputError(f"every checkpoint in {self.location} is damaged: restore one from a copy; {_START_ANEW}")
 
     def save(self, progress: Progress, tensors: dict[str, Tensor]) -> None:
-        """Removes older checkpoints only once this one is complete."""
+        """Saves a checkpoint. Older checkpoints are removed only once the new one is complete."""
         folder = self._folder(progress.step)
         writer = Writer(folder, self._hosts.index, {**progress._asdict(), "run": self._identity})
         try:
@@ -72,7 +79,7 @@ class Checkpoints:
 
     def _load(self, folder: Folder, tensors: dict[str, Tensor]) -> Progress:
         index = self._hosts.from_first(lambda: read_index(folder))
-        for key, saved in index["run"].items():  # a key that a later release adds is not in an older checkpoint
+        for key, saved in index["run"].items():  # compare the saved keys only, since a later release may add keys
             if (now := self._identity.get(key, saved)) != saved:
                 raise InputError(
                     f"{folder.path} is from a run in which {key} was {json.dumps(saved)}, not {json.dumps(now)}: "
@@ -85,7 +92,10 @@ class Checkpoints:
         return Progress(index["step"], index["rows"])
 
     def _check_shared(self) -> None:
-        """Finds out before the first step, and not at the first save, that all processes can share the folder."""
+        """Checks that all processes share the checkpoint folder, so that a mistake shows before the first step.
+
+        Otherwise the run would fail only at its first save.
+        """
         fs, name = self._root.fs, self._hosts.from_first(lambda: f".probe-{uuid.uuid4().hex}")
 
         def write_probe() -> None:
@@ -122,7 +132,10 @@ class Checkpoints:
 
     @staticmethod
     def _remove(folder: Folder) -> None:
-        """The index goes first, so that a kill in between leaves an unfinished folder and not a damaged one."""
+        """Removes a checkpoint's folder.
+
+        The index is removed first, so that a kill halfway leaves a folder that looks unfinished and not damaged.
+        """
         for path in (folder.file(INDEX), folder.path):
             if folder.fs.exists(path):
                 folder.fs.rm(path, recursive=True)
@@ -130,7 +143,7 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
-    """torch tells every process of any one's failure. This raises that failure itself."""
+    """Unwraps the CheckpointException with which torch tells all processes of a failure, and raises the cause."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled|The function definition for SavePlanner")
         try:

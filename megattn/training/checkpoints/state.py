@@ -1,4 +1,4 @@
-"""What a checkpoint holds."""
+"""Defines what a checkpoint holds: the tensors, the run's progress, and the settings that identify the run."""
 
 from __future__ import annotations
 
@@ -15,18 +15,19 @@ from megattn.training.data import Data
 from megattn.training.schema import RunConfig
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-_FREE = {"backend", "tiling", "recompute", "scan_layers"}  # these change how a step is computed, and not its result
+# A resumed run may change these settings, because they affect how a step is computed but not its result.
+_FREE = {"backend", "tiling", "recompute", "scan_layers"}
 
 
 class Progress(NamedTuple):
-    """With the seed, these fix every later row and every later random number."""
+    """How far a run has got. Together with the seed, this determines every later row and random number."""
 
     step: int = 0  # steps done
     rows: int = 0  # rows read
 
 
 def tensors_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """The live tensors, so that loading into them restores the run."""
+    """Returns the weights and optimiser moments by name. They are not copies, so loading into them restores the run."""
     tensors: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
         tensors[f"model.{name}"] = parameter
@@ -35,7 +36,10 @@ def tensors_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, 
 
 
 def identity_of(config: RunConfig, data: Data) -> dict[str, Any]:
-    """The settings that a resumed run must share with the saved one, as JSON reads them back."""
+    """Returns the settings that a resumed run must share with the saved run.
+
+    The values make a round trip through JSON, so that they compare equal to those read from a checkpoint.
+    """
     model = {name: value for name, value in dataclasses.asdict(config.model).items() if name != "layer_pattern"}
     model["vocab_size"] = data.vocab_size
     identity = {"seed": config.seed, **dict(_leaves(model, "model"))}

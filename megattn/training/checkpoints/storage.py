@@ -1,7 +1,8 @@
-"""The stored form of one checkpoint, as a storage layer of torch.distributed.checkpoint.
+"""Reads and writes one checkpoint, as a storage layer for torch.distributed.checkpoint.
 
-torch's own layer pickles its index, and unpickling runs code. Here each process writes raw little-endian tensors into
-one file, and the index is JSON. The index is written last: a folder without one is an unfinished save.
+torch's own storage layer pickles its index, and unpickling can run code. Here each process writes raw little-endian
+tensors into one file, and the index is JSON. The index is written last, so a folder without an index is an unfinished
+save.
 """
 
 from __future__ import annotations
@@ -31,11 +32,11 @@ INDEX = "index.json"
 
 
 class Damaged(Exception):
-    """The stored bytes are not those that were written. A failure to reach them is an OSError instead."""
+    """The stored bytes differ from the bytes that were written. A failure to reach them raises OSError instead."""
 
 
 class Chunk(NamedTuple):
-    """A box of one float32 tensor, and where its bytes lie."""
+    """A rectangular piece of one float32 tensor, and the location of its bytes."""
 
     offsets: list[int]
     sizes: list[int]
@@ -53,7 +54,7 @@ class Folder(NamedTuple):
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
-        """A file that is on the disk, and not only in its cache, once the block ends."""
+        """Opens a file for writing. A local file is synced to the disk when the `with` block ends."""
         with self.fs.open(self.file(name), "wb") as file:
             yield file
             if isinstance(self.fs, LocalFileSystem):
@@ -61,7 +62,7 @@ class Folder(NamedTuple):
                 os.fsync(file.fileno())
 
     def commit(self, content: bytes) -> None:
-        """Makes the index appear whole or not at all."""
+        """Writes the index atomically, which marks the checkpoint as finished."""
         with self.create(f"{INDEX}.partial") as file:
             file.write(content)
         self.fs.mv(self.file(f"{INDEX}.partial"), self.file(INDEX))
@@ -88,14 +89,14 @@ def read_index(folder: Folder) -> dict[str, Any]:
 
 
 class _Storage:
-    """What the two interfaces ask for beyond reading and writing."""
+    """The methods that both StorageWriter and StorageReader require, beyond reading and writing."""
 
     def reset(self, checkpoint_id: str | os.PathLike | None = None) -> None:
         pass
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike) -> bool:
-        return False  # never chosen from a path
+        return False  # torch should never pick this layer from a path alone
 
     def prepare_local_plan(self, plan: Any) -> Any:
         return plan
@@ -110,7 +111,8 @@ class Writer(_Storage, dcp.StorageWriter):
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if is_coordinator and self._folder.fs.exists(self._folder.path):
-            self._folder.fs.rm(self._folder.path, recursive=True)  # unfinished or damaged; no process writes yet
+            # The folder holds an unfinished or damaged checkpoint. No process is writing yet, so it is safe to remove.
+            self._folder.fs.rm(self._folder.path, recursive=True)
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         results, start = [], 0

@@ -1,4 +1,4 @@
-"""From the user's files to the rows of each step."""
+"""Turns the user's files into the packed rows that each step trains on."""
 
 from __future__ import annotations
 

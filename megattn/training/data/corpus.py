@@ -1,4 +1,4 @@
-"""The documents to train on: the user's text and JSONL files, or Python's standard library."""
+"""Reads the documents to train on, from the user's text and JSONL files or from Python's standard library."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def documents(config: DataConfig, output_dir: Path) -> Iterator[str]:
-    """Every document that is not blank, in a fixed order. A run's own output is never data."""
+    """Yields every document that is not blank, in a fixed order.
+
+    A data folder that contains `output_dir` is rejected, so that a run never trains on its own output.
+    """
     if config.path is None:
         yield from _standard_library()
     for path in [file for name in config.paths for file in _files(Path(name).expanduser(), output_dir)]:
@@ -79,7 +82,7 @@ def _text_of(line: str, key: str) -> str:
 
 
 def _standard_library() -> Iterator[str]:
-    """Each top-level function and class of the standard library's single-file modules."""
+    """Yields the source of each top-level function and class in the standard library's single-file modules."""
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         lines = list(read_lines(path))
         for node in ast.parse("".join(lines)).body:

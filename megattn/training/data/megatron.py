@@ -15,11 +15,11 @@ import numpy as np
 from megattn.common.errors import InputError
 from megattn.training.data.store import TokenStore
 
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, number of sequences, number of documents + 1
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _SUFFIXES = (".bin", ".idx")
-_MAPPED_FILES = 128  # each holds a file descriptor, of which a process may have as few as 256
+_MAPPED_FILES = 128  # each mapped file holds a descriptor, and a process may be limited to as few as 256
 
 
 class _File(NamedTuple):
@@ -29,7 +29,10 @@ class _File(NamedTuple):
 
 
 def find_prefixes(names: Sequence[str]) -> list[Path]:
-    """The datasets that `data.path` names by prefix, by either file or by folder. Empty if it names only text."""
+    """Returns the prefixes of the Megatron datasets in `data.path`, or an empty list if it names only text.
+
+    A dataset may be named by its prefix, by its .bin or .idx file, or by a folder that contains it.
+    """
     found = {name: _prefixes(Path(name).expanduser()) for name in names}
     prefixes = list(dict.fromkeys(itertools.chain(*found.values())))
     if prefixes and (others := [name for name, part in found.items() if not part]):
@@ -45,7 +48,10 @@ def open_store(prefixes: Sequence[Path], separator: int, vocab_size: int) -> Tok
 
 
 class _Tokens:
-    """The files laid end to end. Tokens are checked as they are read, since no host reads them all."""
+    """The tokens of several .bin files, indexed as if the files were concatenated.
+
+    Tokens are checked against the vocabulary as they are read, because no host ever reads all of them.
+    """
 
     def __init__(self, files: list[_File], vocab_size: int) -> None:
         self.files, self._vocab_size = files, vocab_size

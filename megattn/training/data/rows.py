@@ -1,4 +1,7 @@
-"""Documents packed into rows. Any row is a pure function of the seed and its index, and reads only its own tokens."""
+"""Packs documents into rows of a fixed length.
+
+Each row is a pure function of the seed and the row's index, and building a row reads only that row's tokens.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ Array = TypeVar("Array")
 
 
 class Batch(NamedTuple, Generic[Array]):
-    """int32 arrays [rows, length]. Padding has segment id -1 and the target NO_TARGET."""
+    """A batch as four int32 arrays of shape [rows, length]. Padding has segment id -1 and the target NO_TARGET."""
 
     inputs: Array
     targets: Array
@@ -23,13 +26,13 @@ class Batch(NamedTuple, Generic[Array]):
 
 
 class _Epoch(NamedTuple):
-    documents: np.ndarray  # in the order in which they are laid end to end
-    ends: np.ndarray  # of each, along that stream
+    documents: np.ndarray  # the document indices, in the order in which they are concatenated into a stream
+    ends: np.ndarray  # the position in that stream at which each document ends
     rows: np.ndarray  # the order in which the stream's rows are served
 
 
 class PackedRows:
-    """An endless sequence of rows. Each epoch shuffles anew, and holds every token as a target exactly once."""
+    """An endless sequence of packed rows. Each epoch is shuffled anew, and has every token as a target exactly once."""
 
     def __init__(self, store: TokenStore, length: int, seed: int) -> None:
         self.store, self.length, self.seed = store, length, seed
@@ -37,7 +40,7 @@ class PackedRows:
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
 
     def batch(self, first: int, count: int, *, held: np.ndarray | None = None) -> Batch[np.ndarray]:
-        """Rows `first` to `first + count`. Where `held` is false a row is not read, and is padding."""
+        """Returns `count` rows, starting at row `first`. Rows for which `held` is false are left as padding, unread."""
         fills = (self.store.separator, NO_TARGET, -1, 0)
         batch = Batch(*(np.full((count, self.length), fill, np.int32) for fill in fills))
         for row in range(count) if held is None else np.flatnonzero(held).tolist():
@@ -45,12 +48,12 @@ class PackedRows:
         return batch
 
     def count_targets(self, first: int, count: int) -> int:
-        """Those of `batch(first, count)`, without reading it."""
+        """Returns the number of target tokens in `batch(first, count)`, without reading the batch."""
         starts = (self._start(index) for index in range(first, first + count))
         return sum(min(self.length, self.store.size - start) for start in starts)
 
     def _start(self, index: int) -> int:
-        """Where the row starts along its epoch's stream of documents."""
+        """Returns the position at which a row starts in its epoch's stream of documents."""
         return int(self._epoch(index // self.per_epoch).rows[index % self.per_epoch]) * self.length
 
     def _shuffle(self, number: int) -> _Epoch:
@@ -59,7 +62,11 @@ class PackedRows:
         return _Epoch(documents, self.store.lengths[documents].cumsum(), random.permutation(self.per_epoch))
 
     def _fill(self, row: Batch[np.ndarray], index: int) -> None:
-        """Each target's input is the token before it in its own document, so no loss crosses a boundary."""
+        """Fills `row` with the tokens of the row at `index`.
+
+        The input for each target is the previous token of the same document, or the separator at a document's start. So
+        no prediction crosses a document boundary.
+        """
         store, epoch = self.store, self._epoch(index // self.per_epoch)
         row_start = self._start(index)
         first = int(np.searchsorted(epoch.ends, row_start, side="right"))

@@ -1,4 +1,4 @@
-"""A corpus as tokens on disk, and the spans of its documents."""
+"""Stores a corpus as tokens on disk, together with the span of each document."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ _CHARACTERS_AT_ONCE = 1 << 20
 
 class Tokens(Protocol):
     def __getitem__(self, span: slice, /) -> np.ndarray:
-        """A span within one document."""
+        """Returns the tokens in `span`, which must lie within one document."""
 
 
 @dataclass(frozen=True)
 class TokenStore:
-    """Documents as spans of one flat array, which may be memory-mapped."""
+    """A set of documents, each of which is a span of one flat token array. The array may be memory-mapped."""
 
     tokens: Tokens
     starts: np.ndarray
@@ -36,7 +36,10 @@ class TokenStore:
         return int(self.lengths.sum())
 
     def split(self, fraction: float) -> tuple[TokenStore, TokenStore]:
-        """The rest, and `fraction` of the tokens. At most one document is cut, and no seed changes the choice."""
+        """Splits off `fraction` of the tokens for validation, and returns (training, validation).
+
+        At most one document is cut in two. The split does not depend on the run's seed.
+        """
         order = np.random.default_rng(0).permutation(len(self.starts))
         starts, lengths = self.starts[order], self.lengths[order]
         wanted = max(int(self.size * fraction), 1) if fraction else 0
@@ -48,7 +51,7 @@ class TokenStore:
 
 
 def tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> TokenStore:
-    """Streams the tokens into a temporary file, and maps it."""
+    """Tokenizes the documents into a temporary file, and returns a store that memory-maps the file."""
     dtype = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.int32
     sizes = array.array("q")
     with tempfile.TemporaryFile() as file:
@@ -64,7 +67,10 @@ def tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> TokenStore:
 
 
 def _batches(documents: Iterable[str]) -> Iterator[list[str]]:
-    """A tokenizer is faster on many texts at once. These are cut by size, since one text may be a whole book."""
+    """Groups the documents into batches, because a tokenizer is faster on many texts at once.
+
+    A batch is limited by its characters and not by its number of texts, since one text may be a whole book.
+    """
     texts, size = [], 0
     for text in documents:
         texts.append(text)

@@ -1,4 +1,4 @@
-"""Text to tokens and back, by bytes or by a Hugging Face tokenizer."""
+"""Converts text to tokens and back, either byte by byte or with a Hugging Face tokenizer."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from megattn.common.errors import InputError, missing_extra
 
 class Tokenizer(Protocol):
     vocab_size: int
-    separator: int  # ends every document, and is the input from which a document's first token is predicted
+    separator: int  # this token ends every document, and is the input that predicts a document's first token
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]: ...
 

@@ -1,4 +1,4 @@
-"""Where a run's tensors live. This is one of torch's own devices; the subclasses are meshes."""
+"""Defines the runtime, which decides where a run's tensors live and hides the differences between devices."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Runtime:
-    """One device that runs operations as they are called."""
+    """Runs training on a single torch device, eagerly. The subclasses spread the run over a mesh."""
 
     sharding: Sharding | None = None
     compiles = False  # whether a Python number that changes between steps would cost a compilation
@@ -35,7 +35,11 @@ class Runtime:
         return self.device.type
 
     def build_model(self, vocab_size: int) -> GPT:
-        """The host holds one weight at a time. Each is drawn on the CPU, so every mesh starts from the same model."""
+        """Builds the GPT, and places its initial weights on the devices.
+
+        The host holds only one weight at a time. Each weight is drawn on the CPU, so that every mesh starts from the
+        same model.
+        """
         with torch.device("meta"):
             model = GPT(self.config.model, vocab_size, self.sharding, self.config.mesh.sequence_parallel)
         if self.config.model.recompute:
@@ -49,37 +53,46 @@ class Runtime:
             model.get_parameter(name).detach().copy_(values)
 
     def recomputed(self, block: Block, *inputs: Tensor) -> Tensor:
-        """Runs the block, and keeps only its inputs for the backward pass."""
+        """Runs the block with activation checkpointing, which keeps only its inputs for the backward pass."""
         return checkpoint(block, *inputs, use_reentrant=False)
 
     def zeros_like(self, parameter: Tensor) -> Tensor:
         return torch.zeros_like(parameter)
 
     def held_rows(self, count: int) -> np.ndarray:
-        """Which of a batch's rows lie on this process's devices. It need read no others."""
+        """Returns a boolean mask of the batch rows on this process's devices. The process need not read the others."""
         return np.ones(count, bool)
 
     def place_rows(self, rows: np.ndarray) -> Tensor:
-        """A host array [B, S], of which only the held rows count, with its tokens in `token_order`."""
+        """Moves a host array [B, S] to the devices, with its tokens permuted into `token_order`.
+
+        Only the rows that `held_rows` marks need to contain real data.
+        """
         return torch.from_numpy(self._reordered(rows)).to(self.device)
 
     def token_order(self, length: int) -> np.ndarray:
-        """The order that gives the context shards equal work. The whole model runs in it."""
+        """Returns the permutation of tokens that gives the context shards equal work.
+
+        The whole model uses this order.
+        """
         return np.arange(length) if self.sharding is None else self.sharding.token_order(length)
 
     def _reordered(self, rows: np.ndarray) -> np.ndarray:
         return rows.take(self.token_order(rows.shape[1]), axis=1)
 
     def scalar(self, value: float) -> Tensor | float:
-        """A number that changes from step to step."""
+        """Wraps a number that changes from step to step, in a form that causes no recompilation."""
         return value
 
     def counter(self, value: int) -> Tensor:
-        """A step count for AdamW."""
+        """Returns a step count in the form that AdamW keeps in its state."""
         return torch.tensor(float(value))
 
     def seed_step(self, step: int, stream: int = 0) -> int:
-        """Makes a step's random numbers depend on the seed and the step alone, so that a resumed run repeats them."""
+        """Seeds the random numbers from the run's seed and the step, so that a resumed run repeats them.
+
+        Processes that need different random numbers pass different values of `stream`. Returns the derived seed.
+        """
         seed = int(np.random.SeedSequence([self.config.seed, step, stream]).generate_state(1)[0])
         torch.manual_seed(seed)
         return seed
@@ -88,7 +101,7 @@ class Runtime:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.train.precision == "bfloat16")
 
     def summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """This process's part of the loss."""
+        """Returns the cross-entropy summed over this process's targets."""
         flat = logits.flatten(0, 1).float()
         return F.cross_entropy(flat, targets.flatten().long(), ignore_index=NO_TARGET, reduction="sum")
 
@@ -96,14 +109,14 @@ class Runtime:
         loss.backward()
 
     def total(self, part: Tensor) -> Tensor:
-        """The sum of the processes' parts of a loss."""
+        """Adds up the processes' parts of a loss."""
         return part
 
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(gradients)
 
     def launch(self) -> None:
-        """Starts the work that was recorded since the last call, without waiting for it."""
+        """Starts the work that a lazy device has recorded since the last call, without waiting for it to finish."""
 
     def save_planner(self) -> dcp.SavePlanner:
         return dcp.DefaultSavePlanner()

@@ -1,4 +1,4 @@
-"""The processes of a run, and the few things that they must agree on."""
+"""Coordinates the processes of a run on the few things that they must agree on."""
 
 from __future__ import annotations
 
@@ -12,21 +12,25 @@ Value = TypeVar("Value")
 
 
 class Hosts:
-    """Those of torch.distributed's default group, or this one alone. Nothing here waits for an accelerator."""
+    """The processes of torch.distributed's default group, or just this process if there is no group.
+
+    They communicate over gloo on the CPU, so no method here waits for an accelerator.
+    """
 
     def __init__(self) -> None:
         self.index, self.count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.is_first = self.index == 0  # the one that logs
+        self.is_first = self.index == 0  # the first process does the logging
         self._group = dist.new_group(backend="gloo") if self.count > 1 else None
 
     def any(self, flag: bool) -> bool:
+        """Returns whether `flag` is true on any process."""
         votes = torch.tensor(int(flag))
         if self.count > 1:
             dist.all_reduce(votes, group=self._group)
         return bool(votes)
 
     def from_first(self, compute: Callable[[], Value]) -> Value:
-        """Runs `compute` on the first process. All return its result, or raise its error."""
+        """Runs `compute` on the first process only. Every process then returns its result, or raises its error."""
         outcome: list[Any] = [None, None]
         if self.is_first:
             try:

@@ -1,4 +1,7 @@
-"""The ranks that `torchrun` starts, one for each device: FSDP2 over data x fsdp, and DTensors over context x tensor."""
+"""Trains on the ranks that `torchrun` starts, one for each device.
+
+FSDP2 handles the data and fsdp axes, and DTensors handle the context and tensor axes.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,10 @@ from megattn.training.schema import RunConfig
 
 
 class RanksRuntime(Runtime):
-    """Each data rank passes its own rows through the model, whose mesh holds only the context and tensor axes."""
+    """A runtime in which each data-parallel rank passes its own rows through the model.
+
+    The mesh that the model sees therefore has only the context and tensor axes.
+    """
 
     def __init__(self, kind: str, config: RunConfig) -> None:
         config = config.on_devices(int(os.environ["WORLD_SIZE"]), "ranks")
@@ -73,10 +79,11 @@ class RanksRuntime(Runtime):
         return super().summed_loss(logits, targets)
 
     def backward(self, loss: Tensor) -> None:
-        (loss * self.row_shards).backward()  # FSDP averages the gradients, and the parts must be summed
+        (loss * self.row_shards).backward()  # FSDP averages the ranks' gradients, but we need their sum
 
     def total(self, part: Tensor) -> Tensor:
-        return _sum_over_ranks(part / self.config.mesh.tensor)  # each tensor rank has the same part
+        # Every tensor rank holds the same part of the loss, so we divide to count that part only once.
+        return _sum_over_ranks(part / self.config.mesh.tensor)
 
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         return _sum_over_ranks(torch.stack([_squares_per_copy(gradient) for gradient in gradients]).sum()).sqrt()
@@ -88,6 +95,7 @@ def _sum_over_ranks(x: Tensor) -> Tensor:
 
 
 def _squares_per_copy(x: Tensor) -> Tensor:
+    """Returns the local shard's sum of squares, divided by the number of ranks that hold a copy of the shard."""
     assert isinstance(x, DTensor)
     copies = math.prod(
         n for n, placement in zip(x.device_mesh.shape, x.placements, strict=True) if not placement.is_shard()
@@ -96,7 +104,10 @@ def _squares_per_copy(x: Tensor) -> Tensor:
 
 
 def _unsplit_dimension(weight: nn.Parameter) -> Shard:
-    """FSDP takes the dimension that the tensor axis leaves: two splits of one dimension would have to be even."""
+    """Returns the placement for FSDP, on a dimension of `weight` that the tensor axis does not split.
+
+    Splitting one dimension twice would work only if both splits were even.
+    """
     return Shard(1 if isinstance(weight, DTensor) and weight.dim() == 2 and Shard(0) in weight.placements else 0)
 
 

@@ -1,4 +1,4 @@
-"""TorchTPU's device. It runs operations as they are called, with one process for each chip, like a GPU."""
+"""Starts a run on TorchTPU's device. Like a GPU, the device runs eagerly, with one process for each chip."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from megattn.training.runtimes.base import Runtime
 from megattn.training.schema import RunConfig
 
 _KIND = "tpu"  # torch knows this name only once TorchTPU has found a chip
-_LAUNCH_SETTINGS = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY")  # all ranks must have the same
+_LAUNCH_SETTINGS = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY")  # every rank needs the same values
 
 
 def is_present() -> bool:
