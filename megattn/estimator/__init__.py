@@ -1,4 +1,4 @@
-"""Time and memory on a TPU that is not there, from the real TPU compiler.
+"""Estimates time and memory on an absent TPU, using the real TPU compiler.
 
 `kernel` estimates how long one attention call takes. `step` compiles a whole training step and reports its memory.
 """

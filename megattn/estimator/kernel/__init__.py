@@ -1,14 +1,14 @@
 """Estimates how long a JAX function takes on a TPU, with the real TPU compiler and no TPU.
 
-A TPU runs a static schedule, and libtpu compiles for a chip that is not there. `estimate` dumps each Pallas kernel's
-schedule, executes its scalar code with the real prefetch operands, and queues its DMAs at HBM bandwidth. The result is
+A TPU runs a static schedule, and libtpu can compile for an absent chip. `estimate` dumps each Pallas kernel's schedule,
+executes its scalar code with the real prefetch operands, and queues its DMAs at HBM bandwidth. The result is
 deterministic.
 
-Against hardware timings of a causal forward pass, eight v6e shapes land between -6.5% and +3.5%, and two tpu7x shapes
-16-17% low. v5e and backward passes have no hardware check. XLA's ops around the kernels cost only their HBM traffic,
-which flatters sorts and gathers.
+Compared with hardware timings of a causal forward pass, the estimates for eight v6e shapes are off by -6.5% to +3.5%,
+and those for two tpu7x shapes are 16-17% too low. Neither v5e nor any backward pass has been checked against hardware.
+The XLA ops around the kernels are charged only for their HBM traffic, which makes sorts and gathers look too cheap.
 
-Importing this package changes nothing and loads neither JAX nor libtpu.
+Importing this package has no side effects, and loads neither JAX nor libtpu.
 """
 
 from megattn.estimator.kernel.dumps import prepare

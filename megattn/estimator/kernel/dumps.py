@@ -1,4 +1,4 @@
-"""Has libtpu write each kernel's schedule to a folder, and finds the schedules there."""
+"""Makes libtpu dump each kernel's schedule into a folder, and reads the schedules back."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ from pathlib import Path
 
 from megattn.hardware.environment import use_offline_tpu
 
-# In this pass a bundle's address is its issue cycle. The later `final_bundles` has lost the stall cycles.
+# We read this compiler pass because a bundle's address in it is the cycle in which the bundle issues. The later
+# `final_bundles` pass no longer shows the stall cycles.
 _PASS = "packed-bundles-post-ra"
-_LONGEST_NAME = 100  # file names cut longer ones short
+_LONGEST_NAME = 100  # longer kernel names are truncated in the dumps' file names
 
 
 @functools.cache
 def prepare() -> Path:
-    """Makes this a process that only compiles, with JAX on the CPU, and returns the folder for its dumps.
+    """Sets this process up to compile only, with JAX on the CPU, and returns the folder for libtpu's dumps.
 
-    libtpu reads its flags once, so this must run before anything loads it. The first `estimate` calls it.
+    libtpu reads its flags once, so this must run before anything loads libtpu. The first call of `estimate` runs it.
     """
     folder = Path(tempfile.mkdtemp(prefix="megattn-llo-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -41,7 +42,7 @@ def clear() -> None:
 
 
 def read_schedule(call: str) -> str:
-    """The schedule of the custom call with this name in the HLO."""
+    """Returns the dumped schedule of the custom call that is named `call` in the HLO."""
     stem = call + "-" if len(call) < _LONGEST_NAME else call[:_LONGEST_NAME]
     paths = list(prepare().glob(f"*[0-9]-{stem}*[0-9]-{_PASS}.txt"))
     if len(paths) != 1:

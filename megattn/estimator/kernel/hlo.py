@@ -1,4 +1,4 @@
-"""Reads the optimised HLO's text: its kernels, their operands' layouts, and the traffic of the ops around them."""
+"""Parses optimised HLO text for its kernels, their operands' layouts, and the HBM traffic of the other ops."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-_LARGEST_MATMUL = 1 << 22  # bytes of result
+_LARGEST_MATMUL = 1 << 22  # the largest result, in bytes, that a matmul outside the kernels may have
 _MOVES_NOTHING = re.compile(r"parameter|constant|bitcast|custom-call|.*tuple.*|.*-start")
 _NAME = re.compile(r"%[\w.-]+")
 
@@ -17,7 +17,7 @@ def kernel_calls(hlo: str) -> list[str]:
 
 
 def operand_layouts(hlo: str, kernel: str) -> list[str]:
-    """The tiling of each operand of the kernel's custom call."""
+    """Returns the memory layout of each operand of the kernel's custom call."""
     call = re.search(rf"%{re.escape(kernel)} = .*? custom-call\((.*?)\), custom_call_target", hlo)
     if call is None:
         raise ValueError(f"kernel {kernel} is not in the HLO")
@@ -25,7 +25,7 @@ def operand_layouts(hlo: str, kernel: str) -> list[str]:
 
 
 def words(value: np.ndarray, layout: str) -> list[int]:
-    """The 32-bit words of `value` under a row-major tiling such as `T(8,128)(4,1)`."""
+    """Returns the 32-bit words of `value` in the order that a row-major tiling such as `T(8,128)(4,1)` stores them."""
     value = np.atleast_1d(value)
     for text in re.findall(r"(?<!S)\(([\d,]+)\)", layout):
         tile = [int(size) for size in text.split(",")]
@@ -39,7 +39,10 @@ def words(value: np.ndarray, layout: str) -> list[int]:
 
 
 def traffic(hlo: str) -> int:
-    """The HBM bytes that the fusions and copies around the kernels move. Raises where that is no measure of time."""
+    """Returns the HBM bytes that the fusions and copies around the kernels move.
+
+    Raises a ValueError for control flow and large matmuls, whose time cannot be judged from their traffic.
+    """
     if re.search(r" (while|conditional)\(", hlo):
         raise ValueError("XLA control flow around the kernels cannot be estimated")
     if any(_bytes(shape) > _LARGEST_MATMUL for shape in re.findall(r"= (\S+) convolution\(", hlo)):
@@ -55,7 +58,7 @@ def traffic(hlo: str) -> int:
 
 
 def _bytes(shapes: str, hbm_only: bool = False) -> int:
-    """The size of all the shapes in the text. A layout with `S(n)` puts its array outside HBM."""
+    """Returns the total bytes of all shapes in the text. A layout with `S(n)` marks an array that is not in HBM."""
     return sum(
         int(bits or 8) // 8 * math.prod(int(size or 1) for size in sizes.split(","))
         for bits, sizes, layout in re.findall(r"[a-z]+(\d*)\[([\d,]*)\](\{[^}]*\})", shapes)

@@ -1,15 +1,15 @@
 """Translates one scalar instruction of a schedule into Python.
 
-The Python reads and writes `r` (registers) and `m` (scalar memory), masks with `M` to 32 bits, and calls `operand`,
-`dma` and `wait`; `_machine` provides them. An unknown instruction gives None, which raises in the arithmetic or the
-comparison that uses it.
+The generated Python reads and writes `r` (registers) and `m` (scalar memory), truncates to 32 bits with the mask `M`,
+and calls `operand`, `dma` and `wait`. The `machine` module provides all of these. An unknown instruction evaluates to
+None, so any arithmetic or ordering comparison that uses its result raises an error.
 """
 
 from __future__ import annotations
 
 import re
 
-Bases = dict[str, int]  # a made-up address for each allocation, given at its first mention
+Bases = dict[str, int]  # maps each allocation to a made-up address, which is assigned at its first mention
 
 _TEMPLATES = {
     "smov": "{0}",
@@ -49,7 +49,11 @@ _NO_EFFECT = ("sphi", "pphi", "int_to_ptr", "shalt")
 
 
 def translate(text: str, bases: Bases, cycle: int) -> tuple[str, str] | None:
-    """(target, value), or None if it cannot affect control or DMA. `cycle` counts from its block's start."""
+    """Returns the instruction as the Python source of an assignment, split into (target, value).
+
+    Returns None if the instruction can affect neither control flow nor a DMA. `cycle` counts from the start of the
+    instruction's basic block.
+    """
     parts = re.fullmatch(r"\s*(\S+) = (\S+)(.*)", text, re.S)
     if parts is None:
         raise ValueError(f"cannot read the instruction {text!r}")

@@ -1,7 +1,8 @@
-"""Executes the scalar half of a kernel's schedule, so that branches, trip counts and DMAs are those of the chip.
+"""Executes the scalar half of a kernel's schedule, so that branches, trip counts and DMAs match the real chip's.
 
-Vector instructions are only counted. DMAs share one FIFO queue at HBM bandwidth, and a wait on an unfinished one
-stalls. What is not understood, such as a branch on vector data, raises instead of being guessed.
+Vector instructions are only counted. All DMAs share one FIFO queue that runs at HBM bandwidth, and waiting for an
+unfinished DMA stalls the core. Anything that cannot be simulated, such as a branch on vector data, raises an error
+instead of being guessed.
 """
 
 from __future__ import annotations
@@ -23,7 +24,10 @@ _WORD = 0xFFFFFFFF
 def run(
     schedule: str, operands: Sequence[np.ndarray | None], layouts: Sequence[str], chip: CoreRates
 ) -> KernelEstimate:
-    """`operands` must hold the values of those that reach scalar memory."""
+    """Simulates one kernel's schedule, and returns its time and traffic.
+
+    `operands` must hold the real value of every operand that reaches scalar memory. The others may be None.
+    """
     program, core = parse(schedule), _Core(operands, layouts, chip)
     registers: dict[str, Any] = defaultdict(int)
     calls = {"operand": core.operand, "dma": core.dma, "wait": core.wait}
@@ -31,7 +35,7 @@ def run(
     while registers["pc"] in program:
         block, code = program[registers["pc"]]
         registers["pc"] += block.cycles
-        exec(code, scope)  # translated from what this process's own compiler wrote
+        exec(code, scope)  # the code was translated from a schedule that this process's own compiler wrote
         block.visits += 1
         core.issued += block.cycles
     if any(core.pending.values()):
@@ -41,16 +45,20 @@ def run(
 
 
 class _Core:
-    """The clock, scalar memory and DMA queue. Times are in cycles, and an `offset` counts from the block's start."""
+    """The state of the simulated core: its clock, its scalar memory and its DMA queue.
+
+    Times are in cycles, and an `offset` counts from the start of the current basic block.
+    """
 
     def __init__(self, operands: Sequence[np.ndarray | None], layouts: Sequence[str], chip: CoreRates) -> None:
         self.operands, self.layouts, self.chip = operands, layouts, chip
         self.memory: dict[int, int] = defaultdict(int)
-        self.pending: dict[int, deque[tuple[int, float]]] = defaultdict(deque)  # by semaphore: size, time of arrival
+        # For each semaphore, this holds the size and the arrival time of every DMA that has not been waited for.
+        self.pending: dict[int, deque[tuple[int, float]]] = defaultdict(deque)
         self.issued, self.stalled, self.queue_free, self.moved = 0, 0.0, 0.0, 0
 
     def operand(self, index: int, by_value: bool) -> int | None:
-        """A one-element operand arrives as its value, any other as a made-up address."""
+        """Returns an operand as the kernel gets it: by value if it has one element, or else as a made-up address."""
         if not by_value:
             return index << 8 | 1
         return None if (value := self.operands[index]) is None else int(value.item()) & _WORD
@@ -72,7 +80,7 @@ class _Core:
             if not self.pending[semaphore]:
                 raise RuntimeError("a wait has no DMA to wait for: the interpretation went wrong")
             done, arrival = self.pending[semaphore].popleft()
-            if done > size:  # DMAs of unequal size can share a semaphore, which only counts
+            if done > size:  # a semaphore is only a counter, so DMAs of unequal size can share one
                 self.pending[semaphore].appendleft((done - size, arrival))
             size -= done
             self.stalled += max(0.0, arrival - (self.issued + self.stalled + offset))

@@ -1,4 +1,4 @@
-"""Finds the values that each Pallas kernel of a function is given, where they follow from concrete arguments."""
+"""Computes the operands of each Pallas kernel in a function, as far as they follow from concrete arguments."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jax.extend import core
 
-Operands = list[np.ndarray | None]  # None is unknown
+Operands = list[np.ndarray | None]  # None stands for an operand whose value is unknown
 _CALLS = ("jit", "pjit", "closed_call", "custom_vjp_call", "custom_jvp_call")
-_LARGEST_OPERAND, _LARGEST_VALUE = 1 << 20, 1 << 24  # elements
+_LARGEST_OPERAND, _LARGEST_VALUE = 1 << 20, 1 << 24  # both limits count elements
 
 
 def kernel_operands(fn: Callable[..., Any], args: Sequence[Any]) -> list[tuple[str, Operands]]:
-    """Each kernel's name and operands, in program order."""
+    """Returns the name and the operands of each kernel that `fn` calls, in program order."""
     closed = jax.make_jaxpr(fn)(*args)
     found: list[tuple[str, Operands]] = []
     _walk(closed.jaxpr, closed.consts, [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in args], found)
@@ -23,7 +23,7 @@ def kernel_operands(fn: Callable[..., Any], args: Sequence[Any]) -> list[tuple[s
 
 
 def _walk(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any], found: list[tuple[str, Operands]]) -> list[Any]:
-    """Evaluates what depends on known values only, and notes the kernels in `found`."""
+    """Evaluates the equations of `jaxpr` whose inputs are all known, and appends each kernel call to `found`."""
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=False))
 
     def read(var: Any) -> Any:

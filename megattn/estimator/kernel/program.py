@@ -1,4 +1,7 @@
-"""Cuts a kernel's schedule into straight blocks of bundles, each with its scalar code compiled to Python."""
+"""Cuts a kernel's schedule into basic blocks, and compiles each block's scalar code to Python.
+
+A schedule is a list of bundles. A bundle is the group of instructions that issue in the same cycle.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,8 @@ from types import CodeType
 from megattn.estimator.kernel.instructions import Bases, translate
 from megattn.estimator.kernel.report import BasicBlock
 
-_DELAY_SLOTS = 4  # bundles that still issue after a branch
-_UNITS = [  # the first match counts, and "" is no unit
+_DELAY_SLOTS = 4  # the number of bundles that still issue after a branch
+_UNITS = [  # the first pattern that matches names an instruction's unit, and "" means that it uses none
     ("mxu", re.compile(r"vmatmul")),
     ("", re.compile(r"vmat|vpop|vsync|vnop|vdelay|vtrace|vset|vphi|vdwg")),
     ("load", re.compile(r"vld")),
@@ -22,7 +25,7 @@ _UNITS = [  # the first match counts, and "" is no unit
 
 
 def parse(schedule: str) -> dict[int, tuple[BasicBlock, CodeType]]:
-    """The blocks by their first address."""
+    """Returns each basic block with its compiled scalar code, keyed by the block's first address."""
     bundles = _bundles(schedule)
     cuts = {0, max(bundles) + 1}
     for address, bundle in bundles.items():
@@ -33,10 +36,11 @@ def parse(schedule: str) -> dict[int, tuple[BasicBlock, CodeType]]:
 
 
 def _bundles(schedule: str) -> dict[int, str]:
-    # A remainder is pushed to a queue and popped later: give the queue entry a register of its own.
+    # The chip pushes a division's remainder to a queue and pops it later. We give the queue entry its own register.
     text = re.sub(r"%(\d+) = sdivrem(\.u32[^;}]*kRem)", r"%s0_s9\1 = srem\2", schedule)
     text = re.sub(r"(spop\.drf[^;}]*?)%(\d+)", r"\1%s0_s9\2", text)
-    # The epilogue asserts that the kernel's own semaphores are back at zero, which the machine checks itself.
+    # The epilogue asserts that the kernel's own semaphores are back at zero. `machine.run` checks that itself, so we
+    # make those reads return 0.
     for read in re.findall(r"%(\d+) = vsyncmov", text):
         text = re.sub(rf"vpop\.sfrf %{read}\b", "smov 0", text)
     text = re.sub(r"/\*.*?\*/", "", text, flags=re.S)
@@ -49,7 +53,8 @@ def _block(bundles: dict[int, str], start: int, stop: int, bases: Bases) -> tupl
         assignments = []
         for instruction in filter(str.strip, bundles.get(start + cycle, "").split(";;")):
             if not _count(instruction, block) and (assignment := translate(instruction, bases, cycle)):
-                if "inlined_call_operand" in instruction:  # there from the start, so a write in this bundle replaces it
+                # An operand is in its register from the start, so a write in the same bundle must replace it.
+                if "inlined_call_operand" in instruction:
                     lines.append("=".join(assignment))
                 else:
                     assignments.append(assignment)

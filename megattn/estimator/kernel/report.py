@@ -1,4 +1,4 @@
-"""What an estimate found, from the whole call down to each straight block of a kernel."""
+"""The results of an estimate, from the whole call down to each basic block of a kernel."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 
 from megattn.hardware.chips import CoreRates
 
-_HOT = 0.02  # the share of a kernel's cycles from which a block is shown
+_HOT = 0.02  # a block is printed only if it takes more than this share of its kernel's cycles
 
 
 @dataclass
 class BasicBlock:
-    """A straight run of bundles."""
+    """A run of bundles that always executes from start to end."""
 
     start: int
     cycles: int
-    ops: Counter[str] = field(default_factory=Counter)  # by unit
+    ops: Counter[str] = field(default_factory=Counter)  # the number of operations on each unit
     visits: int = 0
 
     def load(self, chip: CoreRates) -> dict[str, float]:
-        """The share of this block's cycles for which each unit is busy."""
+        """Returns, for each unit, the share of this block's cycles in which the unit is busy."""
         rates = {"mxu": chip.mxu, "valu": chip.valu, "eup": chip.eup, "load": chip.load, "store": chip.store}
         return {unit: self.ops[unit] / rate / self.cycles for unit, rate in rates.items()}
 
@@ -36,12 +36,12 @@ class KernelEstimate:
 
 @dataclass
 class Estimate:
-    """Print it for the time of each kernel, and the load on each unit in its hot blocks."""
+    """The estimated cost of one call. Printing it shows each kernel's time, and the unit loads in its hot blocks."""
 
     chip: CoreRates
     kernels: list[tuple[str, KernelEstimate]]
-    xla_seconds: float  # the fusions and copies around the kernels
-    temp_bytes: int  # HBM beyond arguments and results
+    xla_seconds: float  # the time of the fusions and copies around the kernels
+    temp_bytes: int  # the HBM needed beyond the arguments and results
 
     @property
     def ms(self) -> float:

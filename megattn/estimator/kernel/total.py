@@ -9,7 +9,7 @@ from megattn.estimator.kernel import dumps, hlo, machine
 from megattn.estimator.kernel.report import Estimate
 from megattn.hardware.chips import CHIPS, CoreRates
 
-RATES = {name: chip.rates for name, chip in CHIPS.items() if chip.rates is not None}  # the chips that have a model
+RATES = {name: chip.rates for name, chip in CHIPS.items() if chip.rates is not None}  # only the modelled chips
 
 
 def rates_of(name: str) -> CoreRates:
@@ -19,9 +19,11 @@ def rates_of(name: str) -> CoreRates:
 
 
 def estimate(chip: str, fn: Callable[..., Any], *args: Any) -> Estimate:
-    """Pass a ShapeDtypeStruct for data, and a real array for whatever steers the kernels, such as segment ids.
+    """Estimates the time and the temporary memory of `fn(*args)` on `chip`.
 
-    What cannot be estimated raises: XLA loops, large matmuls outside a kernel, and branches on vector data.
+    Pass a ShapeDtypeStruct for plain data, and a real array for anything that steers the kernels' control flow, such as
+    segment ids. XLA loops, large matmuls outside a kernel and branches on vector data cannot be estimated, and raise an
+    error.
     """
     model = rates_of(chip)
     dumps.clear()
@@ -35,7 +37,7 @@ def estimate(chip: str, fn: Callable[..., Any], *args: Any) -> Estimate:
 
     kernels = []
     for name, operands in traced:
-        # jax 0.7.1 names a call after its scope, not its kernel: fall back on program order.
+        # jax 0.7.1 names a call after its scope and not after its kernel, so we fall back on program order.
         call = next((call for call in calls if name in call), calls[0])
         calls.remove(call)
         layouts = hlo.operand_layouts(text, call)

@@ -1,1 +1,1 @@
-"""`megattn check`: compiles the trainer's step with the TPU compiler, for a slice that is not there."""
+"""Compiles the trainer's step with the TPU compiler for an absent slice. This is what `megattn check` runs."""

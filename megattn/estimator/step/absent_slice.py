@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-# What torch_xla 2.9 gives libtpu when it finds a chip. They change the schedule, and so the memory.
+# torch_xla 2.9 passes these flags to libtpu when it finds a chip. They change the schedule, and so the memory use.
 _FLAGS = {
     "xla_tpu_use_enhanced_launch_barrier": "false",
     "xla_latency_hiding_scheduler_rerun": "1",
@@ -19,7 +19,10 @@ _V5_FLAGS = {"xla_enable_async_all_gather": "true", "xla_enable_async_collective
 
 
 def use_compiler_flags(chip: str) -> None:
-    """Call before libtpu loads. The user's own LIBTPU_INIT_ARGS win, as they do on the slice."""
+    """Adds torch_xla's compiler flags for `chip` to LIBTPU_INIT_ARGS. Call this before libtpu loads.
+
+    Flags that the user has already set take precedence, as they do on a real slice.
+    """
     given = os.environ.get("LIBTPU_INIT_ARGS", "").split()
     named = {flag.lstrip("-").partition("=")[0] for flag in given}
     flags = _FLAGS | (_V5_FLAGS if chip.startswith("v5") else {})
@@ -29,7 +32,7 @@ def use_compiler_flags(chip: str) -> None:
 
 @contextlib.contextmanager
 def placed_like(chips: Sequence[Any]) -> Iterator[None]:
-    """Gives the virtual devices the coordinates of these JAX devices, from which HybridMesh orders a mesh."""
+    """Gives the virtual devices the coordinates of the JAX devices `chips`, which HybridMesh uses to order a mesh."""
     attributes = [
         {"name": f"TPU:{number}"} | {key: getattr(chip, key) for key in ("coords", "slice_index") if hasattr(chip, key)}
         for number, chip in enumerate(chips)

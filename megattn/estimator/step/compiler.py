@@ -1,6 +1,6 @@
-"""Compiles a torch_xla graph with the real TPU compiler, for a slice that is not there.
+"""Compiles a torch_xla graph with the real TPU compiler, for an absent slice.
 
-It uses private names of JAX, which has no public way to compile HLO that it did not lower itself.
+This module uses private JAX APIs, because JAX has no public way to compile HLO that it did not lower itself.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ class OutOfMemory(RuntimeError):
 
 class Compiled(NamedTuple):
     hlo: str  # one chip's program, after partitioning and optimisation
-    argument_bytes: int  # all of these are per chip
+    argument_bytes: int  # this and all the sizes below are per chip
     output_bytes: int
-    alias_bytes: int  # of the outputs, those that reuse a donated argument's memory
+    alias_bytes: int  # the part of the outputs that reuses the memory of donated arguments
     temporary_bytes: int
     code_bytes: int
 
@@ -36,13 +36,13 @@ class Compiled(NamedTuple):
 
 
 def topology_devices(topology: str, **options: Any) -> list[Any]:
-    """One for each chip, in the order in which torch_xla numbers them."""
+    """Returns one JAX device for each chip of the topology, in the order in which torch_xla numbers them."""
     use_offline_tpu()
     from jax.errors import JaxRuntimeError
     from jax.experimental import topologies
 
     if topology.startswith("v4:"):
-        options["chip_config_name"] = "megacore"  # as torch_xla runs it; v5p is so by default
+        options["chip_config_name"] = "megacore"  # torch_xla runs v4 as a megacore; v5p is one by default
     try:
         return sorted(topologies.get_topology_desc(topology, "tpu", **options).devices, key=lambda device: device.id)
     except JaxRuntimeError as error:
@@ -50,9 +50,9 @@ def topology_devices(topology: str, **options: Any) -> list[Any]:
 
 
 def compile_graph(module_proto: bytes, topology: str, donated: Mapping[int, str] | None = None) -> Compiled:
-    """Compiles a serialised HloModuleProto as one SPMD program over all chips of a topology such as "v5e:2x2".
+    """Compiles a serialized HloModuleProto as one SPMD program over all chips of a topology such as "v5e:2x2".
 
-    `donated` gives the position and the sharding of each argument whose memory the outputs may reuse.
+    `donated` lists the arguments whose memory the outputs may reuse. It maps each one's position to its sharding.
     """
     devices = topology_devices(topology)
     from jax._src import compiler

@@ -18,7 +18,7 @@ _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", 
 
 class Kernel(NamedTuple):
     name: str
-    operands: tuple[str, ...]  # the floating-point ones, such as bf16[1,32,8192,128]
+    operands: tuple[str, ...]  # the shapes of the floating-point operands, such as bf16[1,32,8192,128]
 
 
 class Inventory(NamedTuple):
@@ -36,16 +36,19 @@ class _Instruction(NamedTuple):
 
 
 def take_inventory(hlo: str) -> Inventory:
-    """From the optimised HLO's text. Every branch of a conditional counts, so these are upper bounds where one is."""
+    """Counts the kernels and collectives in the text of optimised HLO.
+
+    Every branch of a conditional is counted, so the counts are upper bounds if the program has conditionals.
+    """
     found = list(_COMPUTATION.finditer(hlo))
     bodies, entry = {match[2]: match[3] for match in found}, next(match[2] for match in found if match[1])
     inventory, channels = Inventory(Counter(), Counter(), Counter()), set[str]()
     for each in _walk(bodies, entry, 1):
-        kind = each.op.removesuffix("-done")  # an asynchronous pair counts at its end, which has the result's shape
-        if "calls=%all-reduce-scatter" in each.rest:  # the TPU's own form of it, which _walk does not enter
+        kind = each.op.removesuffix("-done")  # count an asynchronous pair at its end, which has the result's shape
+        if "calls=%all-reduce-scatter" in each.rest:  # this is the TPU's form of reduce-scatter; `_walk` skips its body
             kind = "reduce-scatter"
         if kind in _COLLECTIVES:
-            # The TPU compiler spreads one collective over several fusions, which all show it under one channel.
+            # The TPU compiler spreads one collective over several fusions that share a channel id. Count it only once.
             channel = re.search(r"channel_id=(\d+)", each.rest) if "chain_id" in each.rest else None
             if channel and channel[1] in channels:
                 continue
@@ -68,7 +71,7 @@ def _walk(bodies: dict[str, str], name: str, runs: int) -> Iterator[_Instruction
 
 
 def _trips(bodies: dict[str, str], loop: str) -> int:
-    """The loops here count up from 0 to a constant in their condition."""
+    """Returns a while loop's trip count, assuming that the loop counts from 0 up to a constant in its condition."""
     (condition,) = re.findall(r"condition=%([\w.-]+)", loop)
     return max(map(int, re.findall(r" = [su]\d+\[\]\S* constant\((\d+)\)", bodies[condition])), default=1)
 
@@ -76,7 +79,7 @@ def _trips(bodies: dict[str, str], loop: str) -> int:
 def _kernel(call: _Instruction) -> Kernel:
     constraints = re.search(r"operand_layout_constraints=\{(.*?\})\}", call.rest)
     shapes = [match[0] for match in _SHAPE.finditer(constraints[1] if constraints else "") if "f" in match[1]]
-    # The instruction loses its name on the way through torch_xla, but the kernel's own code keeps it.
+    # The instruction loses its name on the way through torch_xla, so we look for the name in the kernel's own code.
     (body,) = re.findall(r'"body":"(.*?)"', call.rest)
     name = re.search(rb"megattn_(forward|backward)", base64.b64decode(body))
     return Kernel(name[1].decode() if name else call.name, tuple(shapes))

@@ -9,7 +9,7 @@ from megattn.hardware.chips import GIB
 from megattn.hardware.slices import Slice
 from megattn.training.schema import RunConfig
 
-_BYTES_PER_PARAMETER = 16  # float32: the weight, its gradient and AdamW's two moments
+_BYTES_PER_PARAMETER = 16  # the weight, its gradient and AdamW's two moments, all in float32
 
 
 def gib(size: float) -> str:
@@ -17,7 +17,10 @@ def gib(size: float) -> str:
 
 
 def check_state_fits(parameters: int, target: Slice) -> None:
-    """A bound that holds for every mesh, and needs no compiler."""
+    """Checks that the weights, gradients and optimiser state would fit the slice if they were perfectly sharded.
+
+    This bound holds for every mesh, and needs no compiler.
+    """
     state = parameters * _BYTES_PER_PARAMETER
     if state / target.chips > target.hbm:
         raise InputError(
@@ -28,6 +31,7 @@ def check_state_fits(parameters: int, target: Slice) -> None:
 
 
 def refusal(reason: str, config: RunConfig, target: Slice) -> InputError:
+    """Returns an out-of-memory error that lists the remedies that apply to this config."""
     mesh, rows = config.mesh, config.train.part_size // config.mesh.row_shards
     remedies = {
         "set model.recompute=true": not config.model.recompute,

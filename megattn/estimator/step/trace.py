@@ -25,7 +25,7 @@ from megattn.training.step import make_optimizer, prepare_update, set_steps_done
 
 
 class RecordedStep(NamedTuple):
-    graph: bytes  # a serialised HloModuleProto
+    graph: bytes  # a serialized HloModuleProto
     inputs: dict[int, str]  # the sharding of each input that the step overwrites or frees, by its position
     token_order: Callable[[int], np.ndarray]
 
@@ -36,7 +36,10 @@ def count_parameters(config: RunConfig) -> int:
 
 
 def trace_step(config: RunConfig, target: Slice) -> RecordedStep:
-    """The last part of the batch and the update. It holds the earlier parts' gradients too, so it is the largest."""
+    """Records the graph of the last accumulation step together with the optimiser update.
+
+    This graph also holds the gradients of the earlier accumulation steps, so it is the one that needs the most memory.
+    """
     with placed_like(topology_devices(target.name)):
         runtime, settings = _Recorder(config), config.train
     model = runtime.build_model(_vocab_size(config))
@@ -57,7 +60,10 @@ def trace_step(config: RunConfig, target: Slice) -> RecordedStep:
 
 
 class _Recorder(XlaRuntime):
-    """Weights, gradients and optimiser state are placeholders, and nothing runs."""
+    """A runtime that only records a graph.
+
+    Weights, gradients and optimiser state are placeholders, and nothing runs.
+    """
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(config)
@@ -79,13 +85,17 @@ class _Recorder(XlaRuntime):
         pass
 
     def _placeholder(self, shape: torch.Size, spec: PartitionSpec) -> Tensor:
-        """A placeholder cannot be annotated, so its sharding is noted for the compiler, and the model gets a copy."""
+        """Returns a tensor that has a shape but no storage.
+
+        A placeholder cannot carry a sharding annotation. So its sharding is noted for the compiler, and the model gets
+        a copy, which can be annotated.
+        """
         placeholder = xb.create_placeholder_tensor(shape, torch.float32)
         self.placeholders.append((placeholder, xla_compat.sharding_of(self.mark(placeholder * 1, spec))))
         return placeholder * 1
 
 
 def _vocab_size(config: RunConfig) -> int:
-    """A stated size spares the check a tokenizer's download."""
+    """Returns the vocabulary size. If the config states the size, no tokenizer is loaded, which saves a download."""
     name = config.data.tokenizer
     return vocab_size(config, None if config.model.vocab_size or name is None else load_tokenizer(name))
