@@ -1,4 +1,4 @@
-"""The benchmark's results as a picture: one panel a chip, with each kernel's speed relative to the best peer's."""
+"""Draws the benchmark's results, with one panel for each chip and speeds relative to the best peer."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The blockwise back end beside torch's SDPA: forward and backward in float32, on one CPU thread."""
+"""Times the blockwise back end against torch's SDPA, forward and backward in float32 on one CPU thread."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import megattn
 from megattn.bench.table import markdown
 
 HEADS, KV_HEADS, LENGTH, HEAD_DIM = 8, 2, 4096, 64
-_DOCUMENT_LENGTHS = (256, 769)  # uniform, so about 512
+_DOCUMENT_LENGTHS = (256, 769)  # lengths are drawn uniformly from this range, so they average about 512
 _ROUNDS = 5
 
 
@@ -25,7 +25,7 @@ class Comparison:
     name: str
     blockwise_ms: float
     sdpa_ms: float
-    target: float  # the least speed-up
+    target: float  # the smallest acceptable speed-up over SDPA
 
     @property
     def met(self) -> bool:
@@ -33,7 +33,10 @@ class Comparison:
 
 
 def compare(seed: int, length: int = LENGTH) -> list[Comparison]:
-    """Our planning is timed, from an empty cache. Building SDPA's boolean mask is not."""
+    """Times both implementations, once on packed documents and once on plain causal attention.
+
+    Our time includes planning from an empty cache. SDPA's time does not include building its boolean mask.
+    """
     generator, sizes = torch.Generator().manual_seed(seed), (HEADS, KV_HEADS, KV_HEADS, HEADS)
     *qkv, cotangent = (torch.randn(1, heads, length, HEAD_DIM, generator=generator) for heads in sizes)
     ends = np.cumsum(np.random.default_rng(seed).integers(*_DOCUMENT_LENGTHS, length))
@@ -51,7 +54,10 @@ def compare(seed: int, length: int = LENGTH) -> list[Comparison]:
 
 
 def _race(rivals: Sequence[Callable[..., Tensor]], qkv: Sequence[Tensor], cotangent: Tensor) -> list[float]:
-    """Each rival's best process time in ms. They take turns, so that other load on the machine falls on all alike."""
+    """Returns each rival's best process time in milliseconds.
+
+    The rivals take turns, so that other load on the machine affects them all alike.
+    """
     leaves, threads = [x.detach().requires_grad_() for x in qkv], torch.get_num_threads()
     best, results = [float("inf")] * len(rivals), {}
     torch.set_num_threads(1)
@@ -65,7 +71,7 @@ def _race(rivals: Sequence[Callable[..., Tensor]], qkv: Sequence[Tensor], cotang
                 best[index] = min(best[index], 1e3 * (time.process_time() - start))
     finally:
         torch.set_num_threads(threads)
-    torch.testing.assert_close(results[0], results[1], atol=1e-4, rtol=1e-4)  # they must have done the same job
+    torch.testing.assert_close(results[0], results[1], atol=1e-4, rtol=1e-4)  # both must have done the same work
     return best
 
 

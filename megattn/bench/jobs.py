@@ -1,7 +1,8 @@
-"""Runs measurements in a process of their own.
+"""Runs measurements in a separate process.
 
-libtpu reads its flags once, so this is how the peers get their larger VMEM limit while our kernel compiles with the
-default one. It also lets a caller that has loaded libtpu estimate, and survive a compiler that aborts.
+libtpu reads its flags once per process. A separate process therefore lets the peers have their larger VMEM limit while
+our kernel compiles with the default limit. It also lets a caller estimate after it has loaded libtpu, and survive a
+compiler that aborts.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from megattn.core.tiling import Tiling
 from megattn.estimator.kernel import Estimate, rates_of
 from megattn.masks import Mask
 
-Setting = dict[str, Any]  # of a peer, as in peers.json
+Setting = dict[str, Any]  # a peer's block sizes and options, as peers.json records them
 _PEER_FLAGS = "--xla_tpu_scoped_vmem_limit_kib=65536"
 
 
@@ -35,20 +36,22 @@ class MeasurementError(InputError):
 
 @dataclass(frozen=True)
 class Passes:
-    """Our kernel as torch calls it, with settings that the JAX entry point lacks."""
+    """Asks for our kernel to be measured as torch calls it, with settings that the JAX entry point lacks."""
 
     settings: Settings
     captured: tuple[np.ndarray, ...] = ()
     dtype: str = "bfloat16"
-    only: str | None = None  # "forward" or "backward"
+    only: str | None = None  # "forward" or "backward" measures just that pass
 
 
 @dataclass(frozen=True)
 class Job:
+    """One measurement to make: a workload on a chip, by our kernel or by a peer."""
+
     work: Workload
     chip: str
-    timed: bool = False  # on the attached TPU; otherwise estimated
-    peer: str | None = None  # None is our kernel
+    timed: bool = False  # True times the attached TPU, and False estimates
+    peer: str | None = None  # None measures our own kernel
     setting: Setting | None = None
     tiling: Tiling | None = None
     mask: Mask | None = None
@@ -70,9 +73,10 @@ def estimate(
     mask: Mask | None = None,
     segment_ids: np.ndarray | None = None,
 ) -> Estimate:
-    """Our kernel's forward and backward on `chip`, with default compiler flags. Needs no TPU, and is thread-safe.
+    """Estimates our kernel's forward and backward passes on `chip`, with default compiler flags.
 
-    `mask` and `segment_ids` [B, S] replace the workload's own. A tiling that does not compile raises MeasurementError.
+    This needs no TPU, and is thread-safe. `mask` and `segment_ids` [B, S] replace the workload's own. A tiling that
+    does not compile raises MeasurementError.
     """
     rates_of(chip)
     report = measure(Job(work, chip, tiling=tiling, mask=mask, segment_ids=segment_ids))
@@ -85,7 +89,11 @@ def measure(job: Job) -> Estimate | Timing:
 
 
 def try_each(jobs: list[Job]) -> list[Estimate | Timing | MeasurementError]:
-    """Jobs with one environment share a process, to import JAX once. If one of them aborts it, each gets its own."""
+    """Measures each job, and returns its result or its error. All the jobs must need the same environment.
+
+    The jobs share one process, so that JAX is imported once. If a job aborts that process, every job is run again in a
+    process of its own.
+    """
     try:
         return _in_new_process("try_each", jobs, environment=environment(jobs[0]))
     except MeasurementError as error:
@@ -93,7 +101,10 @@ def try_each(jobs: list[Job]) -> list[Estimate | Timing | MeasurementError]:
 
 
 def attached_chip() -> str:
-    """JAX's name for the TPU that is present. Asking here would keep the chip from the measuring processes."""
+    """Returns JAX's name for the attached TPU.
+
+    Another process does the asking, because opening the chip here would lock the measuring processes out of it.
+    """
     return _in_new_process("device_kind", environment={"JAX_PLATFORMS": "tpu"})
 
 
@@ -103,7 +114,7 @@ def environment(job: Job) -> dict[str, str]:
 
 
 def _in_new_process(function: str, *args: Any, environment: dict[str, str]) -> Any:
-    """Calls a function of `worker`."""
+    """Calls the named function of `megattn.bench.worker` in a new process, and returns its result."""
     require_installed(("jax", "libtpu"), "measuring a TPU kernel", "xla")
     with tempfile.TemporaryDirectory(prefix="megattn-bench-") as folder:
         exchange = Path(folder, "exchange")

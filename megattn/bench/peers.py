@@ -1,4 +1,4 @@
-"""The peers' best settings and recorded figures, and a small sweep for shapes and chips that have none."""
+"""Looks up the peers' best settings and recorded figures, and sweeps settings where none are recorded."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def installed(peer: str) -> bool:
 
 
 def record(peer: str, chip: str, work: Workload) -> dict[str, Any] | None:
-    """The estimated `ms` and `temp_mb`, and their `setting`, if there are any for just this workload."""
+    """Returns the recorded row for exactly this peer, chip and workload, or None if there is no such row.
+
+    The row holds the estimated `ms` and `temp_mb`, and the `setting` that achieved them.
+    """
     rows = _records()["rows"]
     return next(
         (row for row in rows if (row["peer"], row["chip"], WORKLOADS[row["workload"]]) == (peer, chip, work)), None
@@ -40,7 +43,11 @@ def record(peer: str, chip: str, work: Workload) -> dict[str, Any] | None:
 
 
 def best(peer: str, chip: str, work: Workload, timed: bool) -> tuple[Estimate | Timing, Setting]:
-    """Measures the recorded setting, or else sweeps. Settings that the peer or the compiler refuses drop out."""
+    """Returns a peer's best result on a workload, and the setting that achieved it.
+
+    If a setting is recorded for the workload, only that setting is measured. Otherwise the candidates are swept, and
+    those that the peer or the compiler rejects are skipped.
+    """
     results: list[tuple[Estimate | Timing, Setting]] = []
     errors = []
 
@@ -63,7 +70,7 @@ def best(peer: str, chip: str, work: Workload, timed: bool) -> tuple[Estimate | 
 
 
 def candidates(peer: str, chip: str, work: Workload) -> list[Setting]:
-    """Each setting that was best on some workload, fitted to this shape."""
+    """Returns the settings to sweep: each setting that was best on some recorded workload, adapted to this shape."""
     rows = [row for row in _records()["rows"] if row["peer"] == peer]
     rows = [row for row in rows if row["chip"] == chip] or [row for row in rows if row["chip"] == "v6e"]
     fitted = (setting for row in rows for setting in _fit(row["setting"], peer, work))
@@ -77,14 +84,18 @@ def _fit(setting: Setting, peer: str, work: Workload) -> Iterator[Setting]:
         divisors = [n for n in range(1, group + 1) if group % n == 0]
         options["num_stacked_q_heads"] = min(divisors, key=lambda n: abs(math.log(n / most)))
     blocks = {name: [math.gcd(size, work.length) for size in setting[name]] for name in ("forward", "backward")}
-    rows = peer == "tokamax" and work.documents is not None  # it skips across documents only in an unbatched call
-    # With the sequence along the lanes, a head that does not fill them wastes none.
+    # Tokamax skips the tiles between documents only in an unbatched call, so it is called once for each row.
+    rows = peer == "tokamax" and work.documents is not None
+    # Layout "222" puts the sequence along the lanes, so no lanes are wasted if the head size is no multiple of 128.
     for layout in dict.fromkeys([setting["layout"], "222" if work.head_dim % 128 else "111"]):
         yield {**blocks, "layout": layout, "options": options, "rows": rows}
 
 
 def _best_of_each_pass(results: list[tuple[Estimate | Timing, Setting]]) -> Setting | None:
-    """The fastest setting's backward pass may go better with another's forward pass, and the reverse."""
+    """Returns a setting that combines the fastest forward pass with the fastest backward pass.
+
+    The two may come from different settings. Only estimates report each pass separately, so timings give None.
+    """
     layout = min(results, key=lambda result: result[0].ms)[1]["layout"]
     passes = [
         (1e3 * sum(kernel.seconds for _, kernel in report.kernels[::2]), report.ms, setting)

@@ -1,4 +1,4 @@
-"""The error of bfloat16 attention against float64, beside that of plain attention in bfloat16."""
+"""Measures our bfloat16 error against float64, and compares it with the error of plain bfloat16 attention."""
 
 from __future__ import annotations
 
@@ -16,14 +16,17 @@ _NAMES = ("out", "dq", "dk", "dv")
 
 
 def _plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """As eager models write it: matmuls in the inputs' dtype, and the softmax in float32 or wider."""
+    """Computes causal attention as eager models do: matmuls in the inputs' dtype, and softmax in float32 or wider."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = (q @ k.mT / math.sqrt(q.shape[3])).masked_fill(torch.ones(q.shape[2], k.shape[2]).triu(1) > 0, -math.inf)
     return scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype) @ v
 
 
 def errors(backend: str, length: int = 2048) -> dict[str, tuple[float, float]]:
-    """Ours and the plain one's, each as the norm of the error over the norm of the exact result."""
+    """Returns (our error, plain attention's error) for the output and for each gradient.
+
+    Each error is the norm of the difference from the exact result, divided by the norm of the exact result.
+    """
     generator = torch.Generator().manual_seed(0)
     *qkv, cotangent = (torch.randn(1, heads, length, 128, generator=generator).bfloat16() for heads in (2, 1, 1, 2))
 

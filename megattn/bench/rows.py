@@ -1,4 +1,4 @@
-"""One row of the benchmark: a workload on a chip, by our kernel and by each peer."""
+"""Measures one row of the benchmark, which is one workload on one chip, run by our kernel and by each peer."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Row:
     work: Workload
     ours: Figure
     peers: dict[str, Figure]
-    absent: dict[str, str]  # why a peer has no figure
+    absent: dict[str, str]  # for each peer that has no figure, the reason why
 
     def ratio(self, peer: str) -> float | None:
         return self.peers[peer].ms / self.ours.ms if peer in self.peers else None
@@ -42,14 +42,20 @@ class Row:
 
     @property
     def met(self) -> bool | None:
-        """Whether the target holds against the best peer. None if there is no target, or a peer is absent."""
+        """Whether our speed-up over the best peer reaches the target.
+
+        None if there is no target or a peer is absent.
+        """
         if self.target is None or self.absent or self.best_peer is None:
             return None
         return self.best_peer.ms / self.ours.ms >= self.target
 
     @property
     def lean(self) -> bool | None:
-        """Whether we need no more temporary HBM than the best peer, in whole megabytes, as it is recorded."""
+        """Whether we need no more temporary HBM than the best peer.
+
+        Like the records, this rounds to whole megabytes.
+        """
         return None if self.best_peer is None else round(self.ours.temp_mb) <= round(self.best_peer.temp_mb)
 
     @property
@@ -62,7 +68,7 @@ class Row:
 
 
 def measure_row(name: str, chip: str, work: Workload, timed: bool, recorded: bool) -> Row:
-    """With `recorded`, no peer is run even if it is installed."""
+    """Measures our kernel and each peer. With `recorded`, the peers' recorded figures are used and no peer is run."""
     ours = measure(Job(work, chip, timed))
     figures = {peer: _peer_figure(peer, chip, work, timed, recorded) for peer in peers.PEERS}
     found = {peer: figure for peer, figure in figures.items() if isinstance(figure, Figure)}
@@ -71,7 +77,7 @@ def measure_row(name: str, chip: str, work: Workload, timed: bool, recorded: boo
 
 
 def _peer_figure(peer: str, chip: str, work: Workload, timed: bool, recorded: bool) -> Figure | str:
-    """A figure, or the reason for having none."""
+    """Returns the peer's measured or recorded figure, or a string that says why there is none."""
     if not recorded and peers.installed(peer):
         try:
             result, setting = peers.best(peer, chip, work, timed)

@@ -1,4 +1,4 @@
-"""The benchmark's results as text: a Markdown table, and what its figures are."""
+"""Formats the benchmark's results as a Markdown table, with notes on how the figures were obtained."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _HEADER = [
 
 
 class Check(NamedTuple):
-    """A figure, and the most that it should be."""
+    """A measured value, and the upper limit that it should stay within."""
 
     name: str
     value: float
@@ -39,7 +39,7 @@ def report_checks(checks: Sequence[Check]) -> str:
 
 
 def markdown(lines: Sequence[Sequence[str]]) -> str:
-    """The first line is the header."""
+    """Formats rows of cells as an aligned Markdown table. The first row is the header."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     header, *body = ([cell.ljust(width) for cell, width in zip(line, widths, strict=True)] for line in lines)
     return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["-" * width for width in widths], *body))

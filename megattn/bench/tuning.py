@@ -22,7 +22,7 @@ _LEAST_GAIN = 0.01
 
 
 def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: str, timed: bool) -> Job:
-    """The first chip's share of a layer."""
+    """Returns a job that measures the first chip's share of an attention layer."""
     shards = config.mesh.tensor * config.mesh.context
     heads, kv_heads = layer.num_attention_heads, math.lcm(layer.kv_heads, shards)
     work = Workload(len(ids), heads, kv_heads, ids.shape[1], layer.head_size)
@@ -37,9 +37,10 @@ def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: 
 def search(
     job: Job, name: str, show: Callable[[Tiles | None, float | MeasurementError], None]
 ) -> tuple[Tiles | None, dict[Tiles | None, float]]:
-    """Tunes the pass with this name. It settles the queries and heads of a tile first, and then the keys.
+    """Searches for the best tiles of the pass `name`, which is "forward" or "backward".
 
-    Returns the best tiles, or None if the automatic ones are as good, and the milliseconds of all that were tried.
+    The search settles a tile's queries and heads first, and then its keys. It returns the best tiles, or None if the
+    automatic tiles are as good, together with the milliseconds of every candidate that it tried.
     `show` is called with each result as it arrives.
     """
     work, times = job.work, dict[Tiles | None, float]()

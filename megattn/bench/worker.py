@@ -1,4 +1,4 @@
-"""The process that measures. `_jobs` starts it, with a file that holds the request and takes the reply."""
+"""The process that does the measuring. `jobs` starts it with a file that holds the request and receives the reply."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _ROUNDS, _CALLS = 5, 20
 
 
 def measure(job: Job) -> Estimate | Timing:
-    """Steps run one after another, so their times add and their temporary memory does not."""
+    """Times or estimates a job.
+
+    Its functions run one after another, so their times add up but their memory does not.
+    """
     if job.timed:
         timings = [time_function(function) for function in functions(job)]
         return Timing(sum(timing.ms for timing in timings), max(timing.temp_bytes for timing in timings))
@@ -35,7 +38,10 @@ def measure(job: Job) -> Estimate | Timing:
 
 
 def time_function(function: Function) -> Timing:
-    """The best of several rounds. A round queues its calls back to back, which hides the host's dispatch."""
+    """Times a function on the attached TPU, and returns the best of several rounds.
+
+    Each round queues its calls back to back, which hides the host's dispatch time.
+    """
     args = [
         jax.random.normal(jax.random.key(seed), x.shape, x.dtype)
         if isinstance(x, jax.ShapeDtypeStruct)
@@ -64,7 +70,7 @@ def try_each(jobs: list[Job]) -> list[Estimate | Timing | MeasurementError]:
 
 
 def _attempt(function: Callable[..., Any], *args: Any) -> Any:
-    """The result, or the error in a form that any process can unpickle."""
+    """Returns the function's result. If the function raises, returns an error that any process can unpickle."""
     try:
         return function(*args)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The benchmark's workloads, and the speed that each should reach."""
+"""Defines the benchmark's workloads, and the speed that our kernel should reach on each."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from megattn.common.errors import InputError, suggest
 
 @dataclass(frozen=True)
 class Workload:
-    """One training call, forward and backward: bf16, causal, [B, H, S, D]."""
+    """The shape of one causal attention call in training, forward and backward, on bf16 arrays [B, H, S, D]."""
 
     batch: int = 1
     heads: int = 32
@@ -23,8 +23,8 @@ class Workload:
     length: int = 8192
     head_dim: int = 128
     softcap: float | None = None
-    window: int | None = None  # keys seen, the query's own included
-    documents: str | None = None  # "even": 512 to 1536 tokens; "web": log-normal, mean about 700
+    window: int | None = None  # the number of keys that a query sees, including its own
+    documents: str | None = None  # "even" draws 512 to 1536 tokens; "web" draws log-normal lengths, mean about 700
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -41,7 +41,7 @@ class Workload:
 
     @classmethod
     def parse(cls, text: str) -> Workload:
-        """From `key=value,key=value`. Other fields keep their defaults."""
+        """Parses a workload from `key=value,key=value`. The fields that are not named keep their defaults."""
         keys = [field.name for field in dataclasses.fields(cls) if field.name != "seed"]
         values: dict[str, Any] = {}
         for item in text.split(","):
@@ -55,7 +55,7 @@ class Workload:
             try:
                 values[key] = {"softcap": float, "documents": str}.get(key, int)(value)
             except ValueError:
-                values[key] = value  # refused by name below
+                values[key] = value  # `__post_init__` rejects the value, with a message that names the key
         return cls(**values)
 
     def with_seed(self, seed: int) -> Workload:
@@ -78,7 +78,7 @@ class Workload:
         return np.array(rows, np.int32)
 
     def useful_flops(self) -> float:
-        """Seven matmuls (two forward, five backward) over the visible pairs."""
+        """Returns the FLOPs of attention's seven matmuls (two forward, five backward) over the visible pairs only."""
         seen = np.array([np.arange(self.length) - np.searchsorted(row, row) + 1 for row in self.segment_ids()])
         return float(14.0 * self.head_dim * self.heads * np.minimum(seen, self.window or self.length).sum())
 
@@ -93,7 +93,7 @@ WORKLOADS = {
     "gpt2": Workload(batch=8, heads=12, kv_heads=12, length=1024, head_dim=64),
 }
 
-# How many times faster than the best peer our kernel should be, on the peers' own compiler.
+# These are the speed-ups over the best peer that our kernel should reach, on the peers' own compiler version.
 _TARGETS = {
     "causal": {"v5e": 1.2, "v6e": 1.25},
     "softcap": {"v5e": 1.22, "v6e": 1.4},

@@ -11,7 +11,7 @@ from megattn import __version__
 from megattn.common.errors import InputError
 from megattn.hardware.environment import use_offline_tpu
 
-# Each module has `add_arguments(parser)`, and `run(arguments)`, which returns the exit code.
+# Each module defines `add_arguments(parser)` and `run(arguments)`. The latter returns the exit code.
 _COMMANDS = {
     "doctor": ("megattn.cli.doctor", "check the installation, and test attention on the device present"),
     "train": ("megattn.cli.train", "train a GPT from a YAML config"),
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(module_name)
             module.add_arguments(subparser)
             subparser.set_defaults(run=module.run, command=name)
-            break  # argparse takes `key=value` after an option only when it parses the subcommand alone
+            break  # argparse accepts `key=value` after an option only when the subparser does the parsing alone
     arguments = subparser.parse_intermixed_args(argv[1:]) if argv[:1] == [name] else parser.parse_args(argv)
 
     try:

@@ -9,7 +9,8 @@ from megattn.hardware.chips import CHIPS
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    from megattn.training.loader import shipped_configs  # `megattn bench` also runs where OmegaConf is not installed
+    # Import late, because `megattn bench` also runs where OmegaConf is not installed.
+    from megattn.training.loader import shipped_configs
 
     parser.add_argument(
         "config", help=f"a YAML file, or a config that ships with megattn: {', '.join(shipped_configs())}"
@@ -18,7 +19,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def choose_chips(asked: list[str] | None, timed: bool) -> list[str]:
-    """Returns the chips to measure. Only the attached chip can be timed, and only a modelled one can be estimated."""
+    """Returns the chips to measure. Timing needs the chip to be attached, and estimating needs a model of the chip."""
     from megattn.bench import jobs
     from megattn.estimator.kernel import RATES
 

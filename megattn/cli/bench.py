@@ -1,4 +1,4 @@
-"""`megattn bench`."""
+"""`megattn bench` compares the kernel with its peers, or runs one of the smaller benchmarks."""
 
 from __future__ import annotations
 
@@ -20,12 +20,13 @@ from megattn.hardware.environment import has_tpu
 
 _CHART = Path("runs/bench.png")
 _OPTIONS = ("chips", "workloads", "shape", "seed", "estimate", "recorded", "chart")
+# Each alternative mode maps to the options that it accepts.
 _MODES = {
     "cpu": ("seed",),
     "mods": ("chips", "estimate"),
     "host": (),
     "precision": (),
-}  # with the options that each takes
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -124,7 +125,7 @@ def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
 
 
 def _make_room(path: Path) -> None:
-    """Fails now, and not after minutes of measuring."""
+    """Creates the folder of an output file, so that a bad path fails now and not after minutes of measuring."""
     if path.is_dir():
         raise InputError(f"{path} is a folder: name a file")
     path.parent.mkdir(parents=True, exist_ok=True)

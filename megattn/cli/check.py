@@ -1,4 +1,4 @@
-"""`megattn check CONFIG --topology v6e:8x8 [key=value ...]`."""
+"""`megattn check CONFIG --topology v6e:8x8 [key=value ...]` checks that a training step fits a TPU slice."""
 
 from __future__ import annotations
 
@@ -26,10 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
     if config.device not in ("auto", "xla"):
         raise InputError(f"device is {config.device}, but a TPU is device xla: set device=xla")
     _prepare(target)
-    from megattn.estimator.step.trace import (
-        count_parameters,  # these load torch_xla
-        trace_step,  # these load torch_xla
-    )
+    # This module loads torch_xla, so it can be imported only after `_prepare`.
+    from megattn.estimator.step.trace import count_parameters, trace_step
 
     parameters = count_parameters(config)
     memory.check_state_fits(parameters, target)
@@ -49,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _prepare(target: Slice) -> None:
-    """Loads torch_xla with a virtual device for each chip, and the TPU compiler."""
+    """Loads the TPU compiler, and torch_xla with one virtual device for each chip of the slice."""
     from megattn.hardware.pjrt import prepare_xla  # this loads torch
 
     use_offline_tpu()
@@ -63,7 +61,7 @@ def _prepare(target: Slice) -> None:
 
 
 def _one_slice(config: RunConfig) -> RunConfig:
-    """Each slice of a multi-slice job runs the same step on its share of the rows."""
+    """Returns the config of one slice of a multi-slice job. Every slice runs the same step on its share of the rows."""
     count = config.mesh.slices
     mesh = dataclasses.replace(config.mesh, data=config.mesh.shape["data"] // count, slices=1)
     train = dataclasses.replace(config.train, batch_size=config.train.batch_size // count)

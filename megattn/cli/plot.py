@@ -1,4 +1,4 @@
-"""`megattn plot CONFIG [key=value ...]`."""
+"""`megattn plot CONFIG [key=value ...]` draws each layer's mask on a row of the first training batch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from megattn.plot._picture import plot_mask
 from megattn.training.data import load_data
 from megattn.training.loader import load_config
 
-_ACROSS = 4
+_ACROSS = 4  # the most panels side by side
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

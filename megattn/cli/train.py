@@ -1,4 +1,4 @@
-"""`megattn train CONFIG [key=value ...]`."""
+"""`megattn train CONFIG [key=value ...]` trains a GPT."""
 
 from __future__ import annotations
 
@@ -20,15 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, arguments.overrides)
-    # Read when torch loads. Threads that spin while they wait make a step many times slower once a core is shared.
+    # This variable is read when torch loads. By default idle threads spin, which makes a step many times slower as soon
+    # as a core is shared.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    from megattn.training.loop import train  # a bad config is reported without waiting for torch to load
+    from megattn.training.loop import train  # imported late, so that a bad config is reported before torch loads
     from megattn.training.runtimes import start_runtime
 
     runtime = start_runtime(config)
     try:
         finished = train(runtime)
-    except (MemoryError, RuntimeError) as error:  # torch and XLA tell it from other faults only by their text
+    except (MemoryError, RuntimeError) as error:  # torch and XLA signal "out of memory" only in the error's text
         if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         raise InputError(

@@ -1,4 +1,4 @@
-"""`megattn tune CONFIG --chip v6e [key=value ...]`: the best tiles for a config's own layers and documents."""
+"""`megattn tune CONFIG --chip v6e [key=value ...]` finds the best tiles for a config's own layers and documents."""
 
 from __future__ import annotations
 
