@@ -1,1 +1,4 @@
-"""A traced mask_mod or score_mod: an elementwise formula that hashes by value. Only `tensors` needs torch."""
+"""Represents a traced mask_mod or score_mod as an elementwise formula that hashes by value.
+
+Only `tensors` and `tracing` need torch.
+"""

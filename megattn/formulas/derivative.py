@@ -1,4 +1,7 @@
-"""The derivatives of a score_mod. It is elementwise, so each is one more formula, which every back end can evaluate."""
+"""Differentiates a score_mod symbolically.
+
+A score_mod is elementwise, so each derivative is just another formula, which every back end can evaluate.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,10 @@ _SCORE = Node("score", "float")
 
 
 class Modified(NamedTuple):
-    """A score_mod's result, and its derivatives by the score and by each trained input. A constant one is a float."""
+    """A score_mod's result, and its derivatives with respect to the score and to each trained captured input.
+
+    A derivative that is constant is a Python float instead of an array.
+    """
 
     score: Array
     by_score: Array
@@ -23,6 +29,7 @@ class Modified(NamedTuple):
 def with_derivatives(
     formula: Formula, captured: tuple[Captured, ...], library: Library, read: Callable[[Node], Array]
 ) -> Modified:
+    """Evaluates a score_mod's formula together with its derivatives. `read` returns the value of each input node."""
     trained = tuple(place for place, each in enumerate(captured) if each.trained)
     nodes, slopes = _differentiated(formula, trained)
     varying = [index for index in slopes if nodes[index].op != "constant"]
@@ -33,7 +40,10 @@ def with_derivatives(
 
 
 def chain(cotangent: Array, slope: Array, library: Library) -> Array:
-    """`cotangent * slope`. A hidden pair has a cotangent of 0, and may have a slope that is not finite."""
+    """Applies the chain rule: returns `cotangent * slope`, but 0 wherever the cotangent is 0.
+
+    A masked pair has a cotangent of 0 and may have a slope that is not finite, so the plain product could be NaN.
+    """
     if isinstance(slope, float):
         return cotangent if slope == 1 else cotangent * slope
     return library.module.where(cotangent == 0, cotangent, cotangent * slope)
@@ -55,7 +65,7 @@ def _differentiated(formula: Formula, trained: tuple[int, ...]) -> tuple[list[No
 
 
 class _Algebra(Builder):
-    """Builds float nodes, leaving out products with 1 and sums with 0."""
+    """Builds the nodes of a derivative, and simplifies away products with 0 or 1 and sums with 0."""
 
     @functools.cached_property
     def zero(self) -> int:
@@ -83,7 +93,7 @@ class _Algebra(Builder):
         return self.times(a, self.number(-1.0))
 
     def slope(self, name: str, result: int, args: tuple[int, ...], slopes: list[int]) -> int:
-        if name == "where":  # a selection, so that the branch not taken may be NaN
+        if name == "where":  # select instead of multiplying, because the branch not taken may be NaN
             return self.op("where", args[0], *slopes[1:])
         if name in ("minimum", "maximum"):
             first = self.op("lt", *(args if name == "minimum" else args[::-1]))

@@ -1,4 +1,4 @@
-"""Formulas, and their evaluation with numpy, torch or JAX."""
+"""Defines formulas as lists of nodes, and evaluates them with numpy, torch or JAX."""
 
 from __future__ import annotations
 
@@ -10,38 +10,39 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Array = Any  # of numpy, torch or JAX
+Array = Any  # a numpy, torch or JAX array
 Kind = Literal["bool", "int", "float"]
 INDICES = ("batch", "head", "query", "key")  # in the order of a call's axes
 
 
 @dataclass(frozen=True)
 class Node:
-    """An operation on earlier nodes, a "constant", or an input: "score", one of INDICES, or "captured".
+    """One node of a formula: an operation on earlier nodes, a "constant", or an input.
 
-    Operations bear the names of Python's `operator` module, or else of numpy. The arguments of one have one kind,
-    except for the condition of "where".
+    The inputs are "score", "captured" and the names in INDICES. An operation is named as in Python's `operator` module,
+    or else as in numpy. All the arguments of an operation have the same kind, except for the condition of "where".
     """
 
     op: str
     kind: Kind
     args: tuple[int, ...] = ()
-    value: Any = None  # a constant's number, or a captured input's place among the call's
+    value: Any = None  # a constant's number, or a captured input's index among the call's captured inputs
 
 
 @dataclass(frozen=True)
 class Captured:
-    """Values that torch computed from a mod's captured tensors, as [B or 1, H or 1, Sq or 1, Sk or 1].
+    """Describes an input that torch computed from the tensors that a mod captured.
 
-    `along` is "query" (which covers what is the same for all queries), "key", "pair" or "diagonal". The last is
-    [B or 1, H or 1, 1, Sq + Sk - 1], indexed by query - key + Sk - 1.
+    The input's shape is [B or 1, H or 1, Sq or 1, Sk or 1]. `along` says what the input varies with: "query", "key",
+    "pair" or "diagonal". An input that varies with neither query nor key counts as "query". A "diagonal" input instead
+    has the shape [B or 1, H or 1, 1, Sq + Sk - 1], and is indexed by query - key + Sk - 1.
     """
 
     along: str
     trained: bool = False
 
     def at(self, x: np.ndarray, queries: np.ndarray, keys: np.ndarray, k_len: int) -> np.ndarray:
-        """The values of `x` for these queries and keys, which broadcast to [B, H, queries, keys]."""
+        """Returns the values of `x` at these queries and keys, in a shape that broadcasts to [B, H, queries, keys]."""
         if self.along == "diagonal":
             return x[:, :, 0, queries[:, None] - keys + (k_len - 1)]
         x = x[:, :, queries] if x.shape[2] > 1 else x
@@ -50,7 +51,7 @@ class Captured:
 
 @dataclass(frozen=True)
 class Formula:
-    """The last node is its result."""
+    """An elementwise function, as a list of nodes in evaluation order. The last node is the result."""
 
     nodes: tuple[Node, ...]
 
@@ -59,12 +60,12 @@ class Formula:
 
 
 class Library(NamedTuple):
-    """How one array library computes."""
+    """Tells a formula how to compute with one array library."""
 
     module: Any
     cast: Callable[[Array, Kind], Array]
     constant: Callable[[Any, Kind], Array]
-    special: Mapping[str, Callable[..., Array]]  # the operations that its module or its operators lack
+    special: Mapping[str, Callable[..., Array]]  # the operations that neither `module` nor an operator provides
 
     def apply(self, node: Node, args: Sequence[Array]) -> Array:
         if node.op == "constant":
@@ -92,7 +93,10 @@ def is_input(node: Node) -> bool:
 
 
 def needed(nodes: Sequence[Node], results: Iterable[int], given: Callable[[int], bool] = lambda _: False) -> list[int]:
-    """The nodes that the results depend on, in order. The arguments of a `given` node are not followed."""
+    """Returns the indices of the nodes that `results` depend on, in evaluation order.
+
+    A node for which `given` is true counts as already computed, so its arguments are not followed.
+    """
     wanted = set(results)
     for index in range(max(wanted, default=-1), -1, -1):
         if index in wanted and not given(index):
@@ -101,7 +105,7 @@ def needed(nodes: Sequence[Node], results: Iterable[int], given: Callable[[int],
 
 
 def evaluate(nodes: Sequence[Node], results: list[int], library: Library, read: Callable[[Node], Array]) -> list[Array]:
-    """`read` gives the value of each input."""
+    """Returns the values of the nodes at the indices `results`. `read` returns the value of each input node."""
     values: dict[int, Array] = {}
     for index in needed(nodes, results):
         node = nodes[index]
@@ -110,7 +114,7 @@ def evaluate(nodes: Sequence[Node], results: list[int], library: Library, read: 
 
 
 class Builder:
-    """A growing list of nodes, in which equal ones are one."""
+    """A growing list of nodes without duplicates. Adding a node a second time returns its existing index."""
 
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self.nodes = list(nodes)

@@ -1,7 +1,7 @@
-"""Bounds on a formula over ranges of its inputs, which tell empty and full tiles from the rest.
+"""Bounds a formula over ranges of its inputs, which shows whether a tile is empty, full or partial.
 
-Every rule errs towards a wider interval. A boolean's is (always true, ever true). An integer about which nothing is
-known spans int32, and such a float has NaN for its ends, since it may be NaN itself.
+Every rule errs towards a wider interval. The interval of a boolean is the pair (always true, ever true). An unknown
+integer spans all of int32. An unknown float has NaN at both ends, because the float may itself be NaN.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from megattn.formulas.graph import Array, Formula, Kind, Library, Node, is_input
 _UNKNOWN = {"bool": (False, True), "int": (-(2**31), 2**31 - 1), "float": (math.nan, math.nan)}
 _RISING = ("minimum", "maximum", "exp", "exp2", "log", "log1p", "tanh", "sqrt", "erf", "floor", "detach")
 _SLACK = 1e-4  # a TPU divides and takes logarithms less exactly than a CPU
-_SAFE = 2.0**31 - 1024  # below this in float32, a result has not overflowed int32
+_SAFE = 2.0**31 - 1024  # a result whose float32 magnitude is below this has not overflowed int32
 
 
 class Interval(NamedTuple):
@@ -27,7 +27,7 @@ class Interval(NamedTuple):
 
 
 def bound(formula: Formula, library: Library, read: Callable[[Node], Interval | None]) -> Interval:
-    """`read` gives the range of each input, or None if it is unknown."""
+    """Returns an interval that holds the formula's result. `read` returns an input's range, or None if unknown."""
     rules, found = _Rules(library), list[Interval]()
     with np.errstate(all="ignore"):
         for node in formula.nodes:
@@ -57,7 +57,7 @@ class _Rules:
             return result
         low, high = result
         wider = Interval(low - (abs(low) + _SLACK) * _SLACK, high + (abs(high) + _SLACK) * _SLACK)
-        return self._only(wider.low <= wider.high, wider, "float")  # NaN at one end puts it at both
+        return self._only(wider.low <= wider.high, wider, "float")  # if either end is NaN, both ends become NaN
 
     def _arithmetic(self, node: Node, kinds: list[Kind], a: Interval, *rest: Interval) -> Interval:
         op, xp, b = node.op, self.xp, rest[0] if rest else a
@@ -94,7 +94,7 @@ class _Rules:
         return self._only((a.low >= 0) & (b.low >= 0), Interval(0 * most, most), "int")
 
     def _corners(self, node: Node, a: Interval, *rest: Interval) -> Interval:
-        """For an operation that is monotonic in each argument."""
+        """Bounds an operation that is monotonic in each argument, by evaluating it at the corners of the ranges."""
         corners = [(x, y) for x in a for y in rest[0]] if rest else [(x,) for x in a]
         values = [self.library.apply(node, corner) for corner in corners]
         ends = Interval(functools.reduce(self.xp.minimum, values), functools.reduce(self.xp.maximum, values))
@@ -104,11 +104,12 @@ class _Rules:
         return self._only(functools.reduce(self.xp.maximum, sizes) < _SAFE, ends, "int")
 
     def _only(self, valid: Array, ends: Interval, kind: Kind) -> Interval:
+        """Returns `ends` where `valid` is true, and the unknown interval elsewhere."""
         return Interval(*(self.xp.where(valid, x, y) for x, y in zip(ends, self.unknown(kind), strict=True)))
 
 
 def _logic(op: str, a: Interval, *rest: Interval) -> Interval:
-    """Each comparison is written so that NaN leaves it open."""
+    """Bounds a logical operation or a comparison. Each comparison is written so that NaN leaves it undecided."""
     if op == "invert":
         return Interval(~a.high, ~a.low)
     (b,) = rest

@@ -1,4 +1,4 @@
-"""Formulas on torch tensors."""
+"""Evaluates formulas on torch tensors."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from torch import Tensor
 
 from megattn.formulas.graph import Captured, Library
 
-Region = tuple[slice, slice, slice, slice]  # of batch rows, heads, queries and keys
+Region = tuple[slice, slice, slice, slice]  # slices of the batch rows, heads, queries and keys
 
 
 def torch_library(device: torch.device, dtype: torch.dtype, integers: torch.dtype = torch.int32) -> Library:
     dtypes = {"bool": torch.bool, "int": integers, "float": dtype}
     on_xla: dict[str, Callable[..., Tensor]] = {
         "exp2": lambda x: torch.exp(x * math.log(2)),  # torch_xla would compute it on the host
-        # Its >> and << go by powers of two, which rounds negative numbers the wrong way.
+        # torch_xla computes >> and << with powers of two, which rounds negative numbers the wrong way.
         "rshift": lambda x, bits: torch.bitwise_right_shift(x, bits).to(x.dtype),
         "lshift": lambda x, bits: torch.bitwise_left_shift(x, bits).to(x.dtype),
     }
@@ -31,18 +31,22 @@ def torch_library(device: torch.device, dtype: torch.dtype, integers: torch.dtyp
 
 
 def captured_part(x: Tensor, captured: Captured, region: Region, k_len: int) -> Tensor:
-    """A block's values, as a 4-D tensor that broadcasts against it."""
+    """Returns the values of a captured input within `region`, as a 4-D tensor that broadcasts against the region."""
     part = x[_index(x, captured, region, k_len)]
     if captured.along != "diagonal":
         return part
-    # Laid end to end and read in rows one longer, each copy of the diagonals starts one later.
+    # We lay one copy of the diagonals per query end to end, and read the copies back in rows that are one element
+    # longer. Each row then starts one diagonal later than the row before.
     queries, keys, width = region[2].stop - region[2].start, region[3].stop - region[3].start, part.shape[3]
     copies = F.pad(part.expand(-1, -1, queries, -1).flatten(2), (0, queries))
     return copies.unflatten(2, (queries, width + 1))[..., :keys].flip(3)
 
 
 def add_to_part(total: Tensor, captured: Captured, region: Region, k_len: int, term: Tensor) -> None:
-    """The transpose of `captured_part`, for a term that has the block's whole shape."""
+    """Adds `term` into the part of `total` that `region` reads. This is the transpose of `captured_part`.
+
+    `term` must have the region's full shape.
+    """
     part = total[_index(total, captured, region, k_len)]
     if captured.along == "diagonal":
         queries, width = term.shape[2], part.shape[3]

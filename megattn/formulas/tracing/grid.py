@@ -1,4 +1,4 @@
-"""Computes with torch the parts of a trace that read captured tensors, so that autograd reaches those tensors."""
+"""Computes the parts of a trace that read captured tensors. It uses torch, so that autograd reaches those tensors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from megattn.formulas.tracing.record import Line, Record, refusal
 
 
 class Checks:
-    """Conditions on values. Reading one back from an accelerator would stall it, so there a failure gives NaN."""
+    """Collects checks on the values of tensors.
+
+    On the CPU a failed check raises an error. Reading a result back from an accelerator would stall the device, so
+    there a failed check turns the output into NaN instead.
+    """
 
     def __init__(self) -> None:
         self.passed: Tensor | None = None
@@ -29,7 +33,7 @@ class Checks:
             self.passed = holds.all() if self.passed is None else self.passed & holds.all()
 
     def nan_if_failed(self, x: Tensor) -> Tensor:
-        """`x`, or NaN if a condition failed."""
+        """Returns `x`, or NaN in its place if a check on an accelerator failed."""
         if self.passed is None:
             return x
         local = x.to_local() if hasattr(x, "to_local") else x
@@ -42,7 +46,7 @@ def _like_dtensor(x: Any, local: Tensor) -> Tensor:
 
 
 class Grid:
-    """The nodes of a record as 4-D tensors over (batch, head, query, key), or over the diagonals."""
+    """Evaluates a record's nodes as 4-D tensors over (batch, head, query, key), or over the diagonals."""
 
     def __init__(self, record: Record, sizes: Sequence[int], checks: Checks, diagonal: bool) -> None:
         self.record, self.sizes, self.checks, self.diagonal = record, sizes, checks, diagonal
@@ -76,7 +80,11 @@ class Grid:
         return (distance if name == "query" else -distance).clamp_min(0)
 
     def _look_up(self, table: Tensor, node: Node, args: list[Tensor], line: Line) -> Tensor:
-        """A bare index such as h is a slice. The others make one embedding, whose gradient is deterministic."""
+        """Indexes a captured tensor with the traced indices `args`.
+
+        A bare index such as `h` becomes a slice. All other indices are combined into one embedding lookup, because an
+        embedding's gradient is deterministic.
+        """
         names = [self.record.nodes[arg].op for arg in node.args]
         sliced = {
             axis: names.index(name)

@@ -1,4 +1,4 @@
-"""What torch's functions mean, in the few operations that a formula has."""
+"""Translates torch's functions into the few operations that a formula has."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ _LONGEST_PRODUCT = 16  # whole powers up to this are multiplied out
 
 
 def _lifted(*arguments: Any, least: Kind = "bool") -> list[Value]:
-    """All as values of one kind."""
+    """Converts all the arguments to Values of their widest kind, which is at least `least`."""
     kind, anchor = widest(*arguments, least=least), next(x for x in arguments if isinstance(x, Value))
     return [anchor.lift(x, kind) for x in arguments]
 
 
 def _primitive(op: str, least: Kind = "int", on_bools: str = "") -> Callable[..., Value]:
+    """Returns a function that emits the operation `op`. On booleans it emits `on_bools` instead, if that is given."""
+
     def apply(*arguments: Any) -> Value:
         if on_bools and widest(*arguments) == "bool":
             return _bitwise(on_bools, *arguments)
@@ -33,7 +35,7 @@ def _primitive(op: str, least: Kind = "int", on_bools: str = "") -> Callable[...
 
 
 def _bitwise(op: str, *arguments: Any) -> Value:
-    """Constant booleans are folded away, since a TPU's vector masks cannot hold one."""
+    """Emits a bitwise operation. Constant booleans are folded away, because a TPU's vector masks cannot hold them."""
     values = sorted(_lifted(*arguments), key=lambda x: x.is_constant)
     first, last, kind = values[0], values[-1], kind_of(values[0])
     if kind == "float":
@@ -48,7 +50,11 @@ def _bitwise(op: str, *arguments: Any) -> Value:
 
 
 def _comparison(op: str, on_bools: Callable[[Any, Any], Any]) -> Callable[..., Value]:
-    """A TPU cannot compare its vector masks, and its compiler sees through their conversion to integers."""
+    """Returns a function that emits the comparison `op`, or the equivalent logic `on_bools` for two booleans.
+
+    A TPU cannot compare its vector masks. Casting them to integers does not help, because the compiler sees through the
+    cast, so booleans that were cast use `on_bools` too.
+    """
 
     def apply(input: Any, other: Any) -> Any:
         a, b = _lifted(input, other)
@@ -95,7 +101,7 @@ def _power(input: Any, exponent: Any) -> Any:
 
 
 def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
-    """A float at its limit keeps its whole gradient, as in torch."""
+    """Clamps `input`. As in torch, a float that lies exactly on a limit keeps its whole gradient."""
     for limit, outside, pick in ((min, _less, _maximum), (max, _greater, _minimum)):
         if limit is not None and not any(isinstance(x, Value) for x in (input, limit)):
             input = torch.clamp(input, **{"min" if pick is _maximum else "max": limit})
@@ -107,7 +113,10 @@ def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def _to(input: Value, *args: Any, **kwargs: Any) -> Value:
-    """Every float has the width of the scores, and every value is on their device."""
+    """Implements `Tensor.to`, which can change only a value's kind.
+
+    Every float in a mod has the scores' dtype, and every value is on the scores' device.
+    """
     dtypes = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.dtype | torch.Tensor | Value)]
     return input.lift(input, kind_of(dtypes[0])) if dtypes else input
 
@@ -127,7 +136,7 @@ def _rounding(on_floats: Callable[[Any], Any]) -> Callable[[Value], Any]:
 
 
 def _round(x: Any) -> Any:
-    """Halves go to the even neighbour."""
+    """Rounds to the nearest whole number, and rounds halves to the even neighbour."""
     up: Any = _floor(x + 0.5)
     return where((up - x == 0.5) & (up % 2 != 0), up - 1, up)
 
@@ -137,7 +146,7 @@ def _sign(x: Any) -> Any:
 
 
 def _decay(x: Any) -> Any:
-    """exp(-|x|), with the one-sided slope at 0 that `_sigmoid` and `_softplus` need."""
+    """Returns exp(-|x|), written so that its slope at 0 is the one-sided slope that `_sigmoid` and `_softplus` need."""
     return where(x < 0, x, -x).exp()
 
 

@@ -1,4 +1,4 @@
-"""The nodes of one trace, with what is known about each."""
+"""Records the nodes of one trace, together with what is known about each node."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch
 
 from megattn.formulas.graph import Builder, Kind, Node
 
-MOST_NODES = 2000  # each is unrolled many times in the kernel
+MOST_NODES = 2000  # the limit exists because the kernel unrolls each node many times
 _LIBRARIES = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
 
 
@@ -34,23 +34,29 @@ class Line(NamedTuple):
 
 
 def refusal(problem: str, line: Line | None = None) -> ValueError:
+    """Returns a ValueError that points at `line`, or else at the line of the user's mod that is running."""
     return ValueError(f"{problem}\n  in {line or Line.of_user()}")
 
 
 class Facts(NamedTuple):
-    inputs: frozenset[str] = frozenset()  # of "score" and the four indices
-    drift: int | None = 0  # how it changes when query and key both rise by 1, if always alike: 0 for query - key
-    foreign: bool = False  # it depends on a node that only torch can compute ...
-    foreign_pair: bool = False  # ... and that depends on both query and key
-    trained: bool = False  # a gradient flows through it
+    """What is known about the value of one node."""
+
+    inputs: frozenset[str] = frozenset()  # which of "score" and the four indices the value depends on
+    # How much the value changes when query and key both rise by 1, or None if that amount is not constant. For example,
+    # query - key has a drift of 0.
+    drift: int | None = 0
+    foreign: bool = False  # whether the value depends on a "foreign" node, which only torch can compute
+    foreign_pair: bool = False  # whether such a foreign node depends on both query and key
+    trained: bool = False  # whether a gradient flows through the value
 
     @property
     def joint(self) -> bool:
+        """Whether the value depends on both query and key."""
         return {"query", "key"} <= self.inputs
 
 
 class Foreign(NamedTuple):
-    """What a node with the op "foreign" does: look its arguments up in a table, or call a function on them."""
+    """The action of a "foreign" node, which either looks its arguments up in a table or calls a function on them."""
 
     source: torch.Tensor | Callable[..., torch.Tensor]
     line: Line

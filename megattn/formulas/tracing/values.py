@@ -1,4 +1,4 @@
-"""The stand-ins that a mod gets for its arguments. Each acts like a tensor of no dimensions, as under torch.vmap."""
+"""Defines the stand-ins that a mod receives as arguments. Each acts like a 0-d tensor, as under torch.vmap."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from megattn.formulas.tracing.record import Record, refusal
 
 _KINDS: tuple[Kind, ...] = ("bool", "int", "float")
 _PYTHON: dict[Kind, Callable[[Any], Any]] = {"bool": bool, "int": int, "float": float}
-OPERATIONS: dict[str, Callable[..., Any]] = {}  # by torch's name; `operations` fills it
+OPERATIONS: dict[str, Callable[..., Any]] = {}  # keyed by torch's function names; the `operations` module fills it
 
 
 def kind_of(x: Any) -> Kind:
-    """Of a value, a tensor, a dtype or a Python number."""
+    """Returns whether a Value, a tensor, a dtype or a Python number is of kind "bool", "int" or "float"."""
     if isinstance(x, Value):
         return x.node.kind
     if isinstance(dtype := x.dtype if isinstance(x, Tensor) else x, torch.dtype) and not dtype.is_complex:
@@ -37,7 +37,9 @@ def widest(*arguments: Any, least: Kind = "bool") -> Kind:
 
 
 class Value:
-    __array_ufunc__ = None  # so that a numpy number on the left hands over to the operators here
+    """A traced scalar. Each operation on a Value adds a node to its record, and returns a new Value."""
+
+    __array_ufunc__ = None  # this makes a numpy number on the left defer to our reflected operators
     shape, ndim = torch.Size(), 0
 
     def __init__(self, record: Record, index: int) -> None:
@@ -59,7 +61,7 @@ class Value:
         return Value(self.record, self.record.note(Node(op, kind, tuple(arg.index for arg in args))))
 
     def lift(self, x: Any, kind: Kind | None = None) -> Value:
-        """A value, a number or a tensor of one element, as a value of this trace and of that kind."""
+        """Converts a Value, a number or a one-element tensor to a Value of this trace, cast to `kind` if given."""
         own, record = kind_of(x), self.record
         kind = kind or own
         if isinstance(x, Tensor):
@@ -113,7 +115,7 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
 
 
 class PartlyIndexed:
-    """A captured tensor whose first dimensions are indexed. Indexing the others gives a value."""
+    """A captured tensor of which only some dimensions are indexed so far. Indexing the rest gives a Value."""
 
     def __init__(self, table: Tensor, indices: tuple[Value | None, ...]) -> None:
         self.table, self.indices = table, indices + (None,) * (table.ndim - len(indices))
@@ -176,7 +178,10 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _leave_to_torch(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
-    """Any function of torch can run before the kernel, so long as that takes no array over all pairs."""
+    """Records a torch function that formulas lack as a "foreign" node, which torch computes before the kernel runs.
+
+    Any function qualifies, as long as computing it needs no array over all pairs of query and key.
+    """
     leaves, tree = torch.utils._pytree.tree_flatten((args, kwargs))
     values = [x for x in leaves if isinstance(x, Value)]
     for row in (x for x in leaves if isinstance(x, PartlyIndexed)):
