@@ -1,4 +1,7 @@
-"""Dense masks and biases. The usual masks turn out to be documents and padding, which need no S x S operand."""
+"""Converts a model's dense masks and biases into the arguments of `attention`.
+
+Most dense masks turn out to describe only documents and padding, which need no S x S operand.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,12 @@ from megattn.swap import _documents
 from megattn.swap._request import Request
 
 _HIDDEN = -9e3  # models hide a key by adding -10,000 or less, which bfloat16 rounds to -9,984
-_readings = WeakIdKeyDictionary()  # so that a mask is read once, not once a layer
+_readings = WeakIdKeyDictionary()  # caches each mask's reading, so that the layers do not all analyse it again
 
 
 class _Reading(NamedTuple):
+    """What a dense mask amounts to: `mask` and `ids` if they can express it, or else the dense `visible`."""
+
     mask: masks.Mask | None = None
     ids: _documents.Ids | None = None
     visible: Tensor | None = None
@@ -26,6 +31,8 @@ class _Reading(NamedTuple):
 
 
 class _Question(NamedTuple):
+    """Everything besides the tensor itself that determines how a dense mask is read."""
+
     true_hides: bool
     q_len: int
     k_len: int
@@ -33,7 +40,7 @@ class _Question(NamedTuple):
 
 
 def with_dense_mask(request: Request, dense: Any, true_hides: bool = False) -> Request:
-    """Narrows the request by a boolean or additive mask that broadcasts to [B, H, Sq, Sk]."""
+    """Returns the request, restricted by a boolean or additive mask that broadcasts to [B, H, Sq, Sk]."""
     check_shape("attention_mask", dense, request)
     if dense.dtype != torch.bool and not dense.is_floating_point():
         raise TypeError(f"a 4-D attention_mask must be boolean or additive floats, got {dense.dtype}")
@@ -55,7 +62,7 @@ def check_shape(name: str, dense: Any, request: Request) -> None:
 
 
 def as_mods(request: Request) -> tuple[masks.Mask | None, Any]:
-    """The request's mask and score_mod, with its dense tensors in them."""
+    """Returns the request's mask and score_mod, extended to look up the request's dense mask and bias."""
     mask = request.mask if request.visible is None else _both(request.mask, masks.from_mod(_lookup(request.visible)))
     if request.bias is None:
         return mask, request.score_mod
@@ -69,7 +76,7 @@ def as_mods(request: Request) -> tuple[masks.Mask | None, Any]:
 
 
 def _lookup(dense: Tensor) -> Callable[..., Tensor]:
-    """`dense[b, h, q_idx, kv_idx]`, with broadcasting."""
+    """Returns a function of (b, h, q_idx, kv_idx) that indexes `dense`, and broadcasts its dimensions of size 1."""
     full = [dim for dim in range(4) if dense.shape[dim] > 1]
     table = dense.squeeze()
     return lambda *indices: table[tuple(indices[dim] for dim in full)]
@@ -81,7 +88,7 @@ def _both(first: masks.Mask | None, second: masks.Mask | None) -> masks.Mask | N
 
 @torch.compiler.disable
 def _reading(dense: Tensor, question: _Question) -> _Reading:
-    if dense.is_inference():  # it has no version, so a change in place would go unnoticed
+    if dense.is_inference():  # an inference tensor has no version, so the cache would miss a change in place
         return _read(dense, question)
     key = dense._version, dense.requires_grad, question
     if dense not in _readings or _readings[dense][0] != key:
@@ -113,6 +120,9 @@ def _read_visible(visible: Tensor, question: _Question) -> _Reading:
 
 
 def _guess_ids(rows: Tensor) -> _documents.Ids:
-    """If `rows` [B, Sq, Sk] holds documents, the first key that a query sees names its document."""
+    """Guesses the segment ids behind a boolean mask `rows` [B, Sq, Sk]. The caller must verify the guess.
+
+    If the mask describes documents, then the first key that a query sees identifies the query's document.
+    """
     q_ids = torch.where(rows.any(2), rows.to(torch.uint8).argmax(2).to(torch.int32), -1)
     return q_ids, torch.where(rows, q_ids[:, :, None], -1).amax(1)

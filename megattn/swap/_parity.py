@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from megattn.swap._segments import tensors_in
 
-# Shares of the largest output. Rounding through a deep model stays well below them.
+# These tolerances are fractions of the largest output. Rounding errors in a deep model stay well below them.
 _FULL_PRECISION, _HALF_PRECISION = 2e-4, 5e-2
 
 
 def outputs(model: nn.Module, batch: Any) -> list[Tensor]:
-    """The floating-point outputs in eval mode, without those of padding."""
+    """Runs the model on `batch` in eval mode, and returns its floating-point outputs without the padded positions."""
     if not isinstance(batch, Tensor | tuple | list | Mapping):
         raise TypeError(f"check must be a batch: a tensor, a tuple of arguments or a mapping of them, got {batch!r}")
     args, kwargs = (
@@ -24,7 +24,8 @@ def outputs(model: nn.Module, batch: Any) -> list[Tensor]:
     )
     if kwargs.get("segment_ids") is not None:
         raise ValueError("the model's own attention knows no segment_ids: leave them out of the batch in `check`")
-    kwargs = {name: x if isinstance(x, Tensor) else copy.deepcopy(x) for name, x in kwargs.items()}  # caches grow
+    # Arguments other than tensors are copied, because a KV cache grows with each call.
+    kwargs = {name: x if isinstance(x, Tensor) else copy.deepcopy(x) for name, x in kwargs.items()}
     modes = {module: module.training for module in model.modules()}
     try:
         with torch.no_grad():
@@ -37,12 +38,16 @@ def outputs(model: nn.Module, batch: Any) -> list[Tensor]:
     real = kwargs.get("attention_mask")
     if not isinstance(real, Tensor) or real.dim() != 2:
         return found
-    # A loss over left padding includes what the last pad predicts, which no two implementations agree on.
+    # We keep only per-token outputs if there are any. With left padding, a loss includes the prediction of the last pad
+    # token, on which no two implementations agree.
     return [x[real.cpu().bool()] for x in found if x.shape[:2] == real.shape] or found
 
 
 def compare(got: list[Tensor], want: list[Tensor]) -> float:
-    """The largest difference, as a share of the largest value in its output."""
+    """Returns the largest difference, as a fraction of the largest value in the same output.
+
+    Raises a ValueError if the difference exceeds the tolerance for the outputs' precision.
+    """
     errors = [
         torch.where(a == b, 0, a.float() - b.float()).abs().max()
         / b.float().nan_to_num(0, 0, 0).abs().max().clamp(1e-12)

@@ -1,4 +1,4 @@
-"""Says which of a model's attention layers are swapped, and how."""
+"""Reports which of a model's attention layers are swapped, and with which overrides."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from megattn.swap import _parity, _sites
 class LayerReport:
     number: int | None
     name: str
-    kind: str  # the module's class
+    kind: str  # the name of the module's class
     swapped: bool
     overrides: dict[str, Any]
 
@@ -27,7 +27,7 @@ class LayerReport:
 @dataclass(frozen=True)
 class SwapReport:
     layers: tuple[LayerReport, ...]
-    parity_error: float | None  # of the latest swap, if it had `check`
+    parity_error: float | None  # the error that the latest swap measured, if it was given `check`
 
     def __str__(self) -> str:
         lines = [f"{sum(layer.swapped for layer in self.layers)} of {len(self.layers)} attention layers are swapped"]
@@ -38,7 +38,7 @@ class SwapReport:
 
 
 def report(model: nn.Module) -> SwapReport:
-    """The model's attention layers as they are now, swapped or not. Print it for a table."""
+    """Returns a report on all the model's attention layers, swapped or not. Printing the report shows a table."""
     layers = [(site, site.overrides()) for site in _sites.find(model)]
     return SwapReport(
         tuple(
@@ -51,4 +51,4 @@ def report(model: nn.Module) -> SwapReport:
     )
 
 
-Report = SwapReport  # the name under which 6d2b7b5 pickled it
+Report = SwapReport  # older pickles refer to the class by this name

@@ -1,4 +1,4 @@
-"""Carries `segment_ids=` from a call of the model to its attention layers, past the forwards in between."""
+"""Carries `segment_ids=` from a call of the model to its attention layers, bypassing the modules in between."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ import torch
 from torch import Tensor, nn
 
 _Given = dict[str, Any]
-_CARRIED = ("segment_ids", "position_ids")  # some transformers families keep position_ids from their attention
+_CARRIED = ("segment_ids", "position_ids")  # some transformers models do not pass position_ids down to attention
 
 
 class _Inbox:
-    """What one model is being called with. Two hooks on the model fill it, and its attention layers read it."""
+    """Holds the ids of a model's current call. Two hooks on the model fill it, and the attention layers read it."""
 
     def __init__(self, model: nn.Module, deaf: list[str], passes_on: bool) -> None:
         self.deaf, self.passes_on = deaf, passes_on
         self.by_thread: dict[int, _Given] = {}
-        self.latest: _Given = {}  # for compiled code, which knows no threads, and backward passes, which have their own
+        # This is the fallback for compiled code, which cannot tell threads apart, and for backward passes, which may
+        # run on threads of their own.
+        self.latest: _Given = {}
         self.handles = (
             model.register_forward_pre_hook(self.receive, with_kwargs=True),
             model.register_forward_hook(self.release, always_call=True),
@@ -37,7 +39,10 @@ class _Inbox:
         return args, kwargs if self.passes_on else {name: x for name, x in kwargs.items() if name != "segment_ids"}
 
     def release(self, model: nn.Module, args: Any, output: Any) -> None:
-        """Activation checkpointing runs the layers again, so this call's ids return when its backward pass starts."""
+        """Clears the ids after the forward pass, and arranges to restore them when this call's backward pass starts.
+
+        The backward pass needs the ids because activation checkpointing runs the layers again.
+        """
         if torch.compiler.is_compiling():
             return  # no hook can be set here, so the ids stay until the next call
         recall = functools.partial(self._recall, self.by_thread.pop(threading.get_ident(), self.latest))
@@ -56,7 +61,7 @@ class _Inbox:
 
 
 def received(module: nn.Module) -> _Given:
-    """What the swapped models around this attention module were called with."""
+    """Returns the ids with which the swapped models around this attention module were called."""
     given: _Given = {}
     for inbox in getattr(module, "_megattn_inboxes", ()):
         given.update(inbox.read())
@@ -64,11 +69,11 @@ def received(module: nn.Module) -> _Given:
 
 
 def listen(model: nn.Module, hearing: list[nn.Module], deaf: dict[str, nn.Module], passes_on: bool) -> None:
-    """Sets the hooks up anew, or takes them away.
+    """Replaces the hooks that carry the ids into `model`, or only removes them if `hearing` is empty.
 
     Args:
         hearing: The attention modules that honour the ids.
-        deaf: The others, by name.
+        deaf: The attention modules that would ignore the ids, by name.
         passes_on: Whether the model's forward gets `segment_ids` as well.
     """
     if (old := vars(model).pop("_megattn_inbox", None)) is not None:

@@ -17,7 +17,7 @@ from megattn.swap._hf._rules import Rules
 from megattn.swap._layer import Layer, layer_of
 from megattn.swap._request import Request
 
-# Models hand their keyword arguments all the way down. These say nothing about attention's result.
+# Models pass their keyword arguments all the way down to attention. These arguments do not affect its result.
 _IDLE = (
     "cache_position",
     "deterministic",
@@ -50,7 +50,11 @@ def attention_forward(
     sliding_window: int | None = None,
     **given: Any,
 ) -> tuple[Tensor, None]:
-    """As in eager attention, the mask says who sees whom. `is_causal` and `sliding_window` count when there is none."""
+    """Computes attention with megattn, behind the signature of transformers' attention interface.
+
+    As in eager attention, the mask decides which keys each query sees. `is_causal` and `sliding_window` apply only when
+    there is no mask.
+    """
     _check_keywords(module, given)
     layer = layer_of(module) or _UNCHANGED
     description = description_of(attention_mask)
@@ -71,7 +75,7 @@ def attention_forward(
 
 
 def _check_keywords(module: nn.Module, given: dict[str, Any]) -> None:
-    # Some models drop output_attentions on the way, and only this private variable shows that it was asked for.
+    # Some models drop output_attentions on the way down. Only this private variable then shows that it was requested.
     if given.get("output_attentions") or "attentions" in (_active_collector.get() or ()):
         raise ValueError(
             "output_attentions needs the attention weights, which megattn never holds: "
@@ -86,7 +90,10 @@ def _check_keywords(module: nn.Module, given: dict[str, Any]) -> None:
 
 
 def with_received(module: nn.Module, given: dict[str, Any], description: Description | None) -> dict[str, Any]:
-    """Adds what the model was called with but did not hand down. Its positions are for its text, which is causal."""
+    """Returns `given`, plus the ids that the model was called with but did not pass down to this layer.
+
+    The model's position_ids describe its text, so they are added only for causal layers.
+    """
     received = _segments.received(module)
     causal = description is not None and (description.rules is None or description.rules.right == 0)
     missing = [name for name in received if given.get(name) is None and (causal or name == "segment_ids")]
@@ -94,7 +101,7 @@ def with_received(module: nn.Module, given: dict[str, Any], description: Descrip
 
 
 def is_cross(module: nn.Module) -> bool:
-    """No one attribute says so in every family."""
+    """Returns whether the module is cross-attention. No single attribute says so in every model family."""
     in_decoder = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
     return bool(getattr(module, "is_cross_attention", False) or in_decoder or "CrossAtt" in type(module).__name__)
 
@@ -114,6 +121,7 @@ def frame_of(description: Description, module: nn.Module, device: torch.device) 
 def _described(
     request: Request, module: nn.Module, description: Description, given: dict[str, Any], overridden: bool
 ) -> Request:
+    """Applies the mask that a Description stands for. If its rules could not be read, a dense mask is built."""
     frame, rules = frame_of(description, module, request.q.device), description.rules or Rules()
     if (frame.q_len, frame.k_len) != (request.q.shape[2], request.k.shape[2]):
         if rules.banded or frame.real is not None or description.rules is None:
@@ -136,7 +144,10 @@ def _described(
 
 
 def remembered(description: Description, name: str, given: dict[str, Any], work_out: Any) -> Any:
-    """Works it out for the first layer, and again only for one that got other tensors."""
+    """Returns `work_out()`, cached in the description under `name`.
+
+    The first layer computes the value. A later layer computes it again only if it was given different id tensors.
+    """
     if torch.compiler.is_compiling():
         return work_out()
     sources, known = [given.get(source) for source in _ids.SOURCES], description.memo.get(name)
@@ -167,7 +178,10 @@ def _unmasked(
 
 
 def _densely_masked(request: Request, module: nn.Module, dense: Any, given: dict[str, Any], layer: Layer) -> Request:
-    """The caller's own 4-D mask. Positions may repeat under it, as in a tree of drafts, so they start no documents."""
+    """Applies a 4-D mask that the caller supplied.
+
+    Positions may repeat under such a mask, as in a tree of speculative drafts, so they are not used to find documents.
+    """
     if request.q.shape[2] != request.k.shape[2]:
         for name in ("mask", "score_mod"):
             if name in layer.overrides:

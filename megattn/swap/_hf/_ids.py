@@ -1,4 +1,4 @@
-"""Segment ids for one call, from its padding, its cache, and whatever describes its documents."""
+"""Derives the segment ids of one call from its padding, its KV cache and any description of its documents."""
 
 from __future__ import annotations
 
@@ -19,35 +19,35 @@ SOURCES = (*EXPLICIT, "position_ids")
 
 @dataclass(frozen=True)
 class Frame:
-    """Where a call's queries lie among its keys."""
+    """The sizes of one attention call, and the place of its queries among its keys."""
 
     batch: int
     q_len: int
     k_len: int
     device: torch.device
-    slot: int | Tensor
-    dropped: int
-    real: Tensor | None
-    cross: bool
+    slot: int | Tensor  # the first query's index among the keys
+    dropped: int  # the number of earlier keys that a sliding cache has dropped
+    real: Tensor | None  # [B, Sk], False for padding
+    cross: bool  # whether this is cross-attention, where the queries have no place among the keys
 
     def keys(self) -> Tensor:
         return torch.arange(self.k_len, device=self.device)[None]
 
     def of_queries(self, x: Tensor) -> Tensor:
-        """The queries' entries of [B, Sk]."""
+        """Selects the entries of `x` [B, Sk] that belong to the queries, which gives [B, Sq]."""
         if self.q_len == self.k_len:
             return x
         return x.index_select(1, torch.arange(self.q_len, device=self.device) + self.slot)
 
     def of_keys(self, x: Tensor) -> Tensor:
-        """[B, Sq] as [B, Sk], in which cached keys repeat the first entry."""
+        """Extends `x` from [B, Sq] to [B, Sk]. The cached keys repeat the first query's entry."""
         if self.q_len == self.k_len:
             return x
         return x.index_select(1, (self.keys()[0] - self.slot).clamp(0, self.q_len - 1))
 
 
 def documents(frame: Frame, rules: Rules, given: Mapping[str, Any]) -> Ids | None:
-    """Which tokens belong together, padding aside."""
+    """Returns ids that say which tokens share a document, ignoring padding. None means that no ids are needed."""
     if any(given.get(name) is not None for name in EXPLICIT):
         return _documents.unless_uniform(_explicit(frame, given))
     if rules.documents is not None and not frame.cross:
@@ -59,7 +59,10 @@ def documents(frame: Frame, rules: Rules, given: Mapping[str, Any]) -> Ids | Non
 
 
 def with_padding(frame: Frame, ids: Ids | None) -> Ids | None:
-    """Padding hides keys only, so a padded query gives what it gives in the model's own attention."""
+    """Returns `ids` with the padded keys hidden.
+
+    Padded queries keep their ids, so that they give the same output as in the model's own attention.
+    """
     if frame.real is None:
         return ids
     q_ids, k_ids = ids or (torch.zeros(1, frame.q_len, dtype=torch.int32, device=frame.device), 0)
@@ -67,7 +70,10 @@ def with_padding(frame: Frame, ids: Ids | None) -> Ids | None:
 
 
 def chunks(frame: Frame, rules: Rules, ids: Ids | None) -> Ids | None:
-    """Chunks begin at each row's first real token and at each document, so no static mask describes them."""
+    """Returns ids that number the chunks of chunked attention, or None if the rules have no chunks.
+
+    Chunks restart at each row's first real token and at each document, so no static mask can describe them.
+    """
     if rules.chunk_size is None or rules.chunk_start is None:
         return None
     index, start = frame.keys() + frame.dropped, rules.chunk_start.to(frame.device)[:, None]
@@ -81,7 +87,10 @@ def chunks(frame: Frame, rules: Rules, ids: Ids | None) -> Ids | None:
 
 
 def _counts_tokens(positions: Any, frame: Frame) -> bool:
-    """Images and audio have positions of other shapes and types, which say nothing about documents."""
+    """Returns whether `positions` holds one integer for each query token.
+
+    Images and audio have positions of other shapes and dtypes, which say nothing about documents.
+    """
     if not isinstance(positions, Tensor) or positions.is_floating_point() or positions.dim() != 2:
         return False
     return positions.shape[0] in (1, frame.batch) and positions.shape[1] == frame.q_len
@@ -96,7 +105,10 @@ def _from_positions(frame: Frame, positions: Tensor) -> Ids:
 
 
 def _of_earlier_documents(frame: Frame, position: Tensor, real_queries: Tensor | None) -> Tensor:
-    """A query at position p continues a document that holds the last p cached tokens, and none before them."""
+    """Returns which cached keys belong to documents before that of the first query.
+
+    A query at position p continues a document that holds the last p cached tokens, and none before them.
+    """
     keys = frame.keys()
     if frame.real is None or real_queries is None:
         return keys < frame.slot - position
@@ -126,7 +138,7 @@ def _explicit(frame: Frame, given: Mapping[str, Any]) -> Ids:
 
 
 def _from_offsets(frame: Frame, q_offsets: Tensor | None, k_offsets: Tensor | None) -> Ids:
-    """The offsets count through the batch, row after row."""
+    """Converts cu_seq_lens offsets to ids. The offsets count through the flattened batch, row after row."""
 
     def ids(name: str, offsets: Tensor | None, length: int) -> Tensor:
         if offsets is None:

@@ -1,7 +1,8 @@
-"""Switches a model's layers between megattn and the implementation that they had.
+"""Switches a model's layers between megattn and their original attention implementation.
 
-One config names the implementation for the masks and for all layers. It is set to ours, and each layer that is to stay
-as it was gets a view of the config with the old name, and a hook that builds the old kind of mask for it.
+In transformers, one config names the implementation for the masks and for all layers. We set that name to megattn's.
+Each layer that is not swapped gets a view of the config that shows the old name, and a hook that builds the old kind of
+mask.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ from megattn.swap._sites import IMPLEMENTATION
 
 
 class _StockView:
+    """A view of a config that reports the original attention implementation in place of megattn."""
+
     def __init__(self, config: Any, stock: str) -> None:
         self.viewed, self.stock = config, stock
 
@@ -32,13 +35,13 @@ class _StockView:
         return self.stock if current == IMPLEMENTATION else current
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "viewed":  # copy and pickle ask before __init__ has run
+        if name.startswith("__") or name == "viewed":  # copy and pickle look these up before __init__ has run
             raise AttributeError(name)
         return getattr(self.viewed, name)
 
 
 def install(model: nn.Module, modules: list[Any], swapped: list[Any]) -> None:
-    """Afterwards `swapped` use megattn, and the rest of `modules` their own attention."""
+    """Makes the modules in `swapped` use megattn, and the rest of `modules` use their own attention."""
     stock = {module: _release(module) for module in modules}
     ours = {id(module.config) for module in swapped}
     wanted = {module: IMPLEMENTATION if id(module.config) in ours else stock[module] for module in modules}
@@ -53,7 +56,7 @@ def install(model: nn.Module, modules: list[Any], swapped: list[Any]) -> None:
 
 
 def _release(module: Any) -> str:
-    """Takes the view and the hook away, and returns the implementation that the module has without megattn."""
+    """Removes the module's config view and hook, and returns the implementation that it would use without megattn."""
     stock, hook = vars(module).pop("_megattn_stock", ("eager", None))
     if hook is not None:
         hook.remove()
@@ -64,7 +67,10 @@ def _release(module: Any) -> str:
 
 
 def _copy_configs(model: nn.Module) -> None:
-    """Another model may have been built from the same config object, and must not change with this one."""
+    """Gives the model its own copies of its configs.
+
+    Another model may have been built from the same config object, and must not change along with this one.
+    """
     memo: dict[int, Any] = {}
     for module in model.modules():
         configs = {name: value for name, value in vars(module).items() if isinstance(value, PreTrainedConfig)}
@@ -72,6 +78,7 @@ def _copy_configs(model: nn.Module) -> None:
 
 
 def _prepare(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A forward pre-hook that replaces megattn's mask with the stock mask if the layer runs its own attention."""
     name, layer = module.config._attn_implementation, layer_of(module)
     if name == IMPLEMENTATION:
         return args, kwargs
@@ -92,10 +99,11 @@ def _prepare(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
 
 
 def _stock_mask(module: nn.Module, name: str, description: Description, carrier: Tensor, given: dict[str, Any]) -> Any:
-    """The mask that the model would have built, except that it keeps the documents apart as the swapped layers do."""
+    """Builds the mask that the model would have built, but with documents kept apart as in the swapped layers."""
     arguments, frame = dict(description.arguments), frame_of(description, module, carrier.device)
     rules = description.rules or Rules()
-    if name not in ("eager", "sdpa", "flex_attention"):  # the others find documents in positions and offsets alone
+    # All implementations except these three find documents from positions and offsets alone.
+    if name not in ("eager", "sdpa", "flex_attention"):
         if given.get("segment_ids") is not None:
             raise ValueError(f"segment_ids would not reach the layers that keep {name}: swap those layers too")
     elif (ids := _ids.documents(frame, rules, given)) is not None:

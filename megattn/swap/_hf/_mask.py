@@ -1,6 +1,6 @@
-"""The mask that a swapped model builds: an empty 4-D tensor that carries a description.
+"""Builds a swapped model's attention mask, which is an empty 4-D tensor that carries a description of the real mask.
 
-It has to be a tensor of four dimensions, since `generate()` and the models pass only those on unchanged.
+The mask has to be a 4-D tensor, because that is the only kind that `generate()` and the models pass on unchanged.
 """
 
 from __future__ import annotations
@@ -17,16 +17,19 @@ from megattn.swap._hf import _rules
 
 @dataclass(eq=False)
 class Description:
-    arguments: dict[str, Any]  # those of the mask interface, from which the model's own mask can still be built
-    rules: _rules.Rules | None  # None for a mask function that could not be read
+    arguments: dict[str, Any]  # the arguments of the mask interface, from which the stock mask can still be built
+    rules: _rules.Rules | None  # None if the mask function could not be read
     real: Tensor | None  # [B, Sk], False for padding
     slot: int | Tensor  # the first query's index among the keys
-    dropped: int
-    memo: dict[str, Any] = field(default_factory=dict)  # what the layers work out from it alike
+    dropped: int  # the number of earlier keys that a sliding cache has dropped
+    memo: dict[str, Any] = field(default_factory=dict)  # results that all the layers share, such as the ids
 
 
 class _Carrier(Tensor):
-    """Keeps its description when checkpointing detaches it or a hook moves it, and refuses to be computed with."""
+    """An empty tensor that carries a Description, and raises an error if a model computes with it.
+
+    The description survives when checkpointing detaches the tensor, or when a hook moves it to another device.
+    """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -53,11 +56,11 @@ def describe_mask(
     attention_mask: Tensor | None = None,
     **rest: Any,
 ) -> Tensor:
-    """Has the signature of transformers' mask interface."""
+    """Returns an empty tensor that carries the mask's Description. This implements transformers' mask interface."""
     if attention_mask is not None and attention_mask.dim() != 2:
         raise ValueError(f"attention_mask must be [batch, length] or 4-D, got shape {tuple(attention_mask.shape)}")
     if isinstance(q_offset, Tensor):
-        q_offset = q_offset.clone()  # a static cache advances it in place
+        q_offset = q_offset.clone()  # a static cache advances the offset in place
     real = prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if real is not None:
         real = real[:, kv_offset : kv_offset + kv_length].bool()

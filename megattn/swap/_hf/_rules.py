@@ -1,4 +1,4 @@
-"""Reads a transformers mask function by calling it on symbols, which works under torch.compile too."""
+"""Works out what a transformers mask function does by calling it on symbols. This also works under torch.compile."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from megattn.masks.bands import band
 
 @dataclass
 class Rules:
-    """A query sees the keys that all of these allow."""
+    """The conditions found in a mask function. A query sees a key only if every condition allows it."""
 
     left: int | None = None
     right: int | None = None
     documents: Tensor | None = None  # [B, S]
     chunk_size: int | None = None
     chunk_start: Tensor | None = None  # [B]: where each row's first chunk begins
-    positions: Tensor | None = None  # [B, S]: they stand in for the indices, in a packed batch
+    positions: Tensor | None = None  # [B, S]: in a packed batch, the mask uses these in place of the token indices
 
     @property
     def banded(self) -> bool:
@@ -37,7 +37,7 @@ def _records(operation: str) -> Any:
 
 
 class _Symbol:
-    """An index, or an operation on indices. It has only the operations that transformers' own masks use."""
+    """A symbolic index, or an operation on such indices. Only the operations that transformers' own masks use exist."""
 
     device = None
 
@@ -58,7 +58,10 @@ class _Symbol:
 
 
 class _RecordLookups(TorchFunctionMode):
-    """A mode, since torch.compile does not ask an index for its `__torch_function__`."""
+    """Records each indexing of a tensor by a symbol.
+
+    This has to be a mode, because torch.compile does not consult the `__torch_function__` of an index.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == Tensor.__getitem__:
@@ -69,11 +72,11 @@ class _RecordLookups(TorchFunctionMode):
 
 
 def read(mask_function: Callable[..., Any]) -> Rules | None:
-    """None for a function with any part that is not known here."""
+    """Returns the rules that a mask function applies, or None if any part of the function is not recognised."""
     try:
         with _RecordLookups():
             result = mask_function(_Symbol("b"), _Symbol("h"), _Symbol("q"), _Symbol("k"))
-    except Exception:  # a model's or a user's own function, which can fail in any way on a symbol
+    except Exception:  # a model's or a user's own function can fail in any way when it is given symbols
         return None
     rules = Rules()
     if not isinstance(result, _Symbol) or not _add(rules, result):
@@ -82,6 +85,7 @@ def read(mask_function: Callable[..., Any]) -> Rules | None:
 
 
 def _add(rules: Rules, term: Any) -> bool:
+    """Adds a symbolic condition to `rules`, and returns whether the condition was recognised."""
     if isinstance(term, _Symbol) and term.operation == "&":
         return _add(rules, term.operands[0]) and _add(rules, term.operands[1])
     values: list[Any] = []
@@ -106,9 +110,10 @@ def _add(rules: Rules, term: Any) -> bool:
 
 
 def _as_text(term: Any, values: list[Any], rules: Rules | None = None) -> str:
-    """The term as text, with T for each tensor and N for each integer, which go into `values`.
+    """Serializes a symbolic term, with T for each tensor and N for each integer. Their values are appended to `values`.
 
-    With `rules`, a lookup of an index in the packed positions is noted there, and spelt as the index.
+    If `rules` is given, a lookup of an index in the packed positions is noted in `rules`, and serialized as the bare
+    index.
     """
     if not isinstance(term, _Symbol):
         values.append(term)
