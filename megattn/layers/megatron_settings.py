@@ -1,4 +1,4 @@
-"""Reads AttentionConfig's fields from Megatron's or NeMo's settings. This module imports neither of them, nor torch."""
+"""Reads AttentionConfig's fields from Megatron's or NeMo's settings, without importing Megatron, NeMo or torch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SAME_NAME = (
     "rotary_base",
     "rotary_interleaved",
 )
-# A field's other names, and its default in Megatron where that differs from ours.
+# Each field maps to its other names in Megatron or NeMo, and to Megatron's default, which may differ from ours.
 _ALIASES: dict[str, tuple[tuple[str, ...], Any]] = {
     "attention_dropout": ((), 0.1),
     "add_bias_linear": (("bias",), True),
@@ -25,7 +25,7 @@ _ALIASES: dict[str, tuple[tuple[str, ...], Any]] = {
     "rotary_percent": (("rotary_percentage",), 1.0),
     "softcap": (("attn_logit_softcapping",), None),
 }
-# Settings that change attention in a way that the layer cannot follow, when they are set at all.
+# These settings change attention in ways that SparseSelfAttention cannot reproduce, so setting any of them is an error.
 _REFUSED = (
     "attention_output_gate",
     "experimental_attention_variant",
@@ -46,7 +46,7 @@ _ROPE_FREE = ("learned_absolute", "none")
 
 
 class _Source:
-    """One way to read an object's attributes, a mapping's keys and the nested blocks of a YAML file."""
+    """Gives uniform access to settings held in an object's attributes, a mapping's keys or a YAML file's blocks."""
 
     def __init__(self, source: Any, changes: Mapping[str, Any]) -> None:
         if isinstance(source, str | os.PathLike):
@@ -71,7 +71,10 @@ def _lookup(block: Any, name: str) -> Any:
 
 
 def fields(source: Any, layer_number: int | None, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`changes` may hold AttentionConfig's fields, and position_embedding_type."""
+    """Returns the keyword arguments for the AttentionConfig that `source` describes.
+
+    `changes` takes precedence over `source`. It may hold AttentionConfig's fields, and position_embedding_type.
+    """
     settings = _Source(source, changes)
     _check(settings, layer_number)
     found = {name: settings.get(name) for name in _SAME_NAME}
@@ -92,7 +95,10 @@ def fields(source: Any, layer_number: int | None, changes: Mapping[str, Any]) ->
 
 
 def window_of(config: Any, layer_number: int | None) -> tuple[int, ...] | None:
-    """The window of a layer, counted from 1. With a frequency n, every nth layer has none."""
+    """Returns the sliding window of a layer, or None if the layer has no window.
+
+    Layers count from 1. If window_attn_skip_freq is a number n, every nth layer has no window.
+    """
     size, skip = (_lookup(config, name) for name in _WINDOW)
     if isinstance(size, int):
         raise ValueError(f"window_size must be a pair [left, right], got {size}: a window of W keys is [W - 1, 0]")

@@ -16,17 +16,17 @@ _Layers = Annotated[int, Rule(lambda x: 1 <= x <= 4096, "an integer from 1 to 40
 @dataclass(frozen=True)
 class ModelConfig(Checked):
     num_layers: _Layers
-    attention: AttentionConfig  # its hidden_size is the model's
-    layer_pattern: tuple[dict[str, Any], ...] = ()  # changes to `attention`, which the layers take in turn
+    attention: AttentionConfig  # its hidden_size is also the model's hidden size
+    layer_pattern: tuple[dict[str, Any], ...] = ()  # overrides of `attention`, which the layers cycle through
     ffn_hidden_size: Count | None = None
     vocab_size: Count | None = None
     tie_embeddings: bool = False
-    activation: Literal["silu", "gelu"] = "silu"  # of the feed-forward gate
-    post_norms: bool = False  # also normalises what each sublayer adds
-    scale_embeddings: bool = False  # by the square root of hidden_size
+    activation: Literal["silu", "gelu"] = "silu"  # the activation of the feed-forward gate
+    post_norms: bool = False  # also normalise each sublayer's output before it joins the residual stream
+    scale_embeddings: bool = False  # multiply the embeddings by the square root of hidden_size
     logit_softcap: Positive | None = None
     init_std: Positive = 0.02
-    recompute: bool = False  # activation checkpointing, block by block
+    recompute: bool = False  # use activation checkpointing, one block at a time
     scan_layers: bool = False
 
     def __post_init__(self) -> None:
@@ -64,6 +64,7 @@ class ModelConfig(Checked):
         return self.ffn_hidden_size or 128 * math.ceil(8 * self.hidden_size / 3 / 128)
 
     def pattern(self) -> list[AttentionConfig]:
+        """Returns one attention config for each entry of `layer_pattern`, or just `attention` if there are none."""
         return [dataclasses.replace(self.attention, **changes) for changes in self.layer_pattern or ({},)]
 
     def layers(self) -> list[AttentionConfig]:

@@ -11,12 +11,14 @@ _RENAMED = {"core_attention.softmax_offset": "sinks"}
 
 
 def load_megatron_weights(layer: SparseSelfAttention, state_dict: Mapping[str, Any], prefix: str = "") -> None:
-    """Copies one layer's weights, or nothing if any is missing, left over or of another shape.
+    """Copies one Megatron layer's weights into `layer`.
+
+    If a weight is missing, left over or of the wrong shape, this raises a ValueError and copies nothing.
 
     Args:
-        layer: Built from the same settings, as by `AttentionConfig.from_megatron`.
-        state_dict: Whole tensors, not one tensor-parallel rank's shards.
-        prefix: Where the layer's keys begin, such as "decoder.layers.0.self_attention".
+        layer: A layer built from the same settings, for example by `AttentionConfig.from_megatron`.
+        state_dict: The weights as whole tensors, not as one tensor-parallel rank's shards.
+        prefix: The common prefix of the layer's keys, such as "decoder.layers.0.self_attention".
     """
     prefix = prefix.removesuffix(".") + "." if prefix else ""
     names = [name.removeprefix(prefix) for name in state_dict if name.startswith(prefix)]

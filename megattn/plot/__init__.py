@@ -1,4 +1,4 @@
-"""Pictures of a mask, and of the tiles that the kernel visits for it."""
+"""Draws a mask, and the tiles that the kernel visits for it."""
 
 from megattn.common.old_paths import old_paths
 from megattn.plot._picture import plot_mask

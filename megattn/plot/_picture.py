@@ -1,4 +1,4 @@
-"""Draws a survey of a mask."""
+"""Draws the visible pairs and the tiles that `_survey` finds for a mask."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ def plot_mask(
     tile: int = 256,
     axes: Axes | None = None,
 ) -> Figure:
-    """A picture of one batch row and head: the visible pairs, and the tiles that are full, partial or skipped.
+    """Draws the visible pairs of one batch row and head, and shows which tiles are full, partial or skipped.
 
     Args:
-        segment_ids: As for `attention`.
-        tile: Queries in a tile. The kernel plans keys in units of 128.
-        axes: Where to draw. The default is a new figure, which `.savefig(path)` writes.
+        segment_ids: The document of each token, in the form that `attention` takes.
+        tile: The number of queries in a tile. Along the keys, the kernel always plans in key blocks of 128.
+        axes: The axes to draw on. The default is a new figure, which you can write with `.savefig(path)`.
     """
     q_len, tile = whole_number("q_len", q_len, 1), whole_number("tile", tile, 1)
     k_len = q_len if k_len is None else whole_number("k_len", k_len, 1)
@@ -67,7 +67,10 @@ def plot_mask(
 
 
 def _row_of_ids(segment_ids: Any, row: int, q_len: int, k_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """As int32, in their own order, and with padding that differs between the two sides."""
+    """Returns the query ids and key ids of one batch row, renumbered as int32 in a way that keeps their order.
+
+    Padding becomes -1 among the queries and -2 among the keys, so that padding never matches padding.
+    """
     first = segment_ids[0] if isinstance(segment_ids, tuple | list) and segment_ids else segment_ids
     rows = (getattr(first, "shape", None) or (1,))[0]
     pair = split_segment_ids(segment_ids, (rows, 1, q_len), (1, 1, k_len))
