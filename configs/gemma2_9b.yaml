@@ -20,7 +20,7 @@ model:
     rotary_base: 10000
     layernorm_epsilon: 1e-6
   layer_pattern:
-    - window_size: [4095, 0]  # Hugging Face's sliding_window: 4096
+    - window_size: [4095, 0]  # this equals Hugging Face's sliding_window: 4096
     - {}
 
 data:

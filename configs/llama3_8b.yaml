@@ -1,5 +1,5 @@
 # Llama 3 8B's architecture, for 64 v6e chips: megattn check llama3_8b --topology v6e:8x8
-# A larger slice repeats this mesh along `data`: 256 chips take the same batch with train.accumulation_steps=1.
+# A larger slice repeats this mesh along the `data` axis. On 256 chips, train.accumulation_steps=1 runs the same batch.
 version: 1
 device: xla
 output_dir: runs/llama3_8b
@@ -17,7 +17,7 @@ model:
     rotary_base: 500000
 
 data:
-  path: null                  # your Megatron .bin and .idx
+  path: null                  # set this to your Megatron .bin and .idx files
   tokenizer: null
   separator: 128001           # <|end_of_text|>
   seq_length: 8192
@@ -35,7 +35,7 @@ train:
   warmup_steps: 2000
   eval_every: 1000
   checkpoint_every: 500
-  checkpoint_dir: null        # on a pod, a place that all hosts share, such as gs://BUCKET/llama3_8b
+  checkpoint_dir: null        # on a pod, set this to a place that all hosts share, such as gs://BUCKET/llama3_8b
 
 sample:
   tokens: 0

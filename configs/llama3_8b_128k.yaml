@@ -8,7 +8,7 @@ data:
 
 mesh:
   fsdp: 4
-  context: 16                 # 8,192 tokens a chip
+  context: 16                 # each chip holds 8,192 tokens of a row
   context_strategy: ring
 
 train:

@@ -12,12 +12,12 @@ model:
     num_query_groups: 2
     softcap: 30.0
     qk_layernorm: true
-  layer_pattern:              # the layers take these in turn
-    - window_size: [63, 0]    # local: itself and 63 keys before
-    - {}                      # global: the whole document so far
+  layer_pattern:              # the layers cycle through these entries
+    - window_size: [63, 0]    # a local layer: each token sees itself and the 63 tokens before it
+    - {}                      # a global layer: each token sees its whole document so far
 
 data:
-  path: null                  # your .txt or .jsonl files, or a folder of them
+  path: null                  # set this to your .txt or .jsonl files, or to a folder of them
   tokenizer: bytes
   seq_length: 256
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Runs `megattn bench` beside Tokamax and Splash, on their own compiler: scripts/bench.sh [options of megattn bench].
-# That needs an environment without torch, .venv-peers or $MEGATTN_PEERS_VENV, which is made on the first run.
-# $PYTHON names a Python 3.12.
+# Compares megattn with Tokamax and Splash on their own compiler version: scripts/bench.sh [options of megattn bench].
+# The peers need an environment without torch. The first run creates it in .venv-peers, or in $MEGATTN_PEERS_VENV.
+# Set $PYTHON to choose the interpreter, which must be Python 3.12.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${MEGATTN_PEERS_VENV:-$root/.venv-peers}

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the trainer on every host of a Cloud TPU, as one process a host. gcloud's settings give the project and zone.
+# Runs one trainer process on every host of a Cloud TPU. The project and the zone come from gcloud's settings.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -25,7 +25,8 @@ on_hosts() {
   for tpu in "${tpus[@]}"; do gcloud compute tpus tpu-vm ssh "$tpu" --worker=all --command "$1"; done
 }
 
-# The trainer holds this lock while it lives, so a process id from before a restart is never signalled.
+# This command succeeds only if no trainer is running, because a trainer holds the lock for as long as it lives.
+# Checking the lock ensures that we never signal a stale process id from before a restart.
 idle='flock --nonblock megattn.lock true'
 
 copy_checkout() {
@@ -41,7 +42,7 @@ copy_checkout() {
 start() {
   on_hosts "$idle || { echo 'megattn is already running: stop it first' >&2; exit 1; }"
   copy_checkout
-  # All hosts are set up before any starts, since the first to open the TPU waits only so long for the others.
+  # Every host is set up before any trainer starts, because the first to open the TPU times out waiting for the rest.
   on_hosts 'mkdir -p megattn && tar -xzf megattn.tgz -C megattn && cd megattn &&
     scripts/setup.sh && .venv/bin/pip install --quiet gcsfs'
   on_hosts "cd megattn || exit

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Makes the virtual environment, .venv or $MEGATTN_VENV, and installs megattn in it. Does nothing when it is up to date.
+# Creates the virtual environment in .venv or $MEGATTN_VENV, and installs megattn in it unless it is up to date.
 # $PYTHON chooses the interpreter. The other scripts source this one, and then use $root, $venv and $extra.
-# $MEGATTN_STACK is xla (the default), call-jax or torch-tpu. The last two add their name to the environment's.
+# $MEGATTN_STACK is xla (the default), call-jax or torch-tpu. The last two append their name to the environment's
+# folder, as in .venv-torch-tpu.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${MEGATTN_VENV:-$root/.venv}
@@ -41,7 +42,7 @@ create() {
   "$python" -m venv "$venv"
 }
 
-# Takes the extras, and then options for pip.
+# Installs megattn unless it is up to date. The first argument lists the extras, and the others go to pip.
 install_megattn() {
   local extras=$1 stamp
   stamp="$root $extras $(cat "$root/setup.cfg" "$root/pyproject.toml" | cksum)"
@@ -84,7 +85,8 @@ else
   install_megattn "${extra:+$extra,}hf,dev"
 fi
 
-# With flax present, torch_xla loads torchax whenever it shards a tensor. So flax goes in a layer over the environment.
+# If flax is installed, torch_xla loads torchax whenever it shards a tensor. So flax goes into a second environment,
+# which sees the first one's packages through a .pth file.
 if [ "$stack" = call-jax ]; then
   beneath=$venv venv=$venv-$stack
   create "$beneath/bin/python"

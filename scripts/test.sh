@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Sets up, then lints, type-checks and tests: everything on the xla stack, and on the other two what is their own.
-# With arguments, which go to pytest, only the xla stack runs. With CI=true, a skipped test fails the run.
-# The one exception is a package index that offers no libtpu. The run then ends by naming each test that needs it.
+# Sets up, then lints, type-checks and tests. The xla stack runs the whole suite, and the call-jax and torch-tpu stacks
+# run only the tests that are specific to them. Arguments go to pytest, and with any arguments only the xla stack runs.
+# With CI=true, a skipped test fails the run. The one exception is a package index that offers no libtpu. The run then
+# ends by naming each test that needs libtpu.
 set -euo pipefail
 MEGATTN_STACK=xla source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 cd "$root"
@@ -30,7 +31,8 @@ fi
 failed=0
 "$venv/bin/pytest" --numprocesses 2 --junitxml "$scratch/xla.xml" "$@" || failed=1
 
-# The tests marked `stacks` for this one, and the TPU compiler's cases for the chip that needs the newer JAX.
+# Runs the tests that are marked `stacks` for the given stack, and the TPU compiler's cases for tpu7x, which needs the
+# newer JAX.
 test_stack() {
   "$venv-$1/bin/python" -m pytest --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
     tests/backends tests/cli tests/training/test_train_on_torch_tpu.py tests/pallas/test_tpu_compiler.py
