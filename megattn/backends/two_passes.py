@@ -1,6 +1,6 @@
 """Joins a back end's forward and backward passes for autograd, and hides them from tracers behind two custom ops.
 
-The ops take a serialized Job and a flat list of tensors, so a new setting or operand needs no change here.
+The ops take a serialized OpJob and a flat list of tensors, so a new setting or operand needs no change here.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _library = torch.library.Library("megattn", "FRAGMENT")
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
-class Job(NamedTuple):
+class OpJob(NamedTuple):
     """What a pair of ops is asked to compute."""
 
     settings: Settings
@@ -43,9 +43,9 @@ class TwoPasses:
     Args:
         forward: Takes (job, operands). Returns the output, lse, and any other statistics.
         backward: Takes (job, operands, outputs, d_out, d_lse), where d_lse is None if no gradient flows through lse.
-            Returns the gradients that `Job.differentiated` lists.
+            Returns the gradients that `OpJob.differentiated` lists.
         shapes: Takes what `forward` does, and returns empty tensors that are shaped like its results.
-        eager: The two passes for calls that nothing traces, if they can be faster than the ops. They get the Job
+        eager: The two passes for calls that nothing traces, if they can be faster than the ops. They get the OpJob
             itself, where the others get its serialized form.
     """
 
@@ -77,13 +77,13 @@ class TwoPasses:
         for name, x in call.operands.scalars().items():
             if x.requires_grad and torch.is_grad_enabled():
                 raise ValueError(f"backend {backend!r} has no gradient for {name}: detach it")
-        job = Job(call.settings, names, backend, chip)
+        job = OpJob(call.settings, names, backend, chip)
         if torch.compiler.is_compiling() or type(call.q) not in _PLAIN_TENSORS:
             return self.forward_op(serialize(job), tensors)
         return _Eager.apply(self, job, *tensors)
 
     def differentiate(
-        self, ctx: Any, job: Job, cotangents: Sequence[Tensor | None], eager: bool
+        self, ctx: Any, job: OpJob, cotangents: Sequence[Tensor | None], eager: bool
     ) -> list[Tensor | None]:
         """Returns a gradient, or None, for each operand."""
         saved, (d_out, d_lse, *_) = ctx.saved_tensors, cotangents
@@ -118,7 +118,7 @@ class _Eager(torch.autograd.Function):
     """The same rules for eager calls. torch's wrapper for an op that takes lists costs more than the rest of a call."""
 
     @staticmethod
-    def forward(ctx: Any, passes: TwoPasses, job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, passes: TwoPasses, job: OpJob, *tensors: Tensor) -> tuple[Tensor, ...]:
         if passes.eager is not None:
             output = passes.eager[0](job, tensors)
         else:

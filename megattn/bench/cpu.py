@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-import megattn
+from megattn import masks
 from megattn.bench.table import markdown
+from megattn.core.schedule import cache_clear
+from megattn.functional import attention
 
 HEADS, KV_HEADS, LENGTH, HEAD_DIM = 8, 2, 4096, 64
 _DOCUMENT_LENGTHS = (256, 769)  # lengths are drawn uniformly from this range, so they average about 512
@@ -43,7 +45,7 @@ def compare(seed: int, length: int = LENGTH) -> list[Comparison]:
     ids = torch.from_numpy(np.searchsorted(ends, np.arange(length), side="right"))[None]
     dense = (ids.mT == ids).tril()
 
-    ours = partial(megattn.attention, mask=megattn.masks.causal(), backend="blockwise")
+    ours = partial(attention, mask=masks.causal(), backend="blockwise")
     sdpa = partial(scaled_dot_product_attention, enable_gqa=True)
     documents = _race([partial(ours, segment_ids=ids), partial(sdpa, attn_mask=dense)], qkv, cotangent)
     causal = _race([ours, partial(sdpa, is_causal=True)], qkv, cotangent)
@@ -64,7 +66,7 @@ def _race(rivals: Sequence[Callable[..., Tensor]], qkv: Sequence[Tensor], cotang
     try:
         for _ in range(_ROUNDS):
             for index, attend in enumerate(rivals):
-                megattn.cache_clear()
+                cache_clear()
                 start = time.process_time()
                 out = attend(*leaves)
                 results[index] = out.detach(), *torch.autograd.grad(out, leaves, cotangent)

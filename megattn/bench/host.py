@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-import megattn
 from megattn import masks
 from megattn.bench.table import Check
-from megattn.core.schedule import Axis, schedule
+from megattn.core.schedule import Axis, cache_clear, schedule
 from megattn.formulas.tracing.binding import Binding
+from megattn.functional import attention
 from megattn.hardware.pjrt import prepare_xla
 from megattn.masks.queries import with_traced_mods
 
@@ -46,7 +46,7 @@ def measure() -> list[Check]:
 
 
 def _best_time(work: Callable[[], object]) -> float:
-    return min(timeit.repeat(work, megattn.cache_clear, number=1, repeat=3))
+    return min(timeit.repeat(work, cache_clear, number=1, repeat=3))
 
 
 def _plan(mask: masks.Mask, length: int) -> _Cost:
@@ -54,7 +54,7 @@ def _plan(mask: masks.Mask, length: int) -> _Cost:
         binding = Binding((1, 32, length, length), torch.device("cpu"), torch.float32)
         schedule(with_traced_mods(mask, binding.mask_mod), Axis.whole(length, 256), Axis.whole(length, 128), 0)
 
-    megattn.cache_clear()
+    cache_clear()
     tracemalloc.start()
     plan()
     peak = tracemalloc.get_traced_memory()[1]
@@ -67,7 +67,7 @@ def _blockwise(length: int) -> _Cost:
     qkv, ids = [torch.randn(1, n, length, 64, requires_grad=True) for n in (8, 2, 2)], torch.arange(length)[None] // 512
 
     def attend() -> None:
-        torch.autograd.grad(megattn.attention(qkv[0], qkv[1], qkv[2], masks.causal(), ids).sum(), qkv)
+        torch.autograd.grad(attention(qkv[0], qkv[1], qkv[2], masks.causal(), ids).sum(), qkv)
 
     with torch.profiler.profile(profile_memory=True) as profile:
         attend()
@@ -85,6 +85,6 @@ def _dispatch() -> float:
     ids, times = torch.zeros(1, 256, dtype=torch.int32).to(device), []
     for _ in range(2000):
         start = time.perf_counter()
-        megattn.attention(q, k, v, mask, ids, softcap=50.0, backend="pallas")
+        attention(q, k, v, mask, ids, softcap=50.0, backend="pallas")
         times.append(time.perf_counter() - start)
     return 1e6 * statistics.median(times)

@@ -9,8 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-import megattn
+from megattn import masks
 from megattn.bench.table import Check
+from megattn.functional import attention
 
 _NAMES = ("out", "dq", "dk", "dv")
 
@@ -36,7 +37,7 @@ def errors(backend: str, length: int = 2048) -> dict[str, tuple[float, float]]:
         return [x.detach().double() for x in (out, *torch.autograd.grad(out, leaves, cotangent.to(dtype)))]
 
     exact, plain = results(_plain, torch.float64), results(_plain, torch.bfloat16)
-    ours = results(partial(megattn.attention, mask=megattn.masks.causal(), backend=backend), torch.bfloat16)
+    ours = results(partial(attention, mask=masks.causal(), backend=backend), torch.bfloat16)
     return {
         name: (float((a - want).norm() / want.norm()), float((b - want).norm() / want.norm()))
         for name, want, a, b in zip(_NAMES, exact, ours, plain, strict=True)

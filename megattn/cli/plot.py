@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from megattn.cli.arguments import add_config_arguments
 from megattn.common.errors import InputError
-from megattn.plot._picture import plot_mask
+from megattn.plot import plot_mask
 from megattn.training.data import load_data
 from megattn.training.loader import load_config
 

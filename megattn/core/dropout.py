@@ -1,6 +1,6 @@
-"""Which attention weights dropout keeps: a hash of the seed and the pair's global indices.
+"""Decides which attention weights dropout keeps, from a hash of the seed and the indices of each pair.
 
-It uses only int32 operators, so the kernel and torch draw the same set, forward and backward, under any tiling or
+It uses only int32 operators. So the kernel and torch keep the same weights, forward and backward, under any tiling or
 sharding.
 """
 
@@ -16,7 +16,7 @@ _FIRST, _SECOND = 0x85EBCA6B - (1 << 32), 0xC2B2AE35 - (1 << 32)
 
 
 def keeps(pairs: Pairs, seed: Array, rate: float) -> Array:
-    """True with probability 1 - rate. `seed` holds two int32 words, and the indices in `pairs` are int32."""
+    """Returns True with probability 1 - rate. `seed` holds two int32 words, and the indices in `pairs` are int32."""
     shifted = pairs.library.special.get("rshift", operator.rshift)
 
     def fold(x: Array, bits: int) -> Array:

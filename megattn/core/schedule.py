@@ -31,7 +31,7 @@ class Axis:
         return np.concatenate([np.arange(piece.start, piece.stop) for piece in self.pieces])
 
     def edges(self) -> tuple[np.ndarray, np.ndarray]:
-        """The first and the last token of each tile."""
+        """Returns the first and the last token of each tile."""
         indices = self.indices()
         starts = np.arange(0, len(indices), self.tile)
         return indices[starts], indices[np.minimum(starts + self.tile, len(indices)) - 1]
@@ -66,7 +66,9 @@ class Schedule(NamedTuple):
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def schedule(mask: Mask | None, queries: Axis, keys: Axis, offset: int, heads: range = range(1)) -> Schedule:
-    """One schedule that serves all of `heads`. `offset` is the whole key length less the whole query length."""
+    """Returns one schedule that serves all of `heads`. `offset` is the whole call's number of keys less its number of
+    queries.
+    """
     row_count = len(queries.edges()[0])
     rows, runs = _join(*_classify(mask, queries, keys, offset, heads))
     tables = Schedule(np.searchsorted(rows, np.arange(row_count + 1)).astype(np.int32), runs.astype(np.int32))
@@ -89,7 +91,7 @@ def coarsened(tables: Schedule, most_runs: int) -> Schedule:
 
 
 def cache_info() -> functools._CacheInfo:
-    """The `hits`, `misses`, `maxsize` and `currsize` of the cache of tile tables."""
+    """Returns the `hits`, `misses`, `maxsize` and `currsize` of the cache of tile tables."""
     return schedule.cache_info()
 
 
@@ -99,7 +101,7 @@ def cache_clear() -> None:
 
 
 def _classify(mask: Mask | None, queries: Axis, keys: Axis, offset: int, heads: range) -> list[np.ndarray]:
-    """The live spans as sorted (row, start, stop, full) columns.
+    """Returns the live spans as sorted (row, start, stop, full) columns.
 
     Each row of tiles is halved until its parts are empty, full or one tile wide, so the cost follows the length of
     the mask's outline and not its area.
@@ -108,7 +110,7 @@ def _classify(mask: Mask | None, queries: Axis, keys: Axis, offset: int, heads: 
     row = np.arange(len(first_query))
     start, stop = np.zeros_like(row), np.full_like(row, len(first_key))
     found, examined = [], 0
-    # Halving settles nothing where a mask reads captured values. Those narrow the runs later.
+    # Halving settles nothing for a mask that reads captured values, since they are not known until the call.
     narrowest = max(1, len(first_key) // 64) if captured_by(mask) else 1
     while len(row):
         if (examined := examined + len(row)) > MOST_SPANS:

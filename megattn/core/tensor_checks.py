@@ -25,6 +25,16 @@ def checked_operands(q: Tensor, k: Tensor, v: Tensor, segment_ids: Any, sinks: A
     return Operands(q, k, v, q_ids, k_ids, sinks=sinks, **scalars)
 
 
+def check_token_ids(name: str, ids: object, batch: int, length: int, remark: str = "") -> Tensor:
+    """Checks the segment or position ids that a layer or a model was given. One row may serve the whole batch."""
+    if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dtype == torch.bool:
+        raise TypeError(f"{name} must be a tensor of integers, got {getattr(ids, 'dtype', type(ids).__name__)}")
+    if ids.dim() != 2 or ids.shape[0] not in (1, batch) or ids.shape[1] != length:
+        remark = remark or f" or {(1, length)}"
+        raise ValueError(f"{name} must have shape {(batch, length)}{remark}, got {tuple(ids.shape)}")
+    return ids
+
+
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Turns autocast off for x's device. Back ends choose their own precision, and autocast would lower it."""
     return torch.autocast(x.device.type, enabled=False) if _is_autocasting(x) else contextlib.nullcontext()

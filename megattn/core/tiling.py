@@ -13,7 +13,7 @@ class Tiles:
 
     Attributes:
         query: Queries in a tile, a multiple of 128.
-        key: The most keys that one step takes, a multiple of 128. Shorter ranges take smaller steps.
+        key: The most keys that the kernel takes at a time, a multiple of 128. Shorter ranges take smaller slices.
         heads: Query heads that share a tile. It must divide the heads of a KV group, or be a number of whole groups.
     """
 

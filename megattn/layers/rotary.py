@@ -10,9 +10,9 @@ from megattn.layers.config import AttentionConfig
 
 
 def rotate(q: Tensor, k: Tensor, positions: Tensor, config: AttentionConfig) -> tuple[Tensor, Tensor]:
-    """Turns q and k, each [B, S, heads, D], by `positions` [B, S].
+    """Rotates q and k, each [B, S, heads, D], by `positions` [B, S].
 
-    The frequencies are no buffer of the layer, which `layer.bfloat16()` would round.
+    The frequencies are computed on each call. If they were a buffer of the layer, `layer.bfloat16()` would round them.
     """
     channels, dtype = config.rotary_channels, torch.promote_types(q.dtype, torch.float32)
     frequencies = config.rotary_base ** (torch.arange(0, channels, 2, device=q.device).to(dtype) / -channels)
@@ -50,7 +50,7 @@ def positions_from_segments(segment_ids: Tensor) -> Tensor:
 
 
 def _running_max(x: Tensor) -> Tensor:
-    """`x.cummax(1)` for x >= 0, in log2(S) steps."""
+    """Returns `x.cummax(1)` for x >= 0, in log2(S) steps."""
     shift = 1
     while shift < x.shape[1]:
         x = torch.maximum(x, F.pad(x[:, :-shift], (shift, 0)))

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from megattn import mods
 from megattn.common.imports import load_function
+from megattn.core.tensor_checks import check_token_ids
 from megattn.functional import attention
 from megattn.layers import rotary
 from megattn.layers.config import AttentionConfig
@@ -57,7 +59,9 @@ class SparseSelfAttention(nn.Module):
         self.layout.shard(self, attention_weight_specs(self.layout))
 
     def forward(self, hidden: Tensor, segment_ids: Tensor | None = None, position_ids: Tensor | None = None) -> Tensor:
-        """Either of the ids, integers [B, S] or [1, S], implies the other. A balanced sharding needs both, or none.
+        """Attends within each document. Both kinds of ids are integers [B, S] or [1, S].
+
+        Either kind is worked out from the other if it is absent. A balanced sharding needs both kinds, or neither.
 
         Args:
             hidden: [B, S, hidden]. On a DeviceMesh, a DTensor gives a DTensor and a plain tensor a plain one.
@@ -75,10 +79,11 @@ class SparseSelfAttention(nn.Module):
         if config.rotary_channels:
             positions = self._positions(hidden, segment_ids) if position_ids is None else position_ids
             q, k = layout.rotate(functools.partial(rotary.rotate, config=config), q, k, positions)
+        q, k, v = (rearrange(x, "b s h d -> b h s d") for x in (q, k, v))
         out = attention(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
+            q,
+            k,
+            v,
             mask=self.mask,
             segment_ids=segment_ids,
             scale=config.softmax_scale,
@@ -90,7 +95,7 @@ class SparseSelfAttention(nn.Module):
             backend=config.backend,
             tiling=config.tiling,
         )
-        out = self.linear_proj(out.transpose(1, 2).flatten(2))
+        out = self.linear_proj(rearrange(out, "b h s d -> b s (h d)"))
         if self.training and config.output_dropout:
             out = layout.dropout(out, config.output_dropout)
         return layout.like(hidden, out)
@@ -105,7 +110,7 @@ class SparseSelfAttention(nn.Module):
         return f"heads={config.num_attention_heads}, kv_heads={config.kv_heads}, mask={self.mask}"
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """q [B, S, H, D], and k and v [B, S, G, D]."""
+        """Returns q as [B, S, H, D], and k and v as [B, S, G, D]."""
         qkv = self.layout.whole_groups(self.linear_qkv(hidden), self.config.kv_heads)
         groups = qkv.unflatten(-1, (self.config.kv_heads, -1, self.config.head_size))
         q, k, v = groups[..., :-2, :].flatten(2, 3), groups[..., -2, :], groups[..., -1, :]
@@ -130,10 +135,7 @@ class SparseSelfAttention(nn.Module):
         for name, ids in (("segment_ids", segment_ids), ("position_ids", position_ids)):
             if ids is None:
                 continue
-            if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dtype == torch.bool:
-                raise TypeError(f"{name} must be a tensor of integers, got {getattr(ids, 'dtype', type(ids).__name__)}")
-            if ids.dim() != 2 or ids.shape[0] not in (1, batch) or ids.shape[1] != length:
-                raise ValueError(f"{name} must have shape {(batch, length)} or {(1, length)}, got {tuple(ids.shape)}")
+            check_token_ids(name, ids, batch, length)
             if ids.device != hidden.device:
                 raise ValueError(f"{name} is on {ids.device} but hidden is on {hidden.device}: move them to one device")
 
@@ -168,7 +170,9 @@ def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: t
 
 
 def build_score_mod(config: AttentionConfig) -> Callable[..., Any] | None:
-    """One that is a Module becomes a submodule of the layer, and so is trained and saved with it."""
+    """Returns the config's score_mod. If it is a Module, it becomes part of the layer, and is trained and saved with
+    it.
+    """
     if config.score_mod == "alibi":
         return mods.Alibi(config.num_attention_heads)
     if config.score_mod == "relative_bias":
@@ -177,5 +181,5 @@ def build_score_mod(config: AttentionConfig) -> Callable[..., Any] | None:
 
 
 def _normalize(x: Tensor, norm: nn.RMSNorm | None) -> Tensor:
-    """Under autocast x is narrower than the norm's weight."""
+    """Applies the norm in its weight's dtype, since under autocast x has a narrower one."""
     return x if norm is None else norm(x.to(norm.weight.dtype)).to(x.dtype)

@@ -55,6 +55,11 @@ class Mask(ABC):
         k_len = q_len if k_len is None else k_len
         return on_host(self, row, head, q_len, k_len).allows(np.arange(q_len), np.arange(k_len))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_custom:  # A frozen dataclass sets its fields without coming here.
+            custom.refuse_state(self)
+        super().__setattr__(name, value)
+
     def __and__(self, other: Mask) -> Mask:
         return Both(self, other) if isinstance(other, Mask) else NotImplemented
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -17,18 +17,10 @@ _SAMPLES = 12  # pairs drawn from inside each rectangle, besides its four corner
 def check_is_value(mask: Mask) -> None:
     """Tile tables and kernels are cached by a mask's fields, so those must say everything and never change."""
     cls: Any = type(mask)
-    fields = getattr(cls, "__dataclass_fields__", {})
-    if fields:
-        is_value = cls.__dataclass_params__.frozen and all(field.compare for field in fields.values())
-        fields = [name for name in fields if name in mask.__dict__]  # which leaves out class variables
-        is_value = is_value and all(name in cls.__match_args__ for name in fields)
-    else:
-        is_value = not mask.__dict__
-    if not is_value:
-        raise TypeError(
-            f"the mask {cls.__name__} can change, or holds more than its positional fields: "
-            "declare it with @dataclass(frozen=True), and keep all its state in ordinary fields"
-        )
+    declared = getattr(cls, "__dataclass_fields__", {})
+    fields = [name for name in declared if name in mask.__dict__]  # which leaves out class variables
+    if not all(declared[name].compare and name in cls.__match_args__ for name in fields):
+        refuse_state(mask)
     for name in fields:
         if not _is_plain(getattr(mask, name)):
             raise TypeError(
@@ -36,6 +28,13 @@ def check_is_value(mask: Mask) -> None:
                 "numbers, strings, None or tuples of them: combine masks with &, | and ~, give a table to "
                 "masks.blocks, or read tensors in a function for masks.from_mod"
             )
+
+
+def refuse_state(mask: Mask) -> NoReturn:
+    raise TypeError(
+        f"the mask {type(mask).__name__} can change, or holds more than its positional fields: "
+        "declare it with @dataclass(frozen=True), and keep all its state in ordinary fields"
+    )
 
 
 def _is_plain(value: Any) -> bool:

@@ -43,7 +43,7 @@ def renumber_devices(module: Any, devices: Sequence[int]) -> None:
     """
     new = np.asarray(devices)
 
-    def scores(operation: Any) -> Any:
+    def renumber(operation: Any) -> Any:
         attributes = operation.attributes
         if "mhlo.sharding" in attributes:
             proto = xla_client.HloSharding.from_string(ir.StringAttr(attributes["mhlo.sharding"]).value).to_proto()
@@ -59,4 +59,4 @@ def renumber_devices(module: Any, devices: Sequence[int]) -> None:
         return ir.WalkResult.ADVANCE  # type: ignore[attr-defined]
 
     with module.context:
-        module.operation.walk(scores)
+        module.operation.walk(renumber)

@@ -17,7 +17,7 @@ _DTYPES = {"bool": jnp.bool_, "int": jnp.int32, "float": jnp.float32}
 
 
 def _erf(x: Array) -> Array:
-    """Mosaic has none. This is formula 7.1.26 of Abramowitz and Stegun, whose error is below 1.5e-7."""
+    """Mosaic has no erf. This is formula 7.1.26 of Abramowitz and Stegun, whose error is below 1.5e-7."""
     t = 1 / (1 + 0.3275911 * abs(x))
     series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
     tail = series * jnp.exp(-x * x)
@@ -50,7 +50,9 @@ class HeldTokens(NamedTuple):
     keys: TokenRanges
 
     def take(self, problem: Problem, x: jax.Array, along: str, sheared: bool) -> jax.Array:
-        """A captured input as the kernel reads it: [B or 1, H or 1, 1, tokens], or queries by keys for pairs."""
+        """Returns a captured input as the kernel reads it: [B or 1, H or 1, 1, tokens], or queries by keys if it has a
+        value for each pair.
+        """
         if along == "diagonal":
             before = self.keys.extent + KEY_BLOCK + 1 - problem.k_len - self.queries.extent % KEY_BLOCK
             length = self.queries.extent // KEY_BLOCK * KEY_BLOCK + self.keys.extent + KEY_BLOCK
@@ -63,5 +65,5 @@ class HeldTokens(NamedTuple):
         return self.keys.take(x, 3) if along == "key" else self.queries.take(x.mT, 3)
 
     def first_diagonal(self, first_query: Array, first_key: Array) -> Array:
-        """Where the 256 diagonals of a granule of queries and one of keys start. The main one comes 128 later."""
+        """Returns where the 256 diagonals of a block of 128 queries and 128 keys start. The main one is 128 later."""
         return first_query - self.queries.extent % KEY_BLOCK + self.keys.extent - first_key

@@ -13,7 +13,9 @@ from megattn.hardware.chips import Chip
 
 
 class Place(NamedTuple):
-    """Which tokens of the whole sequences a device holds. Several pieces are equally long, in whole granules."""
+    """The tokens of the whole sequences that a device holds. If there are several pieces, they are equally long and
+    whole key blocks.
+    """
 
     queries: tuple[range, ...]
     keys: tuple[range, ...]
@@ -38,7 +40,7 @@ class Problem:
 class Outputs(NamedTuple):
     out: Any  # [B, H, Sq, Dv]
     lse: Any  # float32 [B, H, 1, Sq], which a TPU stores without padding
-    max_logit: Any  # the same, or None unless the spec needs it
+    max_logit: Any  # the same, or None unless the settings need it
 
     def map(self, move: Move) -> Outputs:
         return Outputs(move(self.out, 2), move(self.lse, 3), _maybe(move, self.max_logit, 3))

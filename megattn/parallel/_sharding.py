@@ -98,7 +98,7 @@ def _axes(axes: Axes) -> tuple[str, ...]:
 
 
 def _describe(mesh: Any, on_xla: bool) -> tuple[tuple[str, ...], tuple[int, ...], tuple[int, ...]]:
-    """The axes' names and sizes, and the device ids."""
+    """Returns the names and sizes of the mesh's axes, and its device ids."""
     if on_xla and not hasattr(mesh, "device_ids"):
         raise TypeError(f"Sharding's mesh must be a torch_xla Mesh or a torch DeviceMesh, got {type(mesh).__name__}")
     names, shape = (mesh.axis_names, mesh.mesh_shape) if on_xla else (mesh.mesh_dim_names, mesh.shape)

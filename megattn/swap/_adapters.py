@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +14,9 @@ from torch import Tensor, nn
 from megattn.core.operands import check_shapes, split_segment_ids
 from megattn.masks import Mask
 from megattn.swap import _documents, _segments
-from megattn.swap._layer import layer_of
+from megattn.swap._family import Wanted
+from megattn.swap._layer import layer_of, set_layer
+from megattn.swap._overrides import Overrides
 from megattn.swap._request import Request
 
 Forward = Callable[..., Any]
@@ -32,13 +36,6 @@ def register(cls: type[nn.Module], forward: Forward) -> None:
     if not callable(forward):
         raise TypeError(f"forward must be a function of (module, attend, ...), got {forward!r}")
     _registered[cls] = forward
-
-
-def registered_for(module: nn.Module) -> Forward | None:
-    for cls in type(module).__mro__:
-        if cls in _registered and cls.forward is type(module).forward:  # type: ignore[attr-defined]
-            return functools.partial(with_attend, _registered[cls])
-    return None
 
 
 def with_attend(forward: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,13 +81,60 @@ class _Swapped(functools.partial[Any]):
     """A `forward` bound to its module, which copies and pickles along with it."""
 
 
-def check_replaceable(name: str, module: nn.Module) -> None:
-    if not isinstance(vars(module).get("forward"), _Swapped | None):
-        raise ValueError(f"another library has wrapped the forward of {name}: swap the model first, then wrap it")
-
-
 def set_forward(module: nn.Module, forward: Forward | None) -> None:
     if forward is not None:
         vars(module)["forward"] = _Swapped(forward, module)
     elif isinstance(vars(module).get("forward"), _Swapped):
         del vars(module)["forward"]
+
+
+class ByForward(ABC):
+    """The base of the families whose modules are swapped by getting a new `forward`."""
+
+    takes_keywords = False
+
+    @abstractmethod
+    def forward_for(self, module: nn.Module) -> Forward | None:
+        """Returns the function `forward(module, *args, **kwargs)` that stands in for the module's own."""
+
+    def check(self, label: str, module: Any) -> None:
+        if not isinstance(vars(module).get("forward"), _Swapped | None):
+            raise ValueError(f"another library has wrapped the forward of {label}: swap the model first, then wrap it")
+
+    def overrides(self, module: Any) -> Overrides | None:
+        return None if (layer := layer_of(module)) is None else layer.overrides
+
+    def apply(self, model: nn.Module, wanted: Wanted) -> None:
+        for module, overrides in wanted.items():
+            set_layer(module, overrides)
+            set_forward(module, None if overrides is None else self.forward_for(module))
+
+
+class Registered(ByForward):
+    """The classes that users have given to `register`."""
+
+    def matches(self, module: nn.Module) -> bool:
+        return self.forward_for(module) is not None
+
+    def forward_for(self, module: nn.Module) -> Forward | None:
+        for cls in type(module).__mro__:
+            if cls in _registered and cls.forward is type(module).forward:  # type: ignore[attr-defined]
+                return functools.partial(with_attend, _registered[cls])
+        return None
+
+
+class Unknown(ByForward):
+    """Modules that are named like attention but belong to no other family. Swapping one is refused."""
+
+    def matches(self, module: nn.Module) -> bool:
+        return bool(re.search(r"(Attention|Attn)\d*$", type(module).__name__))
+
+    def forward_for(self, module: nn.Module) -> None:
+        return None
+
+    def check(self, label: str, module: Any) -> None:
+        kind = type(module).__name__
+        raise ValueError(
+            f"{label} is a {kind}, which megattn does not know: describe it with "
+            f"megattn.swap.register({kind}, forward), or leave it out of `layers`"
+        )

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from megattn.swap import _adapters, _megatron, _nanogpt, _overrides, _parity, _segments, _sites
-from megattn.swap._layer import set_layer
+from megattn.swap import _overrides, _parity, _segments, _sites
 from megattn.swap._report import report
 from megattn.swap._sites import Layers, Site
 
@@ -40,7 +39,7 @@ def swap_attention(model: _Model, layers: Layers = None, *, check: Any = None, *
     before, chosen = _plan_of(sites), _sites.choose(sites, layers)
     after = before | {site.name: _overrides.merged(before.get(site.name, {}), overrides) for site in chosen}
     for site in chosen:
-        _check_site(site)
+        site.family.check(site.label, site.module)
     try:
         error = None if check is None else _parity_error(model, sites, after, check)
         _apply(model, sites, after)
@@ -65,26 +64,12 @@ def _plan_of(sites: list[Site]) -> _Plan:
     return {site.name: overrides for site in sites if (overrides := site.overrides()) is not None}
 
 
-def _check_site(site: Site) -> None:
-    kind = type(site.module).__name__
-    if site.family == "unknown":
-        raise ValueError(
-            f"{site.label} is a {kind}, which megattn does not know: describe it with "
-            f"megattn.swap.register({kind}, forward), or leave it out of `layers`"
-        )
-    if site.family == "transformers":
-        if site.module.config.output_attentions:
-            raise ValueError("megattn never holds the attention weights: set config.output_attentions to False")
-        return
-    _adapters.check_replaceable(site.label, site.module)
-    if site.family == "megatron":
-        _megatron.check_config(site.module.config)
-    if site.family == "nanogpt":
-        _nanogpt.check(site.label, site.module)
-
-
 def _parity_error(model: nn.Module, sites: list[Site], plan: _Plan, batch: Any) -> float:
-    """Compares without the overrides that are meant to change the result, then tries the batch with them too."""
+    """Returns how far the swap moves the outputs for the batch.
+
+    Overrides that are meant to change the result are left out of the comparison. The batch is then run with them too,
+    so that any error in them shows now.
+    """
     neutral = {name: {k: v for k, v in each.items() if k in _overrides.KEEP_THE_RESULT} for name, each in plan.items()}
     _apply(model, sites, {})
     want = _parity.outputs(model, batch)
@@ -98,16 +83,9 @@ def _parity_error(model: nn.Module, sites: list[Site], plan: _Plan, batch: Any) 
 
 def _apply(model: nn.Module, sites: list[Site], plan: _Plan) -> None:
     """Brings the model from any state to this plan."""
-    if hugging_face := [site for site in sites if site.family == "transformers"]:
-        from megattn.swap._hf import install  # transformers is optional
-
-        install(model, [site.module for site in hugging_face], [s.module for s in hugging_face if s.name in plan])
-    for site in sites:
-        if isinstance(site.module, _megatron.CoreAttention):
-            set_layer(site.module, {**site.module.own_overrides, **plan.get(site.name, {})})
-        else:
-            set_layer(site.module, plan.get(site.name))
-            _adapters.set_forward(site.module, site.forward if site.name in plan else None)
+    for family in _sites.FAMILIES:
+        if wanted := {site.module: plan.get(site.name) for site in sites if site.family is family}:
+            family.apply(model, wanted)
     for module in model.modules():
         if module is model or _segments.listens(module):
             _listen(module, sites if module is model else _sites.find(module))
@@ -116,7 +94,7 @@ def _apply(model: nn.Module, sites: list[Site], plan: _Plan) -> None:
 def _listen(model: nn.Module, sites: list[Site]) -> None:
     parameters = inspect.signature(model.forward).parameters
     passes_on = "segment_ids" in parameters
-    if all(site.family == "transformers" for site in sites):
+    if all(site.family.takes_keywords for site in sites):
         passes_on |= any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     hearing = [site.module for site in sites if site.hears_segment_ids]
     _segments.listen(model, hearing, {s.label: s.module for s in sites if not s.hears_segment_ids}, passes_on)

@@ -6,24 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megattn.core.tensor_checks import check_token_ids
+
 Ids = tuple[Tensor, Tensor]  # of the queries and of the keys
 
 
 def readable(x: Tensor) -> bool:
-    """Whether looking at the values cuts no graph in two."""
+    """Says whether the tensor's values can be read without cutting a compiled graph in two."""
     return x.device.type not in ("xla", "meta") and not torch.compiler.is_compiling()
 
 
 def check_ids(name: str, ids: object, batch: int, length: int) -> Tensor:
-    if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dtype == torch.bool:
-        raise TypeError(f"{name} must be a tensor of integers, got {getattr(ids, 'dtype', type(ids).__name__)}")
-    if ids.dim() != 2 or ids.shape[0] not in (1, batch) or ids.shape[1] != length:
-        raise ValueError(f"{name} must have shape {(batch, length)}, cached tokens included, got {tuple(ids.shape)}")
-    return ids
+    return check_token_ids(name, ids, batch, length, ", cached tokens included")
 
 
 def from_offsets(name: str, offsets: Tensor, length: int, lengths: Tensor | None = None) -> Tensor:
-    """[length] ids from cumulative lengths. Tokens past the last offset or their document's `lengths` are padding."""
+    """Returns [length] ids from cumulative lengths. Tokens past the last offset, or past their document's entry in
+    `lengths`, are padding.
+    """
     if offsets.dim() != 1 or len(offsets) < 2:
         raise ValueError(f"{name} must list 0 and then each document's end, got shape {tuple(offsets.shape)}")
     if readable(offsets) and (offsets[0] != 0 or offsets[-1] > length or (offsets.diff() < 0).any()):
@@ -36,7 +36,7 @@ def from_offsets(name: str, offsets: Tensor, length: int, lengths: Tensor | None
 
 
 def _passed(edges: Tensor, length: int) -> Tensor:
-    """For each token, how many of the rising edges lie at or before it."""
+    """Returns, for each token, how many of the rising edges lie at or before it."""
     index = torch.arange(length, dtype=edges.dtype, device=edges.device)
     if edges.device.type == "xla":  # torch_xla would run searchsorted on the host, and XLA fuses this sum
         return (index[:, None] >= edges).sum(1, dtype=torch.int32)
@@ -63,7 +63,9 @@ def carry_forward(x: Tensor) -> Tensor:
 
 
 def both(first: Ids | None, second: Ids | None) -> Ids | None:
-    """Ids under which two tokens attend only if they do under both of these. `second` stays below its length."""
+    """Returns ids under which two tokens attend only if they do under both of these. The values of `second` must be
+    below its length.
+    """
     if first is None or second is None:
         return second if first is None else first
     span = max(ids.shape[1] for ids in second)
@@ -72,7 +74,7 @@ def both(first: Ids | None, second: Ids | None) -> Ids | None:
 
 
 def unless_uniform(ids: Ids | None) -> Ids | None:
-    """None in place of ids that hide nothing, since calls without ids take faster paths."""
+    """Returns None in place of ids that hide nothing, since calls without ids take faster paths."""
     if ids is None or not readable(ids[0]) or not ids[0].numel():
         return ids
     first = ids[0][:, :1]

@@ -16,12 +16,12 @@ from megattn.swap._request import Request, lined_up
 
 @dataclass(eq=False)
 class Layer:
-    """It is no module, so the model's parameters and state dict know nothing of it."""
+    """Holds a swapped layer's overrides. It is no Module, so the model's parameters and state dict do not change."""
 
     overrides: Overrides = field(default_factory=dict)
 
     def attend(self, request: Request, training: bool) -> Tensor:
-        """[B, H, Sq, Dv]."""
+        """Returns the output, [B, H, Sq, Dv]."""
         self._check(request)
         request = self._overridden(request, training)
         request, rows = lined_up(request, absolute=request.score_mod is not None or not is_relative(request.mask))

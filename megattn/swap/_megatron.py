@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from megattn.layers import megatron_settings
 from megattn.masks.bands import band
 from megattn.swap import _adapters, _dense, _documents, _overrides
+from megattn.swap._family import Wanted
 from megattn.swap._layer import set_layer
 from megattn.swap._request import Request
 
@@ -69,10 +71,25 @@ class CoreAttention(nn.Module):
         return make_sharded_tensors_for_checkpoint(state, prefix, {"softmax_offset": 0}, sharded_offsets, **groups)
 
 
-def matches(module: nn.Module) -> bool:
-    cls = type(module)
-    stock = cls.__module__.startswith("megatron.core.") and cls.__name__ == "DotProductAttention"
-    return stock or isinstance(module, CoreAttention)
+class Megatron(_adapters.ByForward):
+    def matches(self, module: nn.Module) -> bool:
+        cls = type(module)
+        stock = cls.__module__.startswith("megatron.core.") and cls.__name__ == "DotProductAttention"
+        return stock or isinstance(module, CoreAttention)
+
+    def forward_for(self, module: nn.Module) -> _adapters.Forward:
+        return forward
+
+    def check(self, label: str, module: Any) -> None:
+        super().check(label, module)
+        check_config(module.config)
+
+    def apply(self, model: nn.Module, wanted: Wanted) -> None:
+        """A CoreAttention has no other attention to go back to, and keeps the overrides that it was built with."""
+        super().apply(model, {module: x for module, x in wanted.items() if not isinstance(module, CoreAttention)})
+        for module, overrides in wanted.items():
+            if isinstance(module, CoreAttention):
+                set_layer(module, {**module.own_overrides, **(overrides or {})})
 
 
 def check_config(config: Any) -> None:
@@ -95,10 +112,10 @@ def forward(
     attention_bias: Tensor | None = None,
     packed_seq_params: Any = None,
 ) -> Tensor:
-    """From [s, b, H, D] to [s, b, H * Dv], or from [t, H, D] to [t, H * Dv] when packed."""
+    """Takes [s, b, H, D] and returns [s, b, H * Dv]. When packed, it takes [t, H, D] and returns [t, H * Dv]."""
     packed = packed_seq_params is not None
     ids = _packed_ids(packed_seq_params, query, key) if packed else None
-    q, k, v = ((x[:, None] if packed else x).permute(1, 2, 0, 3) for x in (query, key, value))
+    q, k, v = (rearrange(x[:, None] if packed else x, "s b h d -> b h s d") for x in (query, key, value))
     request = Request(q, k, v, ids=ids, scale=_scale(module), dropout=module.attention_dropout.p, bias=attention_bias)
     sinks = None if module.softmax_offset is None else module.softmax_offset.to(q.device)
     request = replace(request, sinks=sinks, cross=module.attention_type == "cross")
@@ -106,7 +123,7 @@ def forward(
         _dense.check_shape("attention_bias", attention_bias, request)
     request = _masked(request, module, attention_mask, attn_mask_type or module.attn_mask_type)
     with _own_randomness(module):
-        out = _adapters.answer(module, request).permute(2, 0, 1, 3).flatten(2).contiguous()
+        out = rearrange(_adapters.answer(module, request), "b h s d -> s b (h d)").contiguous()
     return out[:, 0] if packed else out
 
 
@@ -117,7 +134,7 @@ def _scale(module: Any) -> float | None:
 
 
 def _masked(request: Request, module: Any, dense: Tensor | None, kind: Any) -> Request:
-    """As in Megatron, a mask with a row for each query says all, even in a causal layer."""
+    """As in Megatron, a mask that has a row for each query replaces the causal one, even in a causal layer."""
     left, right = megatron_settings.window_of(module.config, module.layer_number) or (-1, -1)
     causal = "causal" in kind.name
     if causal and right > 0:

@@ -3,40 +3,47 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from megattn import masks
 from megattn.functional import attention
+from megattn.swap import _adapters
 
 _HEADS = ("n_head", "n_heads", "num_heads")
 _ATTENTION_DROPOUT, _OUTPUT_DROPOUT = ("attn_dropout", "attn_drop"), ("resid_dropout", "resid_drop")
 _SHORT_PROBE, _LONGEST_PROBE = 96, 4096
 
 
-def matches(module: nn.Module) -> bool:
-    return all(isinstance(getattr(module, name, None), nn.Module) for name in ("c_attn", "c_proj"))
+class NanoGPT(_adapters.ByForward):
+    def matches(self, module: nn.Module) -> bool:
+        return all(isinstance(getattr(module, name, None), nn.Module) for name in ("c_attn", "c_proj"))
+
+    def forward_for(self, module: nn.Module) -> _adapters.Forward:
+        return functools.partial(_adapters.with_attend, forward)
+
+    def check(self, label: str, module: Any) -> None:
+        """Many models borrow these names and add RoPE, a window or another scale, so the names alone prove nothing."""
+        super().check(label, module)
+        if fault := _structural_fault(module) or _numerical_fault(module):
+            raise ValueError(f"{label} has c_attn and c_proj, but {fault}: {_fix(module)}")
 
 
 def forward(module: Any, attend: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if any(value is not None for value in (*args, *kwargs.values())):
         given = [name for name, value in kwargs.items() if value is not None] or "more positional arguments"
         raise TypeError(f"a swapped {type(module).__name__} takes only its input, got {given}: {_fix(module)}")
-    q, k, v = module.c_attn(x).unflatten(-1, (3, _first(module, _HEADS), -1)).permute(2, 0, 3, 1, 4).unbind()
+    q, k, v = rearrange(module.c_attn(x), "b s (qkv h d) -> qkv b h s d", qkv=3, h=_first(module, _HEADS)).unbind()
     y = attend(q, k, v, mask=masks.causal(), dropout=_rate(module))
-    y = module.c_proj(y.transpose(1, 2).flatten(2))
+    y = module.c_proj(rearrange(y, "b h s d -> b s (h d)"))
     output_dropout = _first(module, _OUTPUT_DROPOUT)
     return y if output_dropout is None else output_dropout(y)  # type: ignore[no-any-return]
-
-
-def check(name: str, module: nn.Module) -> None:
-    """Many models borrow these names and add RoPE, a window or another scale, so the names alone prove nothing."""
-    if fault := _structural_fault(module) or _numerical_fault(module):
-        raise ValueError(f"{name} has c_attn and c_proj, but {fault}: {_fix(module)}")
 
 
 def _fix(module: nn.Module) -> str:

@@ -18,7 +18,7 @@ _NAMES = ("mask", "scale", "softcap", "dropout", "score_mod", *KEEP_THE_RESULT)
 
 
 def merged(old: Overrides, new: Overrides) -> dict[str, Any]:
-    """`new` over `old`, checked. None gives a setting back to the model."""
+    """Checks the new overrides and lays them over the old ones. None gives a setting back to the model."""
     for name in new:
         if name not in _NAMES:
             raise TypeError(f"{name} is no setting that a swap can override; {suggest(name, _NAMES)}")

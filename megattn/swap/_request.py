@@ -45,9 +45,10 @@ class Request:
 
 
 def lined_up(request: Request, absolute: bool) -> tuple[Request, Tensor | None]:
-    """The same request with its last query at its last key, and which rows of the output to keep, if not all.
+    """Returns an equivalent request whose last query sits at its last key, and the rows of the output to keep, or None
+    for all.
 
-    With `absolute`, indices also become positions in the whole sequence. No offset is read back from the device.
+    With `absolute`, the indices also become positions in the whole sequence. No offset is read back from the device.
     """
     mask, slot, q_len = request.mask, request.first_query, request.q.shape[2]
     if request.cross or (mask is None and not absolute):
@@ -79,7 +80,9 @@ def _with_mask_in_ids(request: Request, mask: Mask) -> Request:
 
 
 def _squared(request: Request) -> tuple[Request, Tensor]:
-    """One query and one key for each position. Those that the call lacks are padding, whose tiles are skipped."""
+    """Returns a request with one query and one key for each position. Those that the call lacks become padding, whose
+    tiles are skipped.
+    """
     (q_ids, k_ids), dropped = request.ids_or_zeros(), request.dropped
     length = dropped + k_ids.shape[1]
     rows = torch.arange(q_ids.shape[1], device=q_ids.device) + request.first_query + dropped

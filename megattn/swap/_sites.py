@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import operator
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,20 +10,26 @@ from typing import Any
 from torch import nn
 
 from megattn.common.errors import suggest
-from megattn.swap import _adapters, _megatron, _nanogpt
+from megattn.swap._adapters import Registered, Unknown
+from megattn.swap._family import Family
 from megattn.swap._layer import layer_of
+from megattn.swap._megatron import Megatron
+from megattn.swap._nanogpt import NanoGPT
 from megattn.swap._overrides import Overrides
+from megattn.swap._transformers import Transformers
 
 Layers = int | str | Iterable[int | str] | None
-IMPLEMENTATION = "megattn"  # our name in transformers
+# A module belongs to the first family that matches it.
+FAMILIES: tuple[Family, ...] = (Registered(), Transformers(), Megatron(), NanoGPT(), Unknown())
 
 
 @dataclass(frozen=True)
 class Site:
+    """One attention module of a model."""
+
     name: str
     module: Any
-    family: str  # "registered", "transformers", "megatron", "nanogpt" or "unknown"
-    forward: _adapters.Forward | None = None
+    family: Family
     number: int | None = None
 
     @property
@@ -35,24 +38,21 @@ class Site:
 
     @property
     def hears_segment_ids(self) -> bool:
-        """A transformers layer does so as soon as any layer with its config is swapped, by way of its mask."""
+        """Whether the layer honours segment ids. An unswapped transformers layer does too, through its mask, once any
+        layer with its config is swapped.
+        """
         return layer_of(self.module) is not None or hasattr(self.module, "_megattn_stock")
 
     def overrides(self) -> Overrides | None:
-        """None unless the layer is swapped."""
-        layer = layer_of(self.module)
-        if self.family != "transformers":
-            return None if layer is None else layer.overrides
-        if self.module.config._attn_implementation != IMPLEMENTATION:
-            return None
-        return {} if layer is None else layer.overrides
+        """Returns the layer's overrides if it is swapped, and otherwise None."""
+        return self.family.overrides(self.module)
 
 
 def find(model: nn.Module) -> list[Site]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     found = [site for name, module in model.named_modules() if (site := _recognised(name, module))]
-    known = [site for site in found if site.family != "unknown"]
+    known = [site for site in found if not isinstance(site.family, Unknown)]
     # A class that only sounds like attention is often a wrapper around one that is, or a part of it.
     found = [site for site in found if not any(_inside(site.name, other.name) for other in known)]
     found = [site for site in found if site in known or not any(_inside(other.name, site.name) for other in found)]
@@ -88,27 +88,7 @@ def _numbered(sites: list[Site], number: Any) -> list[Site]:
 
 
 def _recognised(name: str, module: nn.Module) -> Site | None:
-    if forward := _adapters.registered_for(module):
-        return Site(name, module, "registered", forward)
-    if _uses_transformers_interface(module):
-        return Site(name, module, "transformers")
-    if _megatron.matches(module):
-        return Site(name, module, "megatron", _megatron.forward)
-    if _nanogpt.matches(module):
-        return Site(name, module, "nanogpt", functools.partial(_adapters.with_attend, _nanogpt.forward))
-    return Site(name, module, "unknown") if re.search(r"(Attention|Attn)\d*$", type(module).__name__) else None
-
-
-def _uses_transformers_interface(module: nn.Module) -> bool:
-    """Base classes count, since a subclass may call `super().forward`."""
-    if not hasattr(getattr(module, "config", None), "_attn_implementation"):
-        return False
-    forwards = [inspect.unwrap(vars(cls)["forward"]) for cls in type(module).__mro__ if "forward" in vars(cls)]
-    names = [getattr(getattr(forward, "__code__", None), "co_names", ()) for forward in forwards]
-    for used in names:
-        if "ALL_ATTENTION_FUNCTIONS" in used or "super" not in used:
-            return "ALL_ATTENTION_FUNCTIONS" in used
-    return False
+    return next((Site(name, module, family) for family in FAMILIES if family.matches(module)), None)
 
 
 def _own_number(module: nn.Module) -> int | None:

@@ -15,7 +15,7 @@ import megattn
 from megattn import masks
 from megattn.backends.flex import kernel
 from megattn.backends.flex import tiles as _tiles
-from megattn.backends.two_passes import Job
+from megattn.backends.two_passes import OpJob
 from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.serialization import serialize
@@ -174,7 +174,7 @@ def test_the_table_op_declares_its_shapes_rightly():
     case = odd_lengths_and_every_mask()
     for ids in (case.ids, (None, None)):
         names, tensors = Operands(*case.tensors()[:3], *ids).flatten()
-        job = serialize(Job(Settings(case.mask), names, "flex"))
+        job = serialize(OpJob(Settings(case.mask), names, "flex"))
         torch.library.opcheck(_tiles._tables_op, (job, tensors), test_utils="test_faketensor")
 
 

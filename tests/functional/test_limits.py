@@ -9,7 +9,7 @@ import torch
 import megattn
 from megattn import masks
 from megattn.backends.pallas import bridges
-from megattn.backends.two_passes import Job
+from megattn.backends.two_passes import OpJob
 from megattn.bench import precision
 from megattn.core import serialization
 from megattn.core.schedule import CACHE_SIZE, schedule
@@ -29,7 +29,7 @@ def test_caches_stay_bounded_over_a_thousand_shapes(monkeypatch):
         part = x[:, :, :length]
         megattn.attention(part[:, :, -1:], part, part, masks.window(length), backend="blockwise")
         bridges.traced(
-            serialization.serialize(Job(Settings(masks.window(length)), ("q", "k", "v"), "pallas")), (), "cpu"
+            serialization.serialize(OpJob(Settings(masks.window(length)), ("q", "k", "v"), "pallas")), (), "cpu"
         )
     caches = (schedule, bridges.traced, serialization.deserialize, serialization._serialize_cached)
     sizes = [cache.cache_info().currsize for cache in caches]

@@ -15,7 +15,9 @@ _KEY_BLOCK = 64
 
 
 def captured_ranges(call: Call) -> Callable[[slice], list[list[int]]]:
-    """A function from a tile of queries to each batch row's (start, stop, full_start, full_stop), for all heads."""
+    """Returns a function that takes a tile of queries, and gives each batch row's (start, stop, full_start, full_stop).
+    The ranges hold for all heads.
+    """
     mask, shard, k_len = call.settings.mask, call.settings.placed(call.q.shape), call.k.shape[2]
     assert mask is not None
     rows = shard.first_row + np.arange(call.q.shape[0])

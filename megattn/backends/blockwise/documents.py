@@ -1,16 +1,21 @@
-"""Finds the keys that a tile of queries can reach, from one batch row's segment ids."""
+"""Finds the keys that a tile of queries can reach, from one batch row's segment ids.
+
+`core.narrowing` answers a like question with fixed shapes on the device, by comparing ranges of ids. Here the ids can
+be read on the host, so they are sorted. That is exact to the token, even for unsorted ids, and it also finds where to
+split a tile between two documents.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
 
-def key_ranges(q_ids: np.ndarray, k_ids: np.ndarray, tile: int) -> np.ndarray:
-    """[tiles, 13]: where to part each tile of queries, then four numbers each for the whole tile and its two parts.
+def document_ranges(q_ids: np.ndarray, k_ids: np.ndarray, tile: int) -> np.ndarray:
+    """Returns [tiles, 13]: where to split each tile, then four numbers for the whole tile and for each of its parts.
 
     The four are (start, stop, full_start, full_stop). None of the queries shares its id with a key outside
     [start, stop), and all of them share it with every key in [full_start, full_stop). Either range may be empty, with
-    stop <= start. A tile is parted where its keys move most, which is at its first query if they never do.
+    stop <= start. A tile is split where its keys move most, which is at its first query if they never do.
     """
     order = np.argsort(k_ids, kind="stable")
     left, right = (np.searchsorted(k_ids[order], q_ids, side) for side in ("left", "right"))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megattn.backends.blockwise import passes
 from megattn.backends.torch_compat import keeping_views
-from megattn.backends.two_passes import Job, TwoPasses
+from megattn.backends.two_passes import OpJob, TwoPasses
 from megattn.core.call import Call
 from megattn.core.operands import Result
 from megattn.core.serialization import deserialize
@@ -22,12 +22,12 @@ def attend(call: Call) -> Result:
     return Result(out.to(call.q.dtype), lse, row_max.detach() / LOG2_E if call.settings.needs_max else None)
 
 
-def _forward(job: Job, operands: Sequence[Tensor]) -> list[Tensor]:
+def _forward(job: OpJob, operands: Sequence[Tensor]) -> list[Tensor]:
     return list(passes.forward(job.call(operands)))
 
 
 def _backward(
-    job: Job, operands: Sequence[Tensor], outputs: list[Tensor], d_out: Tensor, d_lse: Tensor | None
+    job: OpJob, operands: Sequence[Tensor], outputs: list[Tensor], d_out: Tensor, d_lse: Tensor | None
 ) -> list[Tensor]:
     state = passes.SoftmaxState(*outputs)
     return passes.backward(job.call(operands), state, d_out, torch.zeros_like(state.lse) if d_lse is None else d_lse)

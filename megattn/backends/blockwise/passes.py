@@ -19,23 +19,25 @@ from megattn.formulas.tensors import add_to_part
 
 
 class SoftmaxState(NamedTuple):
-    """In float32, or float64 for float64 inputs. All but `out` are [B, H, Sq]."""
+    """What the forward pass returns, in float32, or in float64 for float64 inputs. All but `out` are [B, H, Sq]."""
 
     out: Tensor
     lse: Tensor
     row_max: Tensor  # the greatest score, in units of log 2
-    total: Tensor  # the sum of exp2(score - peak), or 1 for a query that sees no key
+    total: Tensor  # the sum of exp2(score - row_max), or 1 for a query that sees no key
 
 
 class _Cotangents(NamedTuple):
-    """A strip's, folded. They are divided by the softmax's denominator, so that no block has to be."""
+    """A strip's cotangents, folded. They are already divided by the softmax's denominator, which spares each block that
+    division.
+    """
 
     out: Tensor
-    mean: Tensor  # of the weights' cotangents, less lse's
+    mean: Tensor  # the weighted mean of the weights' cotangents, less the cotangent of lse
 
 
 class _Sums(NamedTuple):
-    k: Tensor  # times the scorer's unit
+    k: Tensor  # times the scorer's product_scale
     v: Tensor
     captured: dict[int, Tensor]
 
@@ -57,7 +59,7 @@ def forward(call: Call) -> SoftmaxState:
 
 
 def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor]:
-    """The strip's out, peak and total."""
+    """Returns the strip's out, row_max and total."""
     q, lowest = scorer.queries(strip), torch.finfo(scorer.dtype).min
     earlier = None
     for span in strip.spans:
@@ -74,14 +76,14 @@ def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor
             decay = _exp2_(earlier[1] - shift)
             out, total = out.addcmul_(earlier[0], decay), total.addcmul_(earlier[2], decay)
         earlier = out, row_max, total
-    if q.device.type == "xla":  # where the maximum of a row of -inf is finite
+    if q.device.type == "xla":  # There, the maximum of a row of -inf comes out finite.
         row_max = row_max.masked_fill(total == 0, -math.inf)
     total = total.clamp_min(1)
     return out.div_(total * (1 - scorer.settings.dropout) if scorer.settings.dropout else total), row_max, total
 
 
 def backward(call: Call, outputs: SoftmaxState, d_out: Tensor, d_lse: Tensor) -> list[Tensor]:
-    """The gradients of q, k, v and the trained captured inputs."""
+    """Returns the gradients of q, k, v and the trained captured inputs."""
     dq = call.q.new_empty(call.q.shape)
     dk, dv = (outputs.out.new_zeros(x.shape[0] * x.shape[1], *x.shape[2:]) for x in (call.k, call.v))
     sums = _Sums(
@@ -138,7 +140,7 @@ def _through_mod(scorer: Scorer, strip: Strip, span: Span, block: ScoreBlock, d_
 
 
 def _exp2_(x: Tensor) -> Tensor:
-    """On a CPU exp is slow for -inf and exp2 is not, but torch_xla would compute exp2 on the host."""
+    """Works in place. On a CPU, exp is slow for -inf and exp2 is not, but torch_xla would run exp2 on the host."""
     return x.exp2_() if x.device.type != "xla" else x.mul_(math.log(2)).exp_()
 
 
@@ -148,5 +150,5 @@ def _add_product(to: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _untracked(x: Tensor) -> contextlib.AbstractContextManager:
-    """Spares each small operator the upkeep of views and versions. What is returned must be allocated outside."""
+    """Saves each small operator from tracking views and versions. Results must be allocated outside this context."""
     return torch.inference_mode() if x.is_cpu else contextlib.nullcontext()

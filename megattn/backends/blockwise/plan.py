@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from megattn.backends.blockwise.captured import captured_ranges
-from megattn.backends.blockwise.documents import key_ranges
+from megattn.backends.blockwise.documents import document_ranges
 from megattn.core.call import Call
 from megattn.core.schedule import Axis, schedule
 from megattn.masks.queries import captured_by, distinct_heads
@@ -32,7 +32,7 @@ class Span(NamedTuple):
         )
 
     def cover(self, other: Span) -> Span:
-        """The span that serves the batch rows of both."""
+        """Returns a span that serves the batch rows of both."""
         full = max(self.full_start, other.full_start), min(self.full_stop, other.full_stop)
         return Span(min(self.start, other.start), max(self.stop, other.stop), *full)
 
@@ -54,7 +54,7 @@ class Strip(NamedTuple):
     spans: list[Span]  # a strip with several rows has all their groups, so that its KV heads lie side by side
 
     def of(self, x: Tensor) -> Tensor:
-        """This strip's part of a [B, G, N, Sq, size] tensor."""
+        """Returns this strip's part of a [B, G, N, Sq, size] tensor, where N query heads share each of G KV heads."""
         return x[self.rows, self.groups, :, self.queries]
 
     def unfold(self, x: Tensor) -> Tensor:
@@ -72,7 +72,9 @@ class _Sizes(NamedTuple):
 
 
 class _Reach(NamedTuple):
-    """The keys that one batch row's documents leave to a tile of queries, and to those before and from `cut`."""
+    """The keys that one batch row's documents leave to a tile of queries: to all of it, and to its parts before and
+    after `cut`.
+    """
 
     cut: int
     whole: Span
@@ -84,7 +86,7 @@ class _Reach(NamedTuple):
 
 
 def strips(call: Call) -> Iterator[Strip]:
-    """Every query is in one strip. A strip with no spans sees no key."""
+    """Yields strips that hold every query once. A strip with no spans sees no key."""
     (_, heads, q_len, _), (_, groups, k_len, _), sizes = call.q.shape, call.k.shape, _sizes(call)
     tiles, readable = range(0, q_len, sizes.queries), call.q.device.type not in LAZY_DEVICES
     narrowed = captured_ranges(call) if readable and captured_by(call.settings.mask) else None
@@ -108,7 +110,9 @@ def strips(call: Call) -> Iterator[Strip]:
 def _shape_tile(
     tile: slice, hull: Span, reaches: list[_Reach], heads: int, sizes: _Sizes
 ) -> Iterator[tuple[slice, slice, Span]]:
-    """(rows, queries, keys): like rows go together, and a lone row is parted between documents where that pays."""
+    """Yields (rows, queries, keys) for one tile. Batch rows with similar spans go together, and a row on its own is
+    split between two documents if that saves work.
+    """
     height = tile.stop - tile.start
     for rows, shared in _gather_rows([hull.within(reach.whole) for reach in reaches], heads * height, sizes):
         cut, _, before, after = reaches[rows.start]
@@ -134,7 +138,7 @@ def _sizes(call: Call) -> _Sizes:
 
 
 def _mask_spans(call: Call, sizes: _Sizes) -> Iterator[list[Span]]:
-    """Each query tile's live keys. Runs are joined where the gap costs less than another block would."""
+    """Yields each query tile's live keys. Two runs are joined if their gap costs less than another block would."""
     mask, (batch, heads, q_len, _), k_len = call.settings.mask, call.q.shape, call.k.shape[2]
     shard = call.settings.placed(call.q.shape)
     own = distinct_heads(mask, range(shard.first_head, shard.first_head + heads))
@@ -153,7 +157,7 @@ def _mask_spans(call: Call, sizes: _Sizes) -> Iterator[list[Span]]:
 
 
 def _reaches(call: Call, sizes: _Sizes) -> Iterator[list[_Reach]]:
-    """For each tile of queries, one for each batch row."""
+    """Yields, for each tile of queries, the reach of each batch row's documents."""
     (batch, _, q_len, _), k_len = call.q.shape, call.k.shape[2]
     if call.operands.q_ids is None or call.operands.k_ids is None or call.q.device.type in LAZY_DEVICES:
         keys = Span(0, k_len, 0, k_len if call.operands.q_ids is None else 0)
@@ -161,7 +165,7 @@ def _reaches(call: Call, sizes: _Sizes) -> Iterator[list[_Reach]]:
             yield [_Reach(first, keys, keys, keys)] * batch
         return
     rows = zip(call.operands.q_ids.cpu().numpy(), call.operands.k_ids.cpu().numpy(), strict=True)
-    for tile in np.stack([key_ranges(q_ids, k_ids, sizes.queries) for q_ids, k_ids in rows], axis=1):
+    for tile in np.stack([document_ranges(q_ids, k_ids, sizes.queries) for q_ids, k_ids in rows], axis=1):
         yield [_Reach(row[0], Span(*row[1:5]), Span(*row[5:9]), Span(*row[9:])) for row in tile.tolist()]
 
 
@@ -187,7 +191,7 @@ def _cut(span: Span, sizes: _Sizes) -> list[Span]:
 
 
 def _split(start: int, stop: int, most: int, key_block: int = 1) -> list[tuple[int, int]]:
-    """Nearly equal parts of about `most` at most."""
+    """Splits a range into nearly equal parts, none much longer than `most`."""
     count = -((start - stop) // most)
     step = key_block * -((start - stop) // (count * key_block))
     return [(first, min(first + step, stop)) for first in range(start, stop, step)]

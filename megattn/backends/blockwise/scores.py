@@ -40,13 +40,12 @@ class Scorer:
         self.dtype = torch.promote_types(call.q.dtype, torch.float32)
         self.groups, self.backward = call.k.shape[1], backward
         self._base = LOG2_E if self.settings.score_mod is None else 1.0  # a score_mod takes scores in natural units
-        self.product_scale = (
-            self._base if self.settings.softcap is None else 1 / self.settings.softcap
-        )  # q @ k over the scaled score
+        # The queries are multiplied by this as well as by the scale, which saves an operator on every block.
+        self.product_scale = self._base if self.settings.softcap is None else 1 / self.settings.softcap
         self.k, self.v = (x.to(self.dtype).contiguous().flatten(0, 1) for x in (call.k, call.v))
         self._q = self.grouped(call.q)
 
-        # What masks and dropout take for global indices, each shaped for [rows, groups, N, queries, keys].
+        # These are the indices that masks and dropout read, each shaped for [rows, groups, N, queries, keys].
         pairs = call.pairs()
         self._row, self._head = pairs.batch.unsqueeze(4), pairs.head.view(self.groups, -1, 1, 1)
         self._query, self._key, self._offset, self.library = pairs.query, pairs.key, pairs.offset, pairs.library
@@ -62,20 +61,20 @@ class Scorer:
         self._zero, self._hidden = (self.k.new_full((1,), value) for value in (0, -math.inf))
 
     def grouped(self, x: Tensor) -> Tensor:
-        """[B, H, Sq, size] or [B, H, Sq] -> [B, G, N, Sq, size or 1], a view for `Strip.of`."""
+        """Views [B, H, Sq, size] or [B, H, Sq] as [B, G, N, Sq, size or 1], for `Strip.of`."""
         return (x if x.ndim == 4 else x.unsqueeze(3)).unflatten(1, (self.groups, -1))
 
     def queries(self, strip: Strip) -> Tensor:
-        """Folded, and scaled by `scale * product_scale`."""
+        """Returns the strip's queries, folded and multiplied by `scale * product_scale`."""
         return fold(strip.of(self._q).to(self.dtype) * (self.settings.scale * self.product_scale))
 
     def keys(self, strip: Strip, span: Span) -> tuple[slice, slice]:
-        """The block's index into `k` and `v`."""
+        """Returns the block's index into `k` and `v`."""
         first, last = strip.rows.start * self.groups, (strip.rows.stop - 1) * self.groups
         return slice(first + strip.groups.start, last + strip.groups.stop), slice(span.start, span.stop)
 
     def product(self, name: str, a: Tensor, b: Tensor) -> Tensor:
-        """`a @ b`, valid until the next product of that name. Reusing the memory keeps it mapped and in the cache."""
+        """Returns `a @ b`, which is valid until the next product of that name. Reused memory stays in the cache."""
         if self.device.type in LAZY_DEVICES:
             return torch.bmm(a, b)
         count, rows, columns = a.shape[0], a.shape[1], b.shape[2]
@@ -96,7 +95,7 @@ class Scorer:
                 part = strip.unfold(scores).narrow(4, start - span.start, stop - start)
                 if self.settings.score_mod is None:
                     part.add_(torch.where(visible, self._zero, self._hidden))  # much faster than masked_fill_
-                else:  # which may have left NaN there
+                else:  # The score_mod may have left NaN there, which adding would keep.
                     part.masked_fill_(~visible, -math.inf)
         if self.settings.dropout:
             pairs = self._pairs(strip, slice(span.start, span.stop))
@@ -104,7 +103,7 @@ class Scorer:
         return ScoreBlock(scores, kept, tanh, modified)
 
     def unfolded_block(self, strip: Strip, keys: slice) -> tuple[slice, slice, slice, slice]:
-        """Its batch rows, query heads, queries and keys."""
+        """Returns the block's batch rows, query heads, queries and keys."""
         stacked = self._q.shape[2]
         return strip.rows, slice(strip.groups.start * stacked, strip.groups.stop * stacked), strip.queries, keys
 
@@ -133,7 +132,9 @@ class Scorer:
         return Pairs(*indices, self._offset, self._on_device, self.library, captured)
 
     def _on_device(self, table: np.ndarray) -> Tensor:
-        """A mask's table, copied once a pass. The entry holds the table, so that its id stays its own."""
+        """Copies a mask's table to the device, once for each pass. The cache keeps the table alive, so that no other
+        can get its id.
+        """
         if id(table) not in self._tables:
             self._tables[id(table)] = table, torch.as_tensor(table, device=self.device)
         return self._tables[id(table)][1]

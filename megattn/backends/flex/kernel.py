@@ -45,7 +45,7 @@ def attend(call: Call) -> Result:
 
 
 def _prepared(call: Call, fused: bool) -> list[Tensor]:
-    """q, k and v as the kernel needs them. The unfused form would round its scores to their dtype."""
+    """Returns q, k and v as the kernel needs them. Unfused, they become float32, or the scores would be rounded."""
     tensors = [call.q, call.k, call.v] if fused else [x.float() for x in (call.q, call.k, call.v)]
     tensors = [F.pad(x, (0, _LEAST_HEAD_SIZE - x.shape[3])) if x.shape[3] < _LEAST_HEAD_SIZE else x for x in tensors]
     q, k, v = (x if torch.is_grad_enabled() else x.detach() for x in tensors)
@@ -78,7 +78,11 @@ def _flex(
 
 @torch.compiler.assume_constant_result
 def _made_traceable(form: str) -> str:
-    """A caller's torch.compile can follow a function that it finds as an attribute, but not one given as a constant."""
+    """Stores the mods as an attribute of a module, and returns its name.
+
+    A caller's torch.compile can follow a function that it finds as an attribute, but not one that it is given as a
+    constant.
+    """
     name = "mods_" + hashlib.sha256(form.encode()).hexdigest()
     if not hasattr(_TRACEABLE, name):
         setattr(_TRACEABLE, name, _mods.recorded(deserialize(form)))

@@ -1,7 +1,7 @@
-"""A call's mask, documents, softcap and score formula as FlexAttention's two mods.
+"""Writes the mask, documents, softcap and score formula of a call as the two mods that FlexAttention takes.
 
 Both are recorded once as straight-line torch code, so that torch.compile never has to look into a Mask or a Formula.
-They read their tensors from a dictionary of operands, and so serve every batch.
+They read their tensors from a dictionary, and so serve every batch.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _DTYPES = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
 
 
 class Form(NamedTuple):
-    """All that the mods' code depends on."""
+    """Everything that the mods' code depends on."""
 
     settings: Settings
     has_ids: bool
@@ -36,7 +36,7 @@ class Form(NamedTuple):
 
 
 def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tensor]]:
-    """Lengths go in as tensors, so that a new length needs no new code."""
+    """Returns the mods' form and the tensors that they read. Lengths are tensors, so a new one needs no new code."""
     settings, k_len = call.settings, call.k.shape[2]
     operands = {f"layout_{place}": table for place, table in enumerate(layouts)}
     if call.operands.q_ids is not None and call.operands.k_ids is not None:
@@ -62,7 +62,9 @@ def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tens
 
 
 def _for_metal(q_ids: Tensor, k_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Metal compares ids as float32, and compiles their shape in. So they become ranks, padded to a power of two."""
+    """Metal compares ids as float32, and compiles their shape in. So each id is replaced by its rank, and the rows are
+    padded to a power of two.
+    """
     ordered = k_ids.sort(1).values
 
     def ranks(ids: Tensor) -> Tensor:
@@ -75,7 +77,7 @@ def _for_metal(q_ids: Tensor, k_ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Mods(NamedTuple):
-    """Each takes FlexAttention's arguments and then the operands."""
+    """The two mods. Each takes FlexAttention's arguments and then the dictionary of tensors."""
 
     mask: Callable[..., Tensor]
     score: Callable[..., Tensor]
@@ -92,7 +94,9 @@ def recorded(form: Form) -> Mods:
 
 
 def _straight_line(function: Callable[..., Array]) -> Callable[..., Tensor]:
-    """The recorded code needs nothing of its module. symbolic_trace would defer writing it, under torch.compile."""
+    """Records a function as plain torch code. `symbolic_trace` would not serve, since under torch.compile it defers
+    writing the code.
+    """
     module = fx.GraphModule(torch.nn.Module(), fx.Tracer().trace(function))
     return functools.partial(type(module).forward, None)
 
@@ -142,9 +146,8 @@ class _Reader:
             return torch.where(visible, x, 0.0) if visible is not None and self.settings.captured[place].trained else x
 
         pairs = self._pairs(captured, score)
-        return (
-            self.settings.score_mod(pairs.library, pairs.read) + score * 0
-        )  # FlexAttention needs a slope by the score
+        # FlexAttention needs the result to depend on the score, even if the formula ignores it.
+        return self.settings.score_mod(pairs.library, pairs.read) + score * 0
 
     def _captured(self, place: int) -> Array:
         (b, h, _, key), query = self.local, self.whole[2]
@@ -154,7 +157,7 @@ class _Reader:
         return self.operands[f"captured_{place}"][index] if index else self._single(f"captured_{place}")
 
     def _single(self, name: str) -> Array:
-        """An operand of shape [1]. Inductor may take one of no dimensions for a number, and then fail to load it."""
+        """Reads a tensor of shape [1]. Inductor may take a 0-d tensor for a number, and then fail to load it."""
         return self.operands[name][self.local[1] - self.local[1]]
 
     def _pairs(self, captured: Callable[[int], Array], score: Array = None) -> Pairs:

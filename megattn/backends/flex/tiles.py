@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megattn.backends.two_passes import Job
+from megattn.backends.two_passes import OpJob
 from megattn.core.call import Call
 from megattn.core.narrowing import KEY_BLOCK, allowed_by_values, shared_documents, values_at
 from megattn.core.schedule import Axis, schedule
@@ -32,7 +32,7 @@ def tables(call: Call) -> list[Tensor]:
     if not torch.compiler.is_compiling():
         return _tables(call)
     names, tensors = call.operands.flatten()
-    return list(_tables_op(serialize(Job(call.settings, names, "flex")), [x.detach() for x in tensors]))
+    return list(_tables_op(serialize(OpJob(call.settings, names, "flex")), [x.detach() for x in tensors]))
 
 
 def _tables(call: Call) -> list[Tensor]:

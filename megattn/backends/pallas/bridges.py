@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megattn.backends.two_passes import Job
+from megattn.backends.two_passes import OpJob
 from megattn.common.imports import installed
 from megattn.core.schedule import CACHE_SIZE
 from megattn.core.serialization import deserialize, serialize
@@ -22,7 +22,7 @@ _IDS = ("q_ids", "k_ids")  # A job with only these operands cuts int64 ids into 
 
 
 def run(job: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Runs a serialized Job on its operands. If the backward pass's inputs follow them, it runs that pass."""
+    """Runs a serialized OpJob on its operands. If the backward pass's inputs follow them, it runs that pass."""
     tensors, names = list(tensors), deserialize(job).names
     if "q_ids" in names and tensors[at := names.index("q_ids")].dtype == torch.int64:
         # This takes a program of its own, since the kernels cannot be lowered with JAX's 64-bit types on.
@@ -30,7 +30,7 @@ def run(job: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return _call(job, tensors)
 
 
-def program_of(job: Job) -> Callable[..., Any]:
+def program_of(job: OpJob) -> Callable[..., Any]:
     """Returns a new JAX function of the job's flat arrays. This loads JAX."""
     from megattn.pallas import export, ids
 
@@ -56,7 +56,7 @@ def traced(text: str, signature: Signature, device_type: str) -> Runner:
     return (_through_call_jax if job.backend == "pallas_call_jax" else BY_DEVICE[device_type])(job, signature)
 
 
-def _as_hlo(job: Job, signature: Signature) -> Runner:
+def _as_hlo(job: OpJob, signature: Signature) -> Runner:
     """Splices the program's HLO into torch_xla's graph."""
     with xla_compat.sharing_the_tpu_with_jax():
         from torch_xla.core import xla_builder
@@ -71,7 +71,7 @@ def _as_hlo(job: Job, signature: Signature) -> Runner:
     return function
 
 
-def _through_call_jax(job: Job, signature: Signature) -> Runner:
+def _through_call_jax(job: OpJob, signature: Signature) -> Runner:
     """Runs the program through torch_xla's call_jax.
 
     call_jax caches by a function's identity, and reuses the structure of its last output. So each shape gets a function
@@ -96,7 +96,7 @@ def _through_call_jax(job: Job, signature: Signature) -> Runner:
     return _lowering_as_it_runs(lambda arguments: call_jax(program, tuple(arguments)), signature)
 
 
-def _through_jax_op(job: Job, signature: Signature) -> Runner:
+def _through_jax_op(job: OpJob, signature: Signature) -> Runner:
     from megattn.backends.pallas.torch_tpu import run_job
 
     return _lowering_as_it_runs(functools.partial(run_job, serialize(job)), signature)
@@ -115,7 +115,7 @@ def _lowering_as_it_runs(function: Callable[[list[Any]], Sequence[Tensor]], sign
     return call
 
 
-def _on_cpu(job: Job, signature: Signature) -> Runner:
+def _on_cpu(job: OpJob, signature: Signature) -> Runner:
     """Runs the program in Pallas's interpreter.
 
     Arrays are copied both ways, since JAX assumes that a buffer never changes and torch may write to one.

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from megattn.core.call import Call
@@ -18,10 +19,15 @@ from megattn.masks.pairs import Pairs
 def attend(call: Call) -> Result:
     settings = call.settings
     q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (call.q, call.k, call.v))
-    grouped = (k.shape[1], -1)
     pairs = call.pairs()
 
-    scores = torch.einsum("bgnqd,bgkd->bgnqk", q.unflatten(1, grouped), k).flatten(1, 2) * settings.scale
+    def by_kv_head(x: Tensor) -> Tensor:
+        return rearrange(x, "b (g n) q x -> b g n q x", g=k.shape[1])
+
+    def by_query_head(x: Tensor) -> Tensor:
+        return rearrange(x, "b g n q x -> b (g n) q x")
+
+    scores = by_query_head(torch.einsum("bgnqd,bgkd->bgnqk", by_kv_head(q), k)) * settings.scale
     if settings.softcap is not None:
         scores = settings.softcap * torch.tanh(scores / settings.softcap)
     visible = None if settings.mask is None else settings.mask.allows(pairs)
@@ -42,7 +48,7 @@ def attend(call: Call) -> Result:
     weights = weights / total
     if settings.dropout:
         weights = weights * keeps(pairs, call.operands.seed, settings.dropout) / (1 - settings.dropout)
-    out = torch.einsum("bgnqk,bgkd->bgnqd", weights.unflatten(1, grouped), v).flatten(1, 2)
+    out = by_query_head(torch.einsum("bgnqk,bgkd->bgnqd", by_kv_head(weights), v))
     return Result(out.to(call.q.dtype), lse.squeeze(-1), max_logit.masked_fill(sees_no_key, -math.inf).squeeze(-1))
 
 

@@ -48,6 +48,6 @@ def read_schedule(call: str) -> str:
     if len(paths) != 1:
         raise RuntimeError(
             f"libtpu wrote {len(paths)} schedules for kernel {call}, not one: "
-            "call megattn.offline.prepare() before anything loads libtpu, or estimate in a new process"
+            "call megattn.estimator.kernel.prepare() before anything loads libtpu, or estimate in a new process"
         )
     return paths[0].read_text()

@@ -1,7 +1,7 @@
-"""The fused backward kernel: one walk over each tile's live keys gives all three gradients.
+"""The fused backward kernel. One walk over each tile's live keys gives all three gradients.
 
-A tile's dq is complete when its walk ends. dk and dv are summed over all tiles and turns of their owner, in VMEM
-where they fit and otherwise in HBM.
+A tile's dq is complete when its walk ends. dk and dv are summed over all the tiles and query heads that use their KV
+head, in VMEM if they fit there and otherwise in HBM.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
 from megattn.formulas.derivative import chain
 from megattn.pallas.jax_formulas import JAX
-from megattn.pallas.kernel.launch import Keys, Launch, Queries, Ref, pad
+from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref, pad
 from megattn.pallas.kernel.loops import loop, walk
 from megattn.pallas.kernel.scores import Logits, TileScores
-from megattn.pallas.kernel.tile import GridIndex, SubTile, Tile, assemble, dot, staggered
+from megattn.pallas.kernel.tile import SubTile, Tile, assemble, dot, staggered
 from megattn.pallas.plan.tables import Tables
 from megattn.pallas.problem import Gradients, Problem, Saved
 
@@ -65,7 +65,10 @@ def backward(problem: Problem, operands: Operands, given: Saved) -> Gradients:
 
 
 def _returned(launch: Launch, place: int, gradient: jax.Array) -> jax.Array:
-    """The kernel gives each row and head its own gradient of a captured input, for the device's own tokens."""
+    """Turns the kernel's gradient of a captured input into one shaped like that input.
+
+    The kernel gives each batch row and head a gradient of its own, which covers only the device's tokens.
+    """
 
     def as_in_the_kernel(x: jax.Array) -> jax.Array:
         along = launch.problem.settings.captured[place].along
@@ -75,7 +78,7 @@ def _returned(launch: Launch, place: int, gradient: jax.Array) -> jax.Array:
 
 
 def _key_factors(problem: Problem) -> tuple[float, float]:
-    """The constants left out of the sums of dk and dv."""
+    """Returns the constant factors that the kernel leaves out of its sums of dk and dv."""
     return problem.settings.scale, 1 / (1 - problem.settings.dropout)
 
 

@@ -1,6 +1,6 @@
-"""Block layouts inside the kernel, which cannot gather.
+"""Reads block layouts inside the kernel, which cannot gather.
 
-Each query carries its row of the layout as packed bits. A granule of keys loads the few words that hold its bits.
+Each query carries its row of the layout as packed bits. A key block loads the few words that hold its bits.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from megattn.pallas.problem import Problem
 
 
 def layout_words(problem: Problem, plan: Plan) -> list[jax.Array]:
-    """For each layout in the mask, int32 [words, Sq]."""
+    """Returns the packed bits of each layout in the mask, as int32 [words, Sq]."""
 
     def words(layout: Blocks) -> jax.Array:
         bits = np.pad(layout.table, [(0, 0), (0, -layout.shape[1] % 32)])
@@ -35,7 +35,7 @@ def layout_words(problem: Problem, plan: Plan) -> list[jax.Array]:
 
 @dataclass(frozen=True)
 class KeyBlockPairs(Pairs):
-    """The pairs of one granule of keys and one tile of queries, as [keys, queries]."""
+    """The pairs of one key block and one tile of queries, as [keys, queries]."""
 
     first_key: Any = None
     columns: Any = None  # the tile's slice of its block of queries

@@ -1,4 +1,4 @@
-"""Between a row of 256 diagonals and the square that it fills, by lane rotations, since a kernel cannot gather.
+"""Converts between a row of 256 diagonals and the square that they fill. It rotates lanes, as a kernel cannot gather.
 
 Entry [key, query] of the square is entry 128 + query - key of the row.
 """
@@ -22,14 +22,14 @@ def spread(row: jax.Array) -> jax.Array:
 
 
 def gather(square: jax.Array) -> jax.Array:
-    """The sum along each diagonal."""
+    """Returns the sum along each diagonal."""
     wide = jnp.concatenate([jnp.zeros_like(square), square], axis=1)
     first, *rest = (_rolled(wide[first : first + _SLAB], -first) for first in range(0, KEY_BLOCK, _SLAB))
     return _sheared(sum(rest, first), -1).sum(0, keepdims=True)
 
 
 def _sheared(slab: jax.Array, direction: int) -> jax.Array:
-    """Row i moves by i lanes."""
+    """Rotates row i by i lanes."""
     row = lax.broadcasted_iota(jnp.int32, slab.shape, 0)
     for bit in (1, 2, 4):
         slab = jnp.where(row & bit != 0, _rolled(slab, direction * bit), slab)

@@ -11,10 +11,10 @@ from jax.experimental.pallas import tpu as pltpu
 
 from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
-from megattn.pallas.kernel.launch import Keys, Launch, Queries, Ref
+from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref
 from megattn.pallas.kernel.loops import loop, walk
 from megattn.pallas.kernel.scores import TileScores
-from megattn.pallas.kernel.tile import GridIndex, SubTile, Tile, dot, staggered
+from megattn.pallas.kernel.tile import SubTile, Tile, dot, staggered
 from megattn.pallas.plan.tables import Tables
 from megattn.pallas.problem import Outputs, Problem
 

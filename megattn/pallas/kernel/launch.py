@@ -41,6 +41,20 @@ class Keys(NamedTuple):
     dv: Ref = None
 
 
+class GridIndex(NamedTuple):
+    """One step of the grid."""
+
+    batch: Any
+    kv_head_block: Any
+    q_head_block: Any  # counted among the query heads that this block of KV heads serves
+    query_block: Any
+
+    @classmethod
+    def here(cls) -> GridIndex:
+        """Returns the current step. Call it at the top of a kernel, since the interpreter cannot answer in a loop."""
+        return cls(*map(pl.program_id, range(4)))
+
+
 class Blocked(NamedTuple):
     """An array or its shape, and how the grid cuts it."""
 
@@ -52,8 +66,8 @@ class Blocked(NamedTuple):
 class Launch:
     """One pass over one device's operands.
 
-    The grid is (batch row, owner, turn, block of queries). An owner holds some KV heads and their gradients, and
-    takes their query heads in turns, a tile of heads at a time.
+    The grid's axes are those of `GridIndex`. A block of KV heads stays in VMEM, with its gradients, while the last two
+    axes go through the query heads that it serves and through their queries.
     """
 
     problem: Problem
@@ -71,7 +85,7 @@ class Launch:
             v=_pad_heads(v, config.key_multiple),
         )
         if q_ids is not None and k_ids is not None:
-            # Padding gets a different id on each side, so that equality alone decides.
+            # Padded queries and padded keys get different ids, so that the kernel needs to test only for equality.
             q_ids = pad(jnp.where(q_ids[:, :1] < 0, -1, q_ids), 2, config.query_block, -1)
             k_ids = pad(jnp.where(k_ids[:, :1] < 0, -2, k_ids), 2, config.key_multiple, -2)
             padded = padded._replace(q_ids=q_ids, k_ids=k_ids)
@@ -84,69 +98,52 @@ class Launch:
         return batch, kv_head_blocks, heads // (kv_head_blocks * config.heads), q_len // config.query_block
 
     def orient(self, x: jax.Array) -> jax.Array:
-        """Between [..., length, head size] and the order that the kernel uses."""
+        """Turns [..., length, head size] into the order that the kernel uses, or back."""
         return x.mT if self.config.length_last else x
 
     def oriented(self, *shape: Any) -> tuple[Any, ...]:
+        """Does what `orient` does, to a shape or an index."""
         return (*shape[:-2], shape[-1], shape[-2]) if self.config.length_last else shape
 
     def by_queries(self, x: jax.Array) -> Blocked:
-        """An input [B, H, Sq, head size]."""
+        """Describes an input [B, H, Sq, head size]."""
         x = _pad_heads(x, self.config.query_block)
         return Blocked(self.orient(x), self.query_output(x.shape[3]).block_spec)
 
+    def head_block(self, at: GridIndex) -> Any:
+        """Returns the number of a grid step's block of query heads, among all those of the device."""
+        return at.kv_head_block * self.grid[2] + at.q_head_block
+
     def query_output(self, size: int) -> Blocked:
-        config, q_head_blocks = self.config, self.grid[2]
-        return Blocked(
-            jax.ShapeDtypeStruct(self.oriented(*self.padded.q.shape[:3], size), self.padded.q.dtype),
-            pl.BlockSpec(
-                self.oriented(None, config.heads, config.query_block, size),
-                lambda b, kv_head_block, q_head_block, query_block, *_: self.oriented(
-                    b, kv_head_block * q_head_blocks + q_head_block, query_block, 0
-                ),
-            ),
-        )
+        """Describes an output [B, H, Sq, size]."""
+        array = jax.ShapeDtypeStruct(self.oriented(*self.padded.q.shape[:3], size), self.padded.q.dtype)
+        shape = self.oriented(None, self.config.heads, self.config.query_block, size)
+        return _blocked(array, shape, lambda at: self.oriented(at.batch, self.head_block(at), at.query_block, 0))
 
     def statistic(self, x: jax.Array | None = None) -> Blocked:
-        """One float32 per query, [B, H, 1, Sq]: an input, or without `x` an output."""
-        (batch, heads, q_len, _), config, q_head_blocks = self.padded.q.shape, self.config, self.grid[2]
-        return Blocked(
-            jax.ShapeDtypeStruct((batch, heads, 1, q_len), jnp.float32) if x is None else pad(x, 3, config.query_block),
-            pl.BlockSpec(
-                (None, config.heads, 1, config.query_block),
-                lambda b, kv_head_block, q_head_block, query_block, *_: (
-                    b,
-                    kv_head_block * q_head_blocks + q_head_block,
-                    0,
-                    query_block,
-                ),
-            ),
-        )
+        """Describes one float32 for each query, [B, H, 1, Sq]. It is the input `x`, or without `x` an output."""
+        (batch, heads, q_len, _), block = self.padded.q.shape, self.config.query_block
+        array = jax.ShapeDtypeStruct((batch, heads, 1, q_len), jnp.float32) if x is None else pad(x, 3, block)
+        shape = None, self.config.heads, 1, block
+        return _blocked(array, shape, lambda at: (at.batch, self.head_block(at), 0, at.query_block))
 
     def by_keys(self, x: Any, shared_by: int) -> Blocked:
-        """An oriented array of whole KV heads, each of which serves `shared_by` owners."""
-        query_block = (None, self.config.kv_heads, *x.shape[2:])
-        return self._key_side(
-            x,
-            query_block,
-            lambda b, kv_head_block, *_: (b, kv_head_block // shared_by if shared_by > 1 else kv_head_block, 0, 0),
-        )
+        """Describes an oriented array of whole KV heads. Each block of them serves `shared_by` steps of the grid."""
 
-    def _key_side(self, x: Any, query_block: tuple[int | None, ...], index: Callable[..., Any]) -> Blocked:
-        if self.config.streams:
+        def index(at: GridIndex) -> tuple[Any, ...]:
+            return at.batch, at.kv_head_block // shared_by if shared_by > 1 else at.kv_head_block, 0, 0
+
+        return self._key_side(x, (None, self.config.kv_heads, *x.shape[2:]), index)
+
+    def _key_side(self, x: Any, shape: tuple[int | None, ...], index: Callable[[GridIndex], Any]) -> Blocked:
+        if self.config.streams:  # The array stays in HBM, and the kernel copies it in by itself.
             return Blocked(x, pl.BlockSpec(memory_space=pl.ANY))
-        mode = pl.Buffered(1) if self.config.key_buffers == 1 else None
-        return Blocked(x, pl.BlockSpec(query_block, index, pipeline_mode=mode))
+        return _blocked(x, shape, index, one_buffer=self.config.key_buffers == 1)
 
     def queries(self) -> Queries:
         def rows(x: jax.Array, per_row: bool) -> Blocked:
             shape = (None, x.shape[1], self.config.query_block)
-            return Blocked(
-                x,
-                pl.BlockSpec(
-                    shape, lambda b, kv_head_block, q_head_block, query_block, *_: (b if per_row else 0, 0, query_block)
-                ),
-            )
+            return _blocked(x, shape, lambda at: (at.batch if per_row else 0, 0, at.query_block))
 
         ids = self.padded.q_ids
         words = layout_words(self.problem, self.plan)
@@ -158,30 +155,31 @@ class Launch:
         )
 
     def captured(self, x: Any, kind: Captured) -> Blocked:
-        """A captured input or its gradient. Only what runs along the queries is cut into blocks."""
-        (rows, heads, *shape), q_head_blocks = x.shape, self.grid[2]
-        axis = {"pair": 0, "query": 1}.get(kind.along)
+        """Describes a captured input or its gradient. Only an axis that runs along the queries is cut into blocks."""
+        (rows, heads, *shape), axis = x.shape, {"pair": 0, "query": 1}.get(kind.along)
 
-        def index(b: Any, kv_head_block: Any, q_head_block: Any, query_block: Any, *_: Any) -> tuple[Any, ...]:
-            outer = b if rows > 1 else 0, kv_head_block * q_head_blocks + q_head_block if heads > 1 else 0
-            return *outer, *(query_block if n == axis else 0 for n in range(2))
+        def index(at: GridIndex) -> tuple[Any, ...]:
+            outer = at.batch if rows > 1 else 0, self.head_block(at) if heads > 1 else 0
+            return *outer, *(at.query_block if n == axis else 0 for n in range(2))
 
         inner = (self.config.query_block if n == axis else size for n, size in enumerate(shape))
-        mode = pl.Buffered(1) if kind.along == "diagonal" and self.config.sheared else None
-        return Blocked(x, pl.BlockSpec((None, min(heads, self.config.heads), *inner), index, pipeline_mode=mode))
+        one_buffer = kind.along == "diagonal" and self.config.sheared
+        return _blocked(x, (None, min(heads, self.config.heads), *inner), index, one_buffer)
 
     def keys(self) -> Keys:
         k, v = (self.by_keys(self.orient(x), self.config.split) for x in (self.padded.k, self.padded.v))
         ids = self.padded.k_ids
-        return Keys(k, v, None if ids is None else self._key_side(ids, (None, *ids.shape[1:]), lambda b, *_: (b, 0, 0)))
+        return Keys(
+            k, v, None if ids is None else self._key_side(ids, (None, *ids.shape[1:]), lambda at: (at.batch, 0, 0))
+        )
 
     def key_scratch(self, *lead: int, length: int, dtype: Any) -> list[Any]:
-        """VMEM shaped like `length` keys of k, and of v."""
+        """Returns two VMEM buffers, shaped like `length` keys of k and of v."""
         shapes = (self.oriented(*lead, self.config.kv_heads, length, x.shape[3]) for x in self.padded[1:3])
         return [pltpu.VMEM(shape, dtype) for shape in shapes]
 
     def stream_scratch(self, backward: bool) -> tuple[Keys, Any] | None:
-        """The buffers and semaphores of a streamed pass."""
+        """Returns the buffers and semaphores of a pass that streams its keys, or None if it does not."""
         if not self.config.streams:
             return None
         chunk, ids = self.config.slice_sizes[0], self.padded.k_ids
@@ -231,6 +229,12 @@ class Launch:
         )
         with use_x64(False):  # a TPU's indices are 32 bits wide
             return shapes[2].unflatten(run(*tables, *(x.array for x in ins)))
+
+
+def _blocked(x: Any, shape: tuple[Any, ...], index: Callable[[GridIndex], Any], one_buffer: bool = False) -> Blocked:
+    """Cuts an array into blocks of `shape`. A single buffer saves VMEM, but the next block cannot load early."""
+    mode = pl.Buffered(1) if one_buffer else None
+    return Blocked(x, pl.BlockSpec(shape, lambda *steps: index(GridIndex(*steps[:4])), pipeline_mode=mode))
 
 
 def pad(x: jax.Array, axis: int, multiple: int, value: float = 0) -> jax.Array:

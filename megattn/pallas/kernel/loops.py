@@ -1,4 +1,4 @@
-"""The loops inside a kernel: over a block's tiles, over each tile's live runs of keys, and over each run's steps."""
+"""The loops inside a kernel: over a block's tiles, over each tile's live runs of keys, and over each run's slices."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Body = Callable[[TileScores], None]
 
 
 class Run(NamedTuple):
-    """Granules [start, stop) are live, and those in [full_start, full_stop) need no mask."""
+    """The key blocks in [start, stop) are live, and those in [full_start, full_stop) need no mask."""
 
     start: Any
     stop: Any
@@ -41,7 +41,7 @@ def loop(start: Any, stop: Any, body: Callable[[Any], None]) -> None:
 
 
 def walk(tile: Tile, keys: Keys, stream: tuple[Keys, Ref] | None, body: Body) -> None:
-    """Calls `body` on steps that cover each key that the tile may see, once."""
+    """Calls `body` on key slices that together cover each key that the tile may see exactly once."""
     tables, launch = tile.tables, tile.launch
     batch, rows = launch.grid[0], launch.grid[3] * tile.config.tiles_per_block
     row = tile.row
@@ -62,9 +62,10 @@ def walk(tile: Tile, keys: Keys, stream: tuple[Keys, Ref] | None, body: Body) ->
 
 
 def _take_slices(tile: Tile, keys: Keys, first_key_block: Any, run: Run, body: Body) -> None:
-    """Covers a run with the largest steps that fit. `keys` holds the granules from `first_key_block` on.
+    """Covers a run with the largest key slices that fit. `keys` holds the key blocks from `first_key_block` on.
 
-    Each size, masked or not, is a copy of the body, so only the largest size has a copy without the mask.
+    Each size of slice, with a mask or without, is another copy of the body in the program. So only the largest size has
+    a copy without the mask.
     """
     always_full = tile.launch.plan.mask is None and tile.tables.ranges is None
     largest, *smaller = (size // KEY_BLOCK for size in tile.config.slice_sizes)
@@ -97,7 +98,7 @@ def _has_full_stretch(launch: Launch, key_blocks: int) -> bool:
 
 
 def _can_occur(launch: Launch, key_blocks: int) -> bool:
-    """Whether some run ends in a step of this size. Ranges and chunks cut runs anywhere."""
+    """Says whether some run ends in a slice of this size. Narrowing and streaming can cut a run anywhere."""
     if launch.plan.tables.ranges is not None or launch.config.streams:
         return True
     remaining = launch.plan.runs[:, 1] - launch.plan.runs[:, 0]
@@ -107,7 +108,9 @@ def _can_occur(launch: Launch, key_blocks: int) -> bool:
 
 
 def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run, body: Body) -> None:
-    """Brings a run through VMEM a chunk at a time, and takes the gradients' sums there and back."""
+    """Brings a run of keys through VMEM one chunk at a time. The sums of dk and dv come in with each chunk and go back
+    after it.
+    """
     config, (batch, kv_head_block, _, _) = tile.config, tile.grid_index
     size = config.slice_sizes[0]
     key_blocks = size // KEY_BLOCK

@@ -1,4 +1,4 @@
-"""The arithmetic of one step, shared by both passes: load, score, modify, mask and drop."""
+"""The arithmetic that both passes share for one key slice: load, score, modify, mask and drop."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Logits(NamedTuple):
 
 
 class TileScores:
-    """One step of one tile. What its units share is traced once."""
+    """Scores one tile against one key slice. Whatever its sub-tiles share is traced only once."""
 
     def __init__(self, tile: Tile, key_slice: KeySlice) -> None:
         self.tile, self.key_slice, self.config, self.settings = tile, key_slice, tile.config, tile.settings
@@ -51,12 +51,12 @@ class TileScores:
         ]
 
     def index(self, sub_tile: SubTile) -> tuple[Any, ...]:
-        """A unit's keys in k, v or their gradients."""
+        """Returns the index of a sub-tile's keys in k, v or their gradients."""
         kv_head = sub_tile.heads.start // self.config.group
         return self.tile.launch.oriented(kv_head, self._span(sub_tile.start, sub_tile.size), slice(None))
 
     def load(self, ref: Ref, sub_tile: SubTile, keys_first: bool) -> jax.Array:
-        """A unit's k or v, as [keys, head size] or the other way round."""
+        """Reads a sub-tile's k or v, as [keys, head size] or the other way round."""
 
         def read() -> jax.Array:
             x = ref[self.index(sub_tile)]
@@ -65,11 +65,12 @@ class TileScores:
         return self._once((id(ref), sub_tile.start, sub_tile.heads.start // self.config.group, keys_first), read)
 
     def against(self, key_ref: Ref, query_ref: Ref, sub_tile: SubTile) -> jax.Array:
-        """The dot product of each key with each query, [keys, queries]."""
+        """Returns the dot product of each key with each query, as [keys, queries]."""
         queries = self.tile.load(query_ref, sub_tile.heads)
         return dot(self.load(key_ref, sub_tile, keys_first=True), queries, 0 if self.config.length_last else 1)
 
     def logits(self, sub_tile: SubTile, products: jax.Array, backward: bool = False) -> Logits:
+        """Applies the scale, the softcap, the score_mod and the mask to the products of keys and queries."""
         scale, cap, mod = self.settings.scale, self.settings.softcap, self.settings.score_mod
         base = LOG2_E if mod is None else 1.0  # a score_mod takes natural logits
         if cap is None:
@@ -89,13 +90,13 @@ class TileScores:
                 parts[start, head] = Modified(mod(JAX, pairs.read), None, {})
         shape = KEY_BLOCK, self.config.tile
         logits = assemble(sub_tile, sub_tile.heads, lambda *at: jnp.broadcast_to(parts[at].score, shape)) * LOG2_E
-        # A selection, since a score_mod may leave NaN where the mask hides it.
+        # This selects, where the code above takes a minimum, since a score_mod may give NaN for a hidden pair.
         return Logits(
             jnp.where(self._ceiling(sub_tile) > 0, logits, -math.inf) if self.key_slice.masked else logits, slope, parts
         )
 
     def pieces(self, sub_tile: SubTile) -> list[tuple[int, int]]:
-        """The first key and the head of each granule of a unit."""
+        """Returns the first key and the head of each piece of a sub-tile. A piece is one key block for one head."""
         return [
             (start, head)
             for start in range(sub_tile.start, sub_tile.start + sub_tile.size, KEY_BLOCK)
@@ -107,7 +108,7 @@ class TileScores:
         return x[row : row + KEY_BLOCK, column : column + self.config.tile]
 
     def add_to_captured(self, ref: Ref, along: str, start: int, head: int, term: jax.Array) -> None:
-        """The transpose of `_captured`."""
+        """Adds one piece's term to the gradient of a captured input. This is the transpose of `_captured`."""
         squares = [term[:, first : first + KEY_BLOCK] for first in range(0, self.config.tile, KEY_BLOCK)]
         if along == "query":
             ref[head, :, self.tile.columns] += term.sum(0, keepdims=True)
@@ -120,7 +121,7 @@ class TileScores:
                 ref[head, :, span] += square if self.config.sheared else diagonals.gather(square)
 
     def _captured(self, start: int, head: int, place: int) -> jax.Array:
-        """A captured input for one granule and head. It broadcasts to [keys, queries]."""
+        """Reads a captured input for one key block and head. The result broadcasts to [keys, queries]."""
         ref, along = self.tile.queries.captured[place], self.settings.captured[place].along
         head = min(head, ref.shape[0] - 1)
 
@@ -137,7 +138,7 @@ class TileScores:
         return self._once(("captured", start, head, place), read)
 
     def _own_keys(self, start: int) -> Any:
-        """A granule among all the device's keys."""
+        """Returns the slice of one key block among all the device's keys."""
         return pl.ds(pl.multiple_of(self.key_slice.key_block * KEY_BLOCK + start, KEY_BLOCK), KEY_BLOCK)
 
     def _diagonal_spans(self, start: int) -> list[Any]:
@@ -147,7 +148,7 @@ class TileScores:
         return [pl.ds(pl.multiple_of(first + skipped, KEY_BLOCK), diagonals.WIDTH - skipped) for first in firsts]
 
     def dropped(self, sub_tile: SubTile, x: jax.Array) -> jax.Array:
-        """`x` with zeros where dropout strikes. The caller makes up for the lost weight."""
+        """Returns `x` with zeros where dropout strikes. The caller scales up what remains."""
         if not self.settings.dropout:
             return x
 
@@ -159,7 +160,7 @@ class TileScores:
         return x * self._once(("kept", sub_tile), lambda: assemble(sub_tile, sub_tile.heads, factor))
 
     def _ceiling(self, sub_tile: SubTile) -> jax.Array:
-        """+inf for the pairs that may attend and -inf for the rest. Heads with one mask share it."""
+        """Returns +inf for the pairs that may attend and -inf for the others. Heads with the same mask share it."""
         mask = self.tile.launch.plan.mask
         heads = tuple(sub_tile.heads) if varies_by_head(mask) else (0,) * len(sub_tile.heads)
 
@@ -205,7 +206,7 @@ class TileScores:
         return jnp.concatenate([first + lane for first in self._first_queries], axis=1)
 
     def _column(self, row: jax.Array) -> jax.Array:
-        """A granule's [1, keys] as [keys, queries]."""
+        """Turns a key block's [1, keys] into [keys, queries]."""
         square = jnp.broadcast_to(row, (KEY_BLOCK, KEY_BLOCK)).T
         return jnp.concatenate([square] * (self.config.tile // KEY_BLOCK), axis=1)
 

@@ -1,7 +1,7 @@
-"""A tile of queries, and the steps and units into which its work is cut.
+"""A tile of queries, and the key slices and sub-tiles into which its work is cut.
 
-Scores are laid out [keys, queries], with a tile's heads side by side along the lanes. A query's statistics are then
-rows, which cost no reduction across lanes. Logits are in base 2.
+Scores are laid out as [keys, queries], with a tile's heads side by side along the lanes. A query's statistics are then
+a row, and need no reduction across lanes. Logits are in base 2.
 """
 
 from __future__ import annotations
@@ -16,43 +16,30 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from megattn.core.narrowing import KEY_BLOCK
-from megattn.pallas.kernel.launch import Keys, Launch, Queries, Ref
+from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref
 from megattn.pallas.plan.tables import Tables
 
 
 class KeySlice(NamedTuple):
-    """Consecutive keys that a tile visits."""
+    """Consecutive keys that a tile scores in one iteration of its loop."""
 
     keys: Keys  # refs in VMEM
     at: jax.Array  # the first key's index in those refs
-    key_block: jax.Array  # its granule among all the device's keys
+    key_block: jax.Array  # the number of its first key block, among all the device's keys
     size: int
     masked: bool
 
 
 class SubTile(NamedTuple):
-    """The part of a step that one matmul scores: some of its keys, against query heads that share a KV head."""
+    """The part of a key slice that one matmul scores: some keys, against query heads that share a KV head."""
 
     start: int
     size: int
     heads: range
 
 
-class GridIndex(NamedTuple):
-    """A grid step. It is read once at the top of a kernel, where the interpreter can answer."""
-
-    batch: jax.Array
-    kv_head_block: jax.Array
-    q_head_block: jax.Array
-    query_block: jax.Array
-
-    @classmethod
-    def here(cls) -> GridIndex:
-        return cls(*map(pl.program_id, range(4)))
-
-
 def dot(left: jax.Array, right: jax.Array, right_axis: int = 0) -> jax.Array:
-    """`left @ right`, or with `right_axis=1` `left @ right.T`, in float32."""
+    """Returns `left @ right`, or with `right_axis=1` `left @ right.T`, summed in float32."""
     precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
     dimensions = (((1,), (right_axis,)), ((), ()))
     return lax.dot_general(left, right, dimensions, precision=precision, preferred_element_type=jnp.float32)
@@ -61,9 +48,10 @@ def dot(left: jax.Array, right: jax.Array, right_axis: int = 0) -> jax.Array:
 def staggered(
     sub_tiles: Iterable[SubTile], first: Callable[..., Any], second: Callable[..., None], lookahead: int
 ) -> None:
-    """Runs `second(sub_tile, *first(sub_tile))` for each unit, with `first` some units ahead.
+    """Runs `second(sub_tile, *first(sub_tile))` for each sub-tile, with `first` running `lookahead` sub-tiles ahead.
 
-    The compiler keeps matmuls in program order, so this is what lets one unit's softmax overlap the next one's scores.
+    The compiler keeps matmuls in program order. So only this order lets one sub-tile's softmax overlap the next one's
+    matmul.
     """
     waiting: deque[tuple[Any, ...]] = deque()
     for sub_tile in sub_tiles:
@@ -75,7 +63,7 @@ def staggered(
 
 
 def assemble(sub_tile: SubTile, heads: Iterable[int], part: Callable[[int, int], jax.Array]) -> jax.Array:
-    """A unit's [keys, columns], from `part(first key, head)` for each granule and head."""
+    """Builds a sub-tile's [keys, columns] from `part(first key, head)` for each key block and head."""
     starts = range(sub_tile.start, sub_tile.start + sub_tile.size, KEY_BLOCK)
     return jnp.concatenate([jnp.concatenate([part(start, head) for head in heads], axis=1) for start in starts])
 
@@ -90,16 +78,16 @@ class Tile:
         self.row = grid_index.query_block * self.config.tiles_per_block + index  # among all the device's tiles
         self.columns = pl.ds(index * size if isinstance(index, int) else pl.multiple_of(index * size, size), size)
         self.batch = grid_index.batch
-        self.first_head = (grid_index.kv_head_block * launch.grid[2] + grid_index.q_head_block) * self.config.heads
+        self.first_head = launch.head_block(grid_index) * self.config.heads
         if tables.origin is not None:
             self.batch, self.first_head = self.batch + tables.origin[0], self.first_head + tables.origin[1]
 
     def lanes(self, heads: range) -> slice:
-        """Where these heads lie in a buffer that has a column for each query of each head."""
+        """Returns where these heads lie in a buffer that has a column for each query of each head."""
         return slice(heads.start * self.config.tile, heads.stop * self.config.tile)
 
     def load(self, ref: Ref, heads: range) -> jax.Array:
-        """These heads' queries from a block, end to end, in the arrays' orientation."""
+        """Reads this tile's queries of these heads from a block, end to end and in the arrays' orientation."""
         if self.config.length_last:
             return self.load_rows(ref, heads)
         return ref[heads.start : heads.stop, self.columns, :].reshape(-1, ref.shape[2])
@@ -115,7 +103,7 @@ class Tile:
             ref[head, self.columns, :] = value.astype(ref.dtype).T
 
     def global_indices(self, key_block: Any, keys: bool) -> Any:
-        """The index in the whole sequence of a granule's first query or key."""
+        """Returns where one of the device's blocks of 128 queries or keys starts in the whole sequence."""
         origin, place = self.tables.origin, self.launch.plan.place
         if origin is None:
             return key_block * KEY_BLOCK

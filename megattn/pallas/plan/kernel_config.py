@@ -17,19 +17,22 @@ from megattn.masks.queries import layouts_in
 from megattn.pallas.problem import Problem
 
 STREAM_SLOTS = 3  # one chunk is loading while another is used and a third is written back
+_LANES = 128  # in a vector register
 HEAD_MULTIPLE = 16  # head sizes are padded to whole packed registers
-_COLUMNS = 1024  # queries times heads in a tile: enough work to hide the filling of a step's pipeline
+_COLUMNS = 1024  # queries times heads in a tile: enough work to hide the filling of the pipeline
 
 
 @dataclass(frozen=True)
 class KernelConfig:
+    """How one pass is tiled, unrolled and buffered."""
+
     tile: int  # queries in a tile
     heads: int  # query heads in a tile
     group: int  # query heads that share a KV head
-    slice_sizes: tuple[int, ...]  # the numbers of keys that one step can take, largest first
-    sub_tile_keys: int  # a step is unrolled into units of this many keys ...
+    slice_sizes: tuple[int, ...]  # the numbers of keys that a key slice can have, largest first
+    sub_tile_keys: int  # a key slice is unrolled into sub-tiles of this many keys ...
     sub_tile_heads: int  # ... and at most this many query heads
-    lookahead: int  # how many units' scores are computed ahead of their use
+    lookahead: int  # how many sub-tiles' scores are computed ahead of their use
     tiles_per_block: int  # query tiles in one grid step
     length_last: bool  # arrays are [head size, length], so that a narrow head wastes no lanes
     key_buffers: int  # copies of a whole KV head in VMEM; 0 streams it from HBM instead
@@ -38,7 +41,7 @@ class KernelConfig:
 
     @property
     def kv_heads(self) -> int:
-        """KV heads in a tile."""
+        """The number of KV heads in a tile."""
         return max(1, self.heads // self.group)
 
     @property
@@ -55,7 +58,7 @@ class KernelConfig:
 
 
 def choose(problem: Problem, operands: Operands, backward: bool) -> KernelConfig:
-    """The fastest layout that fits the chip's VMEM."""
+    """Returns the fastest configuration that fits the chip's VMEM."""
     chip, tiling = problem.chip, problem.settings.tiling
     asked = None if tiling is None else tiling.backward if backward else tiling.forward
     if asked is not None and asked.heads not in (counts := _head_counts(operands)):
@@ -75,7 +78,9 @@ def choose(problem: Problem, operands: Operands, backward: bool) -> KernelConfig
 
 
 def _candidates(problem: Problem, operands: Operands, backward: bool, asked: Tiles | None) -> Iterator[KernelConfig]:
-    """Best first: a resident KV head beats a streamed one, and then a large tile beats a small one."""
+    """Yields configurations, best first. Keeping a KV head in VMEM beats streaming it, and after that a large tile
+    beats a small one.
+    """
     preferred = [asked] if asked else _preferred_tiles(problem, operands)
     if any(kind.along == "diagonal" for kind in problem.settings.captured):
         fewer = [n for n in reversed(_head_counts(operands)) if n < preferred[0].heads and not asked]
@@ -90,9 +95,11 @@ def _candidates(problem: Problem, operands: Operands, backward: bool, asked: Til
 
 
 def _preferred_tiles(problem: Problem, operands: Operands) -> list[Tiles]:
-    """Tiles of about `_COLUMNS` columns, with as many heads as will share them, then with fewer KV heads."""
+    """Returns tiles of about `_COLUMNS` columns. The first has as many heads as can share a tile, and the others have
+    fewer KV heads.
+    """
     q_len, group = operands.q.shape[2], operands.q.shape[1] // operands.k.shape[1]
-    if problem.chip is INTERPRETER:  # which pays for each line of an unrolled body, and gains nothing by it
+    if problem.chip is INTERPRETER:  # It pays for each line of an unrolled body, and gains nothing by unrolling.
         return [Tiles(KEY_BLOCK, 2 * KEY_BLOCK, max(n for n in _head_counts(operands) if n <= 2))]
     counts = [n for n in _head_counts(operands) if n <= 4 or (n <= min(group, 7) and group % 4)]
     counts = [n for n in reversed(counts) if n >= min(group, counts[-1])]
@@ -118,7 +125,7 @@ def _config(
     chip, group = problem.chip, heads // kv_heads
     largest = min(tiles.key, _round_up(k_len, KEY_BLOCK))
     if not buffers and any(len(place.keys) > 1 for place in problem.places):
-        largest = math.gcd(largest, k_len)  # padding would take the positions of another shard's keys
+        largest = math.gcd(largest, k_len)  # Padding would take the positions of another shard's keys.
     halves = [KEY_BLOCK << n for n in reversed(range((largest // KEY_BLOCK - 1).bit_length()))]
     sub_tile_keys, sub_tile_columns, lookahead = _unrolling(problem, backward)
     kv_head_blocks = batch * kv_heads // max(1, tiles.heads // group)
@@ -131,14 +138,14 @@ def _config(
         sub_tile_heads=max(1, sub_tile_columns // tiles.query),
         lookahead=lookahead,
         tiles_per_block=max(n for n in range(1, per_block + 1) if math.ceil(q_len / tiles.query) % n == 0),
-        length_last=bool(size % KEY_BLOCK or value_size % KEY_BLOCK),
+        length_last=bool(size % _LANES or value_size % _LANES),
         key_buffers=buffers,
         split=chip.cores if backward and kv_head_blocks % chip.cores and group % (chip.cores * tiles.heads) == 0 else 1,
     )
 
 
 def _unrolling(problem: Problem, backward: bool) -> tuple[int, int, int]:
-    """A unit's keys and columns, and the lookahead."""
+    """Returns a sub-tile's keys and columns, and the lookahead."""
     if problem.chip is INTERPRETER:
         return 256, 256, 1
     if problem.chip.mxu == 128:
@@ -147,7 +154,9 @@ def _unrolling(problem: Problem, backward: bool) -> tuple[int, int, int]:
 
 
 def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, config: KernelConfig) -> int:
-    """An upper estimate: the buffers exactly, and an allowance for the registers that a step spills."""
+    """Returns an upper estimate of the VMEM needed. Buffers are counted exactly, with an allowance for spilled
+    registers.
+    """
     item = 2 if operands.q.dtype.name == "bfloat16" else 4
     sizes = sum(_round_up(x.shape[3], HEAD_MULTIPLE) for x in (operands.q, operands.v))
     columns, row = config.heads * config.tile, 8 * 4  # a row of int32 or float32 takes eight sublanes

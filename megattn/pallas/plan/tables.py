@@ -25,7 +25,10 @@ SMEM_WORDS = 240 << 10  # of the 256 Ki that a core has
 
 
 class Tables(NamedTuple):
-    """Flat int32 arrays, since scalar memory pads the rows of any other shape. Key ranges count granules."""
+    """What a kernel reads from scalar memory. Ranges of keys are counted in key blocks.
+
+    The arrays are flat, since scalar memory pads the rows of any other shape.
+    """
 
     offsets: jax.Array  # per (schedule, query tile): where its runs start, and one more entry for the end
     runs: jax.Array  # per run: start, stop, full_start, full_stop
@@ -78,7 +81,7 @@ def make_plan(problem: Problem, config: KernelConfig, padded: Operands) -> Plan:
             f"the tile tables of {batch} rows of {q_len} queries, in tiles of {config.tile}, do not fit scalar memory: "
             f"shard the batch or the sequence, or set tiling to query tiles of {2 * config.tile} or more"
         )
-    if captured_by(mask):  # then the ranges alone say which tiles are full
+    if captured_by(mask):  # The ranges alone then say which tiles are full.
         runs[..., 2:] = runs[..., :2]
 
     def own(table: np.ndarray) -> jax.Array:
@@ -91,7 +94,10 @@ def make_plan(problem: Problem, config: KernelConfig, padded: Operands) -> Plan:
 
 
 def _without_padding(problem: Problem, places: list[Place]) -> masks.Mask | None:
-    """A padded query scores 0 and is harmless, unless a score_mod makes something else of that."""
+    """Returns the call's mask, narrowed to hide padded keys.
+
+    A padded query scores 0 and does no harm, so it is hidden only when a score_mod could make something else of that 0.
+    """
     parts = [] if problem.settings.mask is None else [problem.settings.mask]
     if any(place.keys[-1].stop > problem.k_len for place in places):
         parts.append(masks.prefix(problem.k_len))
@@ -101,7 +107,7 @@ def _without_padding(problem: Problem, places: list[Place]) -> masks.Mask | None
 
 
 def _locate(places: list[Place], shard: jax.Array | None) -> tuple[jax.Array | None, HeldTokens]:
-    """The table `origin`, and this device's tokens."""
+    """Returns the table `origin`, and the tokens that this device holds."""
     table = [[piece.start for piece in place.queries + place.keys] for place in places]
     origin = None if shard is None else jnp.concatenate([shard[:2], jnp.array(table, jnp.int32)[shard[2]]])
     starts = iter(table[0] if origin is None or len(places) == 1 else origin[2:])
@@ -113,12 +119,12 @@ def _locate(places: list[Place], shard: jax.Array | None) -> tuple[jax.Array | N
 
 
 def _stretched(pieces: tuple[range, ...], length: int) -> tuple[range, ...]:
-    """The last piece takes in the padding."""
+    """Extends the last piece over the padding."""
     return (*pieces[:-1], range(pieces[-1].start, pieces[-1].stop + length - sum(map(len, pieces))))
 
 
 def _schedules(problem: Problem, config: KernelConfig, mask: masks.Mask | None, place: Place) -> list[Schedule]:
-    """One for each tile of heads, or one for all."""
+    """Returns a schedule for each tile's heads, or a single one if all heads share the mask."""
     axes = Axis(place.queries, config.tile), Axis(place.keys, KEY_BLOCK)
     offset = problem.k_len - problem.q_len
     if not varies_by_head(mask):
@@ -128,7 +134,10 @@ def _schedules(problem: Problem, config: KernelConfig, mask: masks.Mask | None, 
 
 
 def _stack(by_place: list[list[Schedule]], words: int) -> tuple[np.ndarray, ...]:
-    """Per place: offsets, runs and schedule_of, with equal schedules stored once and all padded to one size."""
+    """Returns the tables `offsets`, `runs` and `schedule_of`, each with a row for each place.
+
+    Equal schedules are stored once, and the rows are padded to one size.
+    """
     columns = []
     for schedules in by_place:
         keys = [each.offsets.tobytes() + each.runs.tobytes() for each in schedules]

@@ -19,7 +19,10 @@ class TokenRanges(NamedTuple):
         return jnp.concatenate([start + jnp.arange(length, dtype=jnp.int32) for start, length in pieces])
 
     def take(self, x: jax.Array, axis: int) -> jax.Array:
-        """From an array along the whole sequence. Padding repeats its last value, which keeps a tile's range tight."""
+        """Takes this device's tokens from an array that runs along the whole sequence.
+
+        Padding repeats the last value, so that it does not widen a tile's range of values.
+        """
         missing = max(self.extent - x.shape[axis], 0)
         x = jnp.pad(x, [(0, missing * (n == axis)) for n in range(x.ndim)], mode="edge")
         pieces = zip(self.starts, self.lengths, strict=True)

@@ -35,7 +35,10 @@ class Local:
 
 
 class Context(Local):
-    """The moves that the strategies are made of. `length` is the caller's, which says in what order tokens arrive."""
+    """The exchanges of data from which the strategies are built.
+
+    `length` is always the length of the caller's sequence, which decides in what order the tokens arrive.
+    """
 
     @property
     def axis(self) -> str:
@@ -46,7 +49,7 @@ class Context(Local):
         return self.split.shards(self.split.sequence)
 
     def pieces(self, shard: int, local_length: int) -> tuple[range, ...]:
-        """The tokens that a shard holds in balanced order."""
+        """Returns the tokens that a shard holds in balanced order."""
         size = local_length // 2
         return tuple(range(chunk * size, (chunk + 1) * size) for chunk in self.split.chunks()[shard])
 
@@ -57,13 +60,13 @@ class Context(Local):
         """
         if self.split.arrives_balanced(length):
             return x
-        owner = {chunk: index for index, pair in enumerate(self.split.chunks()) for chunk in pair}
+        holder = {chunk: index for index, pair in enumerate(self.split.chunks()) for chunk in pair}
 
         def swap_on_odd_shards(first: jax.Array, second: jax.Array) -> list[jax.Array]:
             return [jnp.where(shard % 2 == 0, first, second), jnp.where(shard % 2 == 0, second, first)]
 
         def send(half: jax.Array, parity: int) -> jax.Array:
-            routes = [(index, owner[2 * index + parity]) for index in range(self.shards)]
+            routes = [(index, holder[2 * index + parity]) for index in range(self.shards)]
             return lax.ppermute(half, self.axis, [route[::-1] if back else route for route in routes])
 
         halves = jnp.split(x, 2, axis)

@@ -1,4 +1,4 @@
-"""Ring attention: the keys go round the sequence shards, so that each holds only a few shards' worth."""
+"""Ring attention. The keys travel round the sequence shards, so that a device never holds all of them."""
 
 from __future__ import annotations
 
@@ -73,7 +73,9 @@ class Ring(Context):
         return replace(self.problem, places=places), operands
 
     def _circle(self, problem: Problem, here: Operands, take: Callable[..., Any]) -> tuple[Any, int]:
-        """Folds `take(total, operands, shards moved since the last hop)` over the hops. Also gives the last hop."""
+        """Folds `take(total, operands, shards moved since the last hop)` over the hops. Returns the total and the last
+        hop.
+        """
         live = np.reshape([_sees_anything(problem, place) for place in problem.places], (self.shards, -1))
         hops = [hop for hop in range(self.shards) if hop == 0 or live[hop].any()]
         distances = np.diff([0, *hops, hops[-1]]).tolist()
@@ -84,7 +86,7 @@ class Ring(Context):
             total = take(total, here._replace(mesh_position=here.mesh_position.at[2].add(hop * self.shards)), moved)
             return here._replace(k=k, v=v, k_ids=k_ids), total
 
-        # Like hops form a loop: it compiles once, and XLA cannot run ahead and hold every shard's keys.
+        # Hops of equal distance form a loop. It compiles once, and XLA cannot run ahead and hold every shard's keys.
         state = here, None
         for moves, alike in groupby(range(len(hops)), lambda index: distances[index : index + 2]):
             first, *rest = (hops[index] for index in alike)
@@ -108,7 +110,7 @@ def _sees_anything(problem: Problem, place: Place) -> bool:
 
 
 def _merge(total: Outputs, part: Outputs) -> Outputs:
-    """The attention over two sets of keys, from that over each."""
+    """Combines the attention over two sets of keys into the attention over both."""
     lse = jnp.logaddexp(total.lse, part.lse)
     shift = jnp.where(lse == -math.inf, 0.0, lse)
     out = total.out * jnp.exp(total.lse - shift).mT + part.out * jnp.exp(part.lse - shift).mT

@@ -32,9 +32,10 @@ def sharded_forward(problem: Problem, split: Split, operands: Operands) -> Outpu
 
 
 def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: Saved) -> Gradients:
-    """Captured inputs get whole gradients on every device, except for those as large as all pairs.
+    """Every device gets the whole gradient of a captured input, unless that input has a value for every pair.
 
-    They go on into a scatter, which XLA partitions wrongly on some permuted meshes. There all are whole.
+    These gradients go on into a scatter, which XLA partitions wrongly on some permuted meshes. On a permuted mesh, all
+    of them are therefore whole.
     """
     (rows, _), in_order = _specs(split), split.devices == tuple(sorted(split.devices))
     holders = [_captured_axes(split, operands.captured[place]) for place in problem.settings.trained()]
@@ -65,7 +66,7 @@ def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: 
 
 
 def _captured_axes(split: Split, x: jax.Array) -> tuple[Axes, Axes]:
-    """Those that split a captured input's rows and heads. Every device holds all its tokens."""
+    """Returns the mesh axes that split a captured input's rows and its heads. Every device holds all its tokens."""
     return split.batch if x.shape[0] > 1 else (), split.head_axes if x.shape[1] > 1 else ()
 
 
@@ -78,7 +79,7 @@ def _strategy(problem: Problem, split: Split) -> Local:
 
 
 def _specs(split: Split) -> tuple[P, P]:
-    """For [B, H, S, size] and for [B, H, 1, S]."""
+    """Returns the partition specs for [B, H, S, size] and for [B, H, 1, S]."""
     batch, heads, sequence = split.batch or None, split.heads or None, split.sequence or None
     return P(batch, heads, sequence), P(batch, heads, None, sequence)
 
@@ -106,9 +107,9 @@ def _on_shards(split: Split, local: Callable[..., Any], operands: Operands, out_
 
 
 def _shard_table(split: Split, batch: int, heads: int) -> jax.Array:
-    """Each device's first batch row, first head and sequence shard.
+    """Returns each device's first batch row, first head and sequence shard.
 
-    A device reads these from its shard of this table, which stays right however the mesh orders its devices.
+    A device reads them from its own shard of this table, which stays right however the mesh orders its devices.
     """
     firsts = [
         np.arange(0, size, size // split.shards(axes)) for size, axes in ((batch, split.batch), (heads, split.heads))

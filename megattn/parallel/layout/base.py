@@ -14,7 +14,7 @@ Rotation = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Layout:
-    """Activations are [B, S, features], and weights [out, in]."""
+    """Says where weights and activations lie. Activations are [B, S, features], and weights are [out, in]."""
 
     heads: tuple[str, ...] = ()
     fsdp: tuple[str, ...] = ()
@@ -23,7 +23,7 @@ class Layout:
         return nn.Linear(inputs, outputs, bias)
 
     def specs(self, **kinds: Parallelism) -> dict[str, PartitionSpec]:
-        """How the parameters of the submodules with these names are split."""
+        """Returns how the parameters of the submodules with these names are split."""
         specs: dict[str, PartitionSpec] = {}
         for name, kind in kinds.items():
             if kind == "column":
@@ -56,11 +56,11 @@ class Layout:
         return F.dropout(hidden, rate)
 
     def whole(self, x: Tensor) -> Tensor:
-        """An ordinary tensor that holds all of x."""
+        """Returns an ordinary tensor that holds all of x."""
         return x
 
     def like(self, given: Tensor, result: Tensor) -> Tensor:
-        """The result as the kind of tensor that the caller gave."""
+        """Returns the result as the kind of tensor that the caller gave: a DTensor or a plain one."""
         return result
 
 

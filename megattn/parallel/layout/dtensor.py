@@ -52,7 +52,10 @@ class DTensorLayout(MeshLayout):
         return redistributed(hidden, self.sharding, self._stream)
 
     def whole_groups(self, qkv: Tensor, groups: int) -> Tensor:
-        """Splits the tokens instead. Indexing a DTensor that is split nowhere corrupts its shape in torch 2.9."""
+        """If the head shards would cut a KV group, this splits the tokens over them instead.
+
+        Replicating would not serve, since in torch 2.9 indexing a DTensor that is split nowhere corrupts its shape.
+        """
         batch, sequence = self._tokens
         return (
             redistributed(qkv, self.sharding, (batch, sequence + self.heads))
@@ -69,7 +72,9 @@ class DTensorLayout(MeshLayout):
         )
 
     def dropout(self, hidden: Tensor, rate: float) -> Tensor:
-        """Ranks that seed torch alike draw one mask for a replicated token, and different ones for different shards."""
+        """Draws the same mask on ranks that hold the same token, and different masks for different shards. All ranks
+        must have seeded torch alike.
+        """
         local, seed = self.local(hidden, self._stream), int(torch.randint(2**31, ()))
         for axis in sum(self._stream, ()):
             seed = seed * self.sharding.mesh[axis].size() + self.sharding.mesh.get_local_rank(axis)

@@ -33,14 +33,14 @@ class XlaLayout(MeshLayout):
         return x
 
     def pin(self, x: Tensor, spec: PartitionSpec) -> Tensor:
-        """x, with it and its gradient held to `spec`."""
+        """Returns x, with both it and its gradient held to `spec`."""
         if x.device.type != "xla":
             return x  # attention() refuses it by name
         # The product is a new tensor, free of any annotation that x has. XLA removes it.
         return xs.mark_sharding_with_gradients(x * 1, self.sharding.mesh, _partition(spec))
 
     def linear(self, kind: Parallelism, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """An einsum. `F.linear` would merge rows and tokens, and the merged dimension cannot keep both splits."""
+        """Uses an einsum. `F.linear` would merge rows and tokens, and the merged dimension cannot keep both splits."""
         if x.device.type != "xla":
             return super().linear(kind, x, weight, bias)
         tokens = (self.sharding.batch, self.sharding.sequence)

@@ -10,7 +10,7 @@ from transformers.modeling_utils import AttentionInterface
 from megattn.swap._hf._attention import attention_forward
 from megattn.swap._hf._install import install
 from megattn.swap._hf._mask import describe_mask
-from megattn.swap._sites import IMPLEMENTATION
+from megattn.swap._transformers import IMPLEMENTATION
 
 __all__ = ["install"]
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from transformers.masking_utils import sdpa_mask
 from transformers.utils.output_capturing import _active_collector
@@ -71,7 +72,7 @@ def attention_forward(
         request = _unmasked(request, module, is_causal, sliding_window, given)
     else:
         request = _densely_masked(request, module, attention_mask, given, layer)
-    return layer.attend(request, module.training).transpose(1, 2).contiguous(), None
+    return rearrange(layer.attend(request, module.training), "b h s d -> b s h d").contiguous(), None
 
 
 def _check_keywords(module: nn.Module, given: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from megattn.swap._hf._attention import NEVER_SKIP, frame_of, remembered, with_r
 from megattn.swap._hf._mask import Description, description_of
 from megattn.swap._hf._rules import Rules
 from megattn.swap._layer import layer_of
-from megattn.swap._sites import IMPLEMENTATION
+from megattn.swap._transformers import IMPLEMENTATION
 
 
 class _StockView:

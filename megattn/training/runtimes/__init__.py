@@ -12,7 +12,7 @@ from megattn.common.imports import require
 from megattn.hardware.environment import has_tpu, use_offline_tpu
 from megattn.hardware.pjrt import prepare_xla
 from megattn.training.runtimes import torch_tpu
-from megattn.training.runtimes.base import Runtime
+from megattn.training.runtimes.base import Runtime, refuse_scan_layers
 from megattn.training.schema import RunConfig
 
 
@@ -53,8 +53,7 @@ def _start_xla(config: RunConfig) -> Runtime:
 
 
 def _check_without_xla(config: RunConfig, device: str) -> None:
-    if config.model.scan_layers:
-        raise InputError(f"model.scan_layers needs device xla, not {device}: set it to false")
+    refuse_scan_layers(config, device)
     if any(layer.backend == "pallas" for layer in config.model.pattern()):
         if device != "cpu":
             raise InputError(f"backend pallas runs on device xla or cpu, not {device}: use backend auto")

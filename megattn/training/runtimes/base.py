@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.utils.checkpoint import checkpoint
 
+from megattn.common.errors import InputError
 from megattn.models.gpt import GPT, Block
 from megattn.training.data.rows import NO_TARGET
 from megattn.training.runtimes.hosts import Hosts
@@ -123,3 +124,8 @@ class Runtime:
 
     def load_planner(self) -> dcp.LoadPlanner:
         return dcp.DefaultLoadPlanner()
+
+
+def refuse_scan_layers(config: RunConfig, device: str) -> None:
+    if config.model.scan_layers:
+        raise InputError(f"model.scan_layers needs device xla, not {device}: set it to false")

@@ -9,7 +9,7 @@ import torch
 from megattn.common.errors import InputError
 from megattn.common.imports import installed, require_installed
 from megattn.hardware.environment import has_tpu
-from megattn.training.runtimes.base import Runtime
+from megattn.training.runtimes.base import Runtime, refuse_scan_layers
 from megattn.training.schema import RunConfig
 
 _KIND = "tpu"  # torch knows this name only once TorchTPU has found a chip
@@ -24,8 +24,7 @@ def start(config: RunConfig, ranks: int) -> Runtime:
     require_installed(("torch_tpu", "jax"), "device tpu", "torch-tpu")
     if not has_tpu():
         raise InputError("device is tpu, but this machine has no TPU: use device=auto")
-    if config.model.scan_layers:
-        raise InputError("model.scan_layers needs device xla, not tpu: set it to false")
+    refuse_scan_layers(config, "tpu")
     if ranks > 1:
         return _start_ranks(config)
     if config.mesh.size > 1:
