@@ -20,14 +20,15 @@ def run_host(index, port, arrays):
     from megattn.pallas.export import program
 
     split = Split(("context",), (2,), (0, 1), sequence=("context",), strategy="ring")
-    ring, mesh = program(Settings(masks.causal(), 0.25, 20.0), split, None), jax.sharding.Mesh(jax.devices(), "context")
+    ring = program(Settings(masks.causal(), 0.25, 20.0, split=split), ("q", "k", "v", "q_ids", "k_ids"), None)
+    mesh = jax.sharding.Mesh(jax.devices(), "context")
 
     def by_tokens(ndim):
         return jax.NamedSharding(mesh, jax.P(*[None] * (ndim // 2), "context"))
 
     def step(q, k, v, d_out, ids):
-        out, lse = ring(q, k, v, ids, ids, None)
-        return out, *ring(q, k, v, ids, ids, None, out, lse, d_out, None)
+        out, lse = ring(q, k, v, ids, ids)
+        return out, *ring(q, k, v, ids, ids, out, lse, d_out)
 
     given = [jax.make_array_from_callback(x.shape, by_tokens(x.ndim), x.__getitem__) for x in arrays]
     results = jax.jit(step, out_shardings=by_tokens(4))(*given)

@@ -79,12 +79,13 @@ def check_gain():
     from torch_xla.distributed.spmd import Mesh
 
     torch_xla.runtime.use_spmd()
-    torch.zeros(1).to("xla")  # Autograd serves only the devices that have started before its first backward pass.
     case, gain = oracle.causal_case(q_len=512, k_len=512, stats=False), torch.tensor([2.0])
     case.options = {"softcap": 10.0, "scale": 0.4}
-    want, options = oracle.expected(case), {"softcap": 5.0, "scale": 0.2, "backend": "pallas"}
+    options = {"softcap": 5.0, "scale": 0.2, "backend": "pallas"}
     ring = megattn.Sharding(Mesh(list(range(8)), (2, 2, 2), ("b", "h", "s")), "b", "h", "s", "ring")
-    oracle.assert_close(oracle.actual(case, "xla", gain=gain.to("xla"), sharding=ring, **options), want, case.dtype)
+    # XLA goes first, since autograd serves only the devices that it knew at its first backward pass.
+    got, want = oracle.actual(case, "xla", gain=gain.to("xla"), sharding=ring, **options), oracle.expected(case)
+    oracle.assert_close(got, want, case.dtype)
     oracle.assert_close(oracle.actual(case, gain=gain, **options), want, case.dtype)
     with pytest.raises(ValueError, match="gain is for the back end 'pallas', not 'blockwise'"):
         oracle.actual(case, gain=gain)
