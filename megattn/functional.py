@@ -87,8 +87,8 @@ def attention_with_stats(
     """
     operands = checked_operands(q, k, v, segment_ids, sinks)
     settings = _settings(operands, mask, scale, softcap, dropout, tiling, stats=True)
-    out, lse, max_logit = _attend(settings, operands, score_mod, sharding, backend)
-    return out, lse, max_logit
+    result = _attend(settings, operands, score_mod, sharding, backend)
+    return result.out, result.lse, result.max_logit
 
 
 def _settings(

@@ -14,7 +14,7 @@ from megattn.backends.flex import tiles as _flex_ops  # noqa: F401
 from megattn.backends.interface import Backend
 from megattn.backends.pallas import ops as _pallas_ops  # noqa: F401
 from megattn.backends.registry import REGISTERED, check_takes
-from megattn.core.call import Call
+from megattn.core.call import Call, zeroed
 from megattn.core.operands import Result
 from megattn.parallel import Sharding, is_on_xla, xla_mesh
 
@@ -39,12 +39,23 @@ def attend(name: str, call: Call, sharding: Sharding | None) -> Result:
 
 
 def _run(backend: Backend, call: Call) -> Result:
-    if (sinks := call.operands.sinks) is not None:
-        return _add_sinks(_run(backend, call.with_operands(sinks=None)), sinks)
+    sinks = call.operands.sinks
+    result = _without_sinks(backend, call if sinks is None else call.with_operands(sinks=None))
+    if sinks is not None:
+        result = _add_sinks(result, sinks)
+    if result.lse_offset is None:
+        return result
+    return Result(result.out, result.lse_offset + result.lse, result.max_logit)
+
+
+def _without_sinks(backend: Backend, call: Call) -> Result:
     if not (call.q.numel() and call.k.numel()):
         return _attend_to_nothing(call)
     check_takes(backend, call)
-    return backend.attend(call)
+    if call.operands.q_ids is None or backend.ignores_padding:
+        return backend.attend(call)
+    result = backend.attend(call.with_zeroed_padding())
+    return result._replace(out=zeroed(result.out, call.operands.q_ids))
 
 
 def _attend_to_nothing(call: Call) -> Result:
@@ -56,11 +67,13 @@ def _attend_to_nothing(call: Call) -> Result:
 
 def _add_sinks(result: Result, sinks: Tensor) -> Result:
     """A sink only enlarges the softmax's denominator. So rescaling by lse gives the exact output and gradients."""
-    assert result.lse is not None
-    sees_no_key = result.lse == -math.inf
-    keys_only = result.lse.masked_fill(sees_no_key, 0)
-    sink = sinks.to(keys_only.dtype)[:, None]
-    shift = torch.maximum(keys_only, sink).detach()  # torch_xla would run logaddexp on the host
-    lse = shift + torch.log(torch.exp(keys_only - shift) + torch.exp(sink - shift))
-    out = (result.out * torch.exp(keys_only - lse)[..., None]).to(result.out.dtype)
-    return Result(out, lse.masked_fill(sees_no_key, -math.inf), result.max_logit)
+    sees_no_key, sink = result.lse == -math.inf, sinks.to(result.lse.dtype)[:, None]
+    keys = result.lse.masked_fill(sees_no_key, 0)
+    offset = 0.0 if result.lse_offset is None else result.lse_offset.masked_fill(sees_no_key, 0)
+    # The large numbers cancel first, since adding the log of a sum to a score of -1e9 would round it away.
+    shift = torch.maximum(offset + keys, sink).detach()  # torch_xla would run logaddexp on the host
+    weight = torch.exp((offset - shift) + keys)
+    total = weight + torch.exp(sink - shift)
+    # Selecting keeps the cotangent of a query that sees no key, which may be NaN, from the sinks' gradient.
+    out = (result.out * (weight / total).masked_fill(sees_no_key, 0)[..., None]).to(result.out.dtype)
+    return Result(out, total.log().masked_fill(sees_no_key, -math.inf), result.max_logit, shift)

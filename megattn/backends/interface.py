@@ -43,10 +43,13 @@ class Backend(ABC):
     Attributes:
         name: What `backend=` calls it.
         supports: The features that `attend` honours. A call that uses any other is refused before it gets there.
+        ignores_padding: Whether `attend` itself keeps a NaN in a padded token, or in its cotangent, from spreading.
+            If not, megattn puts zeros there first, which takes a copy of each tensor.
     """
 
     name: str
     supports: Set[str]
+    ignores_padding: bool = False
 
     @abstractmethod
     def attend(self, call: Call) -> Result:

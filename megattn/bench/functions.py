@@ -71,15 +71,16 @@ def _passes(job: Job, passes: Passes) -> Function:
     q, kv = (jax.ShapeDtypeStruct(shape, passes.dtype) for shape in shapes)
     names, arrays = Operands(q, kv, kv, job.segment_ids, job.segment_ids, passes.captured, seed=seed).flatten()
     program = export.program(passes.settings._replace(tiling=job.tiling), names, job.chip)
+    statistics = 1 + passes.settings.returns_max(q.dtype)
 
-    def both_passes(q: Any, k: Any, v: Any, out: Any, d_out: Any, lse: Any, *given: Any) -> Any:
-        operands = q, k, v, *given
-        saved = (out, lse) if passes.only == "backward" else program(*operands)
+    def both_passes(q: Any, k: Any, v: Any, out: Any, d_out: Any, *rest: Any) -> Any:
+        operands = q, k, v, *rest[statistics:]
+        saved = (out, *rest[:statistics]) if passes.only == "backward" else program(*operands)
         gradients = None if passes.only == "forward" else program(*operands, *saved, d_out)
         return None if passes.only == "backward" else saved, gradients
 
     lse = jax.ShapeDtypeStruct((work.batch, work.heads, 1, work.length), jnp.float32)
-    return Function(both_passes, (q, kv, kv, q, q, lse, *arrays[3:]))
+    return Function(both_passes, (q, kv, kv, q, q, *[lse] * statistics, *arrays[3:]))
 
 
 def _peer(peer: str, work: Workload, setting: Setting) -> Attend:

@@ -44,6 +44,11 @@ class Call:
         tensors = self.q, self.k, self.v, *self.operands.captured
         return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
+    def with_zeroed_padding(self) -> Call:
+        """Returns the call with zeros in q, k and v at each padded token."""
+        q_ids, k_ids = self.operands.q_ids, self.operands.k_ids
+        return self.with_operands(q=zeroed(self.q, q_ids), k=zeroed(self.k, k_ids), v=zeroed(self.v, k_ids))
+
     def pairs(self) -> Pairs:
         """Returns every query-key pair, as int32 indices that broadcast to [B, H, Sq, Sk]."""
         shard, device = self.settings.placed(self.q.shape), self.q.device
@@ -68,3 +73,8 @@ class Call:
         rows, heads, queries, keys = region
         first = self.settings.placed(self.q.shape).first_query
         return rows, heads, slice(first + queries.start, first + queries.stop), keys
+
+
+def zeroed(x: Tensor, ids: Tensor) -> Tensor:
+    """Returns x, which is [B, heads, S, size], with zeros wherever `ids` is negative. So is its gradient."""
+    return torch.where(ids[:, None, :, None] < 0, 0.0, x)

@@ -75,6 +75,7 @@ class Result(NamedTuple):
     out: Array  # [B, H, Sq, Dv] in q's dtype
     lse: Array = None  # float32 [B, H, Sq], or float64 for float64 inputs. It is needed if `settings.needs_lse`.
     max_logit: Array = None  # the same, with no gradient. It is needed if `settings.needs_max`.
+    lse_offset: Array = None  # the same, with no gradient. If it is given, the whole lse is `lse_offset + lse`.
 
 
 def check_shapes(q: Shape, k: Shape, v: Shape) -> None:

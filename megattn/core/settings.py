@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 LOG2_E = math.log2(math.e)  # turns a natural logit into one for exp2, which is the faster of the two everywhere
 _LARGEST_SAFE_CAP = 50.0  # exp(50) is 5e21, which leaves a factor of 1e16 on either side for the values and their sum
+_LARGEST_USEFUL_CAP = 1e30  # A larger one changes no float32 score below 1e26, and its reciprocal may round to 0.
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,19 @@ class Settings(NamedTuple):
         bounded = self.softcap is not None and self.softcap <= _LARGEST_SAFE_CAP and self.score_mod is None
         return self.needs_max or not bounded
 
+    def has_relative_lse(self, dtype: Any) -> bool:
+        """Says whether the Pallas kernels keep lse apart from the row's greatest score, for q of this dtype.
+
+        Added to a score of -1e9, the log of the softmax's sum would be rounded away, and the backward pass would
+        rebuild the wrong weights. Keeping them apart costs two operations for each score. So it is left out where
+        scores come from bfloat16 products alone, whose own rounding is far coarser.
+        """
+        return self.score_mod is not None or (not str(dtype).endswith("bfloat16") and self.tracks_row_max())
+
+    def returns_max(self, dtype: Any) -> bool:
+        """Says whether the Pallas kernels' forward pass returns each row's greatest score."""
+        return self.needs_max or self.has_relative_lse(dtype)
+
     def trained(self) -> list[int]:
         """Returns the places of the captured inputs that get a gradient."""
         return [place for place, each in enumerate(self.captured) if each.trained]
@@ -98,7 +112,7 @@ def check_softcap(softcap: Any) -> float | None:
         return None
     if not 0 < _number("softcap", softcap) < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None for no cap, got {softcap}")
-    return float(softcap)
+    return float(softcap) if softcap <= _LARGEST_USEFUL_CAP else None
 
 
 def check_dropout(dropout: Any) -> float:

@@ -19,7 +19,7 @@ from megattn.pallas.ids import id_words
 from megattn.pallas.jax_compat import older_mosaic_ir
 from megattn.pallas.kernel.backward import backward
 from megattn.pallas.kernel.forward import forward
-from megattn.pallas.problem import Outputs, Problem, Saved
+from megattn.pallas.problem import Outputs, Problem
 
 
 @offline_tpu
@@ -85,7 +85,7 @@ def _attend_forward(problem: Problem, operands: Operands) -> tuple[jax.Array, tu
 
 def _attend_backward(problem: Problem, saved: tuple[Operands, Outputs], d_out: jax.Array) -> tuple[Operands]:
     operands, outputs = saved
-    return (Operands(*_backward(problem, operands, Saved(outputs.out, outputs.lse, d_out, None))[:3]),)
+    return (Operands(*_backward(problem, operands, problem.saved(outputs, d_out))[:3]),)
 
 
 _attend.defvjp(_attend_forward, _attend_backward)

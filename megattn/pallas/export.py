@@ -18,7 +18,7 @@ from megattn.hardware.environment import offline_tpu
 from megattn.pallas import jax_compat
 from megattn.pallas.kernel.backward import backward
 from megattn.pallas.kernel.forward import forward
-from megattn.pallas.problem import Place, Problem, Saved
+from megattn.pallas.problem import Outputs, Place, Problem
 from megattn.pallas.sharded.spmd import sharded_backward, sharded_forward
 
 Program = Callable[..., tuple[jax.Array, ...]]
@@ -28,18 +28,20 @@ Arguments = Sequence[jax.ShapeDtypeStruct]
 def program(settings: Settings, names: Sequence[str], chip: str | None) -> Program:
     """Returns both passes as one function of flat arrays. Without a chip, it runs in Pallas's interpreter.
 
-    Given the operands that `names` lists, the function returns out and lse, and max_logit if the settings need it.
-    If out, lse, d_out and perhaps d_lse follow the operands, it returns dq, dk, dv and the trained inputs' gradients.
+    Given the operands that `names` lists, the function returns the arrays of `Outputs`. If those, d_out and perhaps
+    d_lse follow the operands, it returns dq, dk, dv and the trained inputs' gradients.
     """
     target = INTERPRETER if chip is None else find_chip(chip)
 
     def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         operands, rest = Operands.unflatten(names, arrays[: len(names)]), arrays[len(names) :]
         problem, operands = _located(settings, target, operands)
+        count = 2 + settings.returns_max(operands.q.dtype)
+        saved = problem.saved(Outputs(*rest[:count]), *rest[count:]) if rest else None
         if settings.split is None:
-            results = backward(problem, operands, Saved(*rest)) if rest else forward(problem, operands)
-        elif rest:
-            results = sharded_backward(problem, settings.split, operands, Saved(*rest))
+            results = backward(problem, operands, saved) if saved else forward(problem, operands)
+        elif saved:
+            results = sharded_backward(problem, settings.split, operands, saved)
         else:
             results = sharded_forward(problem, settings.split, operands)
         return tuple(jax.tree.leaves(results))

@@ -31,6 +31,11 @@ class Problem:
     places: tuple[Place, ...] = ()  # every place that some device takes; none if each holds all tokens
     interpret: Any = False  # True, or the TPU interpreter's parameters
 
+    def saved(self, outputs: Outputs, d_out: Any, d_lse: Any = None) -> Saved:
+        """Returns what the backward pass takes."""
+        relative = self.settings.has_relative_lse(outputs.out.dtype)
+        return Saved(outputs.out, outputs.lse, d_out, d_lse, outputs.max_logit if relative else None)
+
     @property
     def query_stop(self) -> int:
         """One past the last query that is no padding."""
@@ -38,9 +43,11 @@ class Problem:
 
 
 class Outputs(NamedTuple):
+    """The forward pass's results. Under `Settings.has_relative_lse`, lse is that of the scores less `max_logit`."""
+
     out: Any  # [B, H, Sq, Dv]
-    lse: Any  # float32 [B, H, 1, Sq], which a TPU stores without padding
-    max_logit: Any  # the same, or None unless the settings need it
+    lse: Any  # in base 2, as float32 [B, H, 1, Sq], which a TPU stores without padding
+    max_logit: Any = None  # natural, of the same shape, or None unless the settings or a relative lse need it
 
     def map(self, move: Move) -> Outputs:
         return Outputs(move(self.out, 2), move(self.lse, 3), _maybe(move, self.max_logit, 3))
@@ -52,10 +59,12 @@ class Saved(NamedTuple):
     out: Any
     lse: Any
     d_out: Any
-    d_lse: Any = None  # None if no gradient flows through lse
+    d_lse: Any = None  # that of the natural lse, or None if no gradient flows through it
+    max_logit: Any = None  # present if lse is relative to it
 
     def map(self, move: Move) -> Saved:
-        return Saved(move(self.out, 2), move(self.lse, 3), move(self.d_out, 2), _maybe(move, self.d_lse, 3))
+        statistics = (_maybe(move, x, 3) for x in (self.d_lse, self.max_logit))
+        return Saved(move(self.out, 2), move(self.lse, 3), move(self.d_out, 2), *statistics)
 
 
 class Gradients(NamedTuple):

@@ -39,7 +39,7 @@ def layouts(monkeypatch):
 
 def check(case, **options):
     case = dataclasses.replace(case, stats=False)
-    q, k, v, d_out, _ = (jax.numpy.asarray(x.float().numpy(), str(x.dtype)[6:]) for x in case.tensors())
+    q, k, v, d_out, _ = (jax.numpy.asarray(x.float().numpy(), str(x.dtype)[6:]) for x in case.spoiled_tensors())
     ids = case.ids and tuple(x.numpy() for x in case.ids)
     out, pull = jax.vjp(lambda *x: megattn.pallas.attention(*x, case.mask, ids, **case.options, **options), q, k, v)
     results = zip(("out", "d_q", "d_k", "d_v"), (out, *pull(d_out)), strict=True)
@@ -102,6 +102,24 @@ def test_streaming_under_a_mask_with_gaps(layouts):
     check(oracle.random_case(4, q_len=300, k_len=1300, sinks=None), interpret=True)
 
 
+@pytest.mark.parametrize(("buffers", "size"), [(2, 128), (0, 16)], ids=["resident", "streamed"])
+def test_padding_is_cleared_in_vmem(buffers, size, layouts, capfd):
+    layouts.wanted = lambda layout: layout.key_buffers == buffers
+    ids = torch.tensor([[-1] * 130 + [0] * 150 + [-1] * 3 + [1] * 217 + [-1] * 12])
+    case = oracle.causal_case(batch=1, heads=4, kv_heads=1, q_len=512, k_len=512, head_size=size, value_size=size)
+    case.ids, case.in_padding, case.dtype = (ids, ids), np.nan, torch.bfloat16
+    check(case, chip="v4", tiling=SMALL, interpret=dataclasses.replace(STRICT, num_cores_per_device=2, random_seed=0))
+    assert "RACE" not in capfd.readouterr().out
+
+
+def test_bfloat16_with_huge_scores_gives_the_winning_key_its_whole_gradient():
+    case = oracle.causal_case(batch=1, heads=1, kv_heads=1, q_len=128, k_len=128, dtype=torch.bfloat16, gain=2.0**30)
+    q, k, v, d_out, _ = (jax.numpy.asarray(x.float().numpy(), "bfloat16") for x in case.tensors())
+    (d_v,) = jax.vjp(lambda v: megattn.pallas.attention(q, k, v, case.mask), v)[1](d_out)
+    got, want = torch.tensor(np.asarray(d_v, np.float32)), oracle.expected(case)["d_v"]
+    oracle.assert_close({"d_v": got}, {"d_v": want}, case.dtype)
+
+
 def test_a_tiling_is_obeyed(layouts):
     tiling = Tiling(Tiles(256, 384, 4), Tiles(128, 128, 1))
     check(packed(520, batch=2), tiling=tiling)
@@ -118,9 +136,7 @@ def test_tables_that_outgrow_scalar_memory_are_coarsened(monkeypatch):
 
 def test_tiles_across_documents_are_skipped_in_each_row():
     ids = np.stack([np.arange(8192) // 512, np.zeros(8192)]).astype(np.int32)[:, None]
-    start, stop = (
-        np.asarray(narrowing.key_ranges([narrowing.shared_documents(ids, ids, 512)]))[:2] // 4
-    )  # in tiles of 512
+    start, stop = narrowing.key_ranges([narrowing.shared_documents(ids, ids, 512, np)])[:2] // 4  # in tiles of 512
     assert (np.minimum(stop, np.arange(1, 17)) - start).sum(1).tolist() == [16, 136]
 
 

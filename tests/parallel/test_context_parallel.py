@@ -53,6 +53,20 @@ def test_odd_lengths_and_every_mask_on_all_three_axes(spmd, strategy):
     spmd(check_case, odd_lengths_and_every_mask, {"context": 2, "data": 2, "tensor": 2}, strategy, tiling=SMALL)
 
 
+def lowest_biases_and_nan_in_padding():
+    ids, bias = torch.tensor([[-1] * 70 + [0] * 400 + [-1] * 42]), torch.zeros(512)
+    bias[:200], bias[200:400] = torch.finfo(torch.float32).min, -1e30
+    case = oracle.causal_case(batch=1, heads=2, kv_heads=2, q_len=512, k_len=512, head_size=16, value_size=16)
+    case.ids, case.in_padding, case.captured = (ids, ids), np.nan, {"bias": bias}
+    case.mods = lambda bias: (None, lambda s, b, h, i, j: s + bias[j])
+    return case
+
+
+@pytest.mark.parametrize(("strategy", "backend"), [*[(x, "pallas") for x in STRATEGIES], ("all_gather", "blockwise")])
+def test_extreme_values_across_shards(spmd, strategy, backend):
+    spmd(check_case, lowest_biases_and_nan_in_padding, {"data": 1, "spare": 4, "context": 2}, strategy, backend)
+
+
 def mods_and_documents():
     case = every_lookup(q_len=300, k_len=530)
     ids = oracle.random_ids(random.Random(3), 2, 530)

@@ -54,7 +54,8 @@ def dense_attention(q, k, v, visible, scale=None, softcap=None, sinks=None, kept
     weights = logits.softmax(-1)[..., : k.shape[2]] * sees[..., None]
     if kept is not None:
         weights = weights * kept
-    return weights @ v, torch.where(sees, logits.logsumexp(-1), -math.inf), max_logit
+    top = logits.detach().amax(-1, keepdim=True)  # Even in float64, logsumexp's gradient is wrong for a logit of 1e30.
+    return weights @ v, torch.where(sees, (logits - top).logsumexp(-1) + top[..., 0], -math.inf), max_logit
 
 
 def random_mask(rng, heads, length, depth=2):
@@ -115,6 +116,8 @@ class Case:
     options: dict = field(default_factory=dict)  # scale and softcap
     captured: dict = field(default_factory=dict)  # tensors by name; the floating-point ones are trained
     mods: object = None  # takes those by name, and gives a mask_mod and a score_mod, or None for either
+    coarse: bool = False  # q and k are multiples of 1/4, so that every dtype multiplies them exactly
+    in_padding: object = None  # what `actual` finds in each padded token and its cotangents
 
     def visible(self):
         h, i, j = np.ogrid[: self.heads, : self.q_len, : self.k_len]
@@ -132,7 +135,18 @@ class Case:
         sizes = self.head_size, self.head_size, self.value_size, self.value_size
         shapes = [(*rows, size) for rows, size in zip((q_rows, k_rows, k_rows, q_rows), sizes, strict=True)]
         q, *rest = (torch.randn(shape, generator=generator) for shape in [*shapes, q_rows])
+        if self.coarse:
+            q, rest[0] = ((x * 4).round() / 4 for x in (q, rest[0]))
         return [x.to(self.dtype) for x in (q * self.gain, *rest)]
+
+    def spoiled_tensors(self):
+        """The same, with `in_padding` at each padded token."""
+        if self.ids is None or self.in_padding is None:
+            return self.tensors()
+        q_pad, k_pad = ((ids < 0)[:, None, :, None] for ids in self.ids)
+        value = torch.finfo(self.dtype).max if self.in_padding == "max" else self.in_padding
+        padded = q_pad, k_pad, k_pad, q_pad, q_pad[..., 0]
+        return [x.masked_fill(where, value) for x, where in zip(self.tensors(), padded, strict=True)]
 
 
 def causal_case(**fields):
@@ -186,9 +200,9 @@ def add_random_mods(case, rng):
     case.mods = lambda x: (mask_mod(x), score_mod(x))
 
 
-def _results(case, attend, place):
+def _results(case, tensors, attend, place):
     """Outputs and gradients by name. `place` makes each input from its CPU value."""
-    q, k, v, d_out, d_lse = case.tensors()
+    q, k, v, d_out, d_lse = tensors
     named = {"q": q, "k": k, "v": v} | ({} if case.sinks is None else {"sinks": case.sinks})
     leaves = {name: place(x).detach().requires_grad_() for name, x in named.items()}
     captured = {name: place(x).detach().requires_grad_(x.is_floating_point()) for name, x in case.captured.items()}
@@ -207,7 +221,7 @@ def expected(case, kept=None):
         visible = case.visible() & (on_all_pairs(mask_mod, (*q.shape[:3], case.k_len)) if mask_mod else True)
         return dense_attention(q, k, v, visible, sinks=sinks, kept=kept, score_mod=score_mod, **case.options)
 
-    return _results(case, attend, lambda x: x.double() if x.is_floating_point() else x)
+    return _results(case, case.tensors(), attend, lambda x: x.double() if x.is_floating_point() else x)
 
 
 def actual(case, device="cpu", **options):
@@ -230,7 +244,7 @@ def actual(case, device="cpu", **options):
             return [reordered(x, 2, back=True) for x in megattn.attention_with_stats(*qkv, **arguments)]
         return reordered(megattn.attention(*qkv, **arguments), 2, back=True), None, None
 
-    results = _results(case, attend, lambda x: x.to(device))
+    results = _results(case, case.spoiled_tensors(), attend, lambda x: x.to(device))
     if device == "xla":
         import torch_xla
 
@@ -240,17 +254,19 @@ def actual(case, device="cpu", **options):
 
 
 def assert_close(got, want, dtype):
-    """Each error is measured against the largest expected value of its array, or 1."""
+    """Each error is measured against the largest expected value of its array, or 1.
+
+    A huge lse or max_logit would make that meaningless for the other rows, so it is compared on its own.
+    """
     assert got.keys() == want.keys()
     for name, wanted in want.items():
-        size = max(1.0, wanted.detach().nan_to_num(neginf=0).abs().max().item())
-        torch.testing.assert_close(
-            got[name].detach().cpu().double(),
-            wanted.detach(),
-            atol=TOLERANCE[dtype] * size,
-            rtol=0,
-            msg=lambda text, name=name: f"{name}: {text}",
-        )
+        found, wanted, message = got[name].detach().cpu().double(), wanted.detach(), f"{name}: {{}}".format
+        if name in ("lse", "max_logit"):
+            huge = wanted.abs() > 1e4
+            torch.testing.assert_close(found[huge], wanted[huge], atol=0, rtol=1e-6, msg=message)
+            found, wanted = found.masked_fill(huge, 0), wanted.masked_fill(huge, 0)
+        size = max(1.0, wanted.abs().max().item())
+        torch.testing.assert_close(found, wanted, atol=TOLERANCE[dtype] * size, rtol=0, msg=message)
 
 
 def check(case, device="cpu", **options):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 class Blockwise(Backend):
     name = "blockwise"
+    ignores_padding = True
     supports = frozenset(
         {
             "backward",

@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 
 from megattn.backends.blockwise import passes
+from megattn.backends.blockwise.scores import score_unit
 from megattn.backends.torch_compat import keeping_views
 from megattn.backends.two_passes import OpJob, TwoPasses
 from megattn.core.call import Call
 from megattn.core.operands import Result
 from megattn.core.serialization import deserialize
-from megattn.core.settings import LOG2_E
 
 
 def attend(call: Call) -> Result:
     out, lse, row_max, _ = _PASSES.run(call, "blockwise")
-    return Result(out.to(call.q.dtype), lse, row_max.detach() / LOG2_E if call.settings.needs_max else None)
+    if not call.settings.needs_lse:
+        return Result(out.to(call.q.dtype))
+    max_logit = row_max.detach() / score_unit(call.settings)
+    return Result(out.to(call.q.dtype), lse, max_logit if call.settings.needs_max else None, lse_offset=max_logit)
 
 
 def _forward(job: OpJob, operands: Sequence[Tensor]) -> list[Tensor]:

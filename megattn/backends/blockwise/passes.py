@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megattn.backends.blockwise.plan import Span, Strip, strips
+from megattn.backends.blockwise.plan import LAZY_DEVICES, Span, Strip, strips
 from megattn.backends.blockwise.scores import ScoreBlock, Scorer, fold, through_softcap
-from megattn.core.call import Call
-from megattn.core.settings import LOG2_E
+from megattn.core.call import Call, zeroed
 from megattn.core.tensor_checks import without_autocast
 from megattn.formulas.derivative import chain
 from megattn.formulas.tensors import add_to_part
@@ -22,9 +21,9 @@ class SoftmaxState(NamedTuple):
     """What the forward pass returns, in float32, or in float64 for float64 inputs. All but `out` are [B, H, Sq]."""
 
     out: Tensor
-    lse: Tensor
-    row_max: Tensor  # the greatest score, in units of log 2
-    total: Tensor  # the sum of exp2(score - row_max), or 1 for a query that sees no key
+    lse: Tensor  # relative to the greatest score
+    row_max: Tensor  # the greatest score, in the scorer's units
+    total: Tensor  # the sum of the weights, relative to the greatest, or 1 for a query that sees no key
 
 
 class _Cotangents(NamedTuple):
@@ -46,7 +45,7 @@ def forward(call: Call) -> SoftmaxState:
     rows, dtype = call.q.shape[:3], torch.promote_types(call.q.dtype, torch.float32)
     out, row_max, total = (call.q.new_empty(shape, dtype=dtype) for shape in ((*rows, call.v.shape[3]), rows, rows))
     with without_autocast(out), _untracked(out):
-        scorer = Scorer(call)
+        scorer = Scorer(call.with_zeroed_padding() if _has_padding(call) else call)
         results = [scorer.grouped(x) for x in (out, row_max, total)]
         for strip in strips(call):
             if strip.spans:
@@ -55,7 +54,7 @@ def forward(call: Call) -> SoftmaxState:
             else:
                 for result, value in zip(results, (0, -math.inf, 1), strict=True):
                     strip.of(result).fill_(value)
-    return SoftmaxState(out, row_max / LOG2_E + total.log(), row_max, total)
+    return SoftmaxState(out, total.log().masked_fill(row_max == -math.inf, -math.inf), row_max, total)
 
 
 def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor]:
@@ -69,11 +68,11 @@ def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor
         if earlier is not None:
             row_max = torch.maximum(row_max, earlier[1])
         shift = row_max.clamp_min(lowest)
-        weights = _exp2_(block.scores.sub_(shift))
+        weights = scorer.exp_(block.scores.sub_(shift))
         total = weights.sum(2, keepdim=True)
         out = torch.bmm(weights if block.kept is None else weights.mul_(block.kept), scorer.v[keys])
         if earlier is not None:
-            decay = _exp2_(earlier[1] - shift)
+            decay = scorer.exp_(earlier[1] - shift)
             out, total = out.addcmul_(earlier[0], decay), total.addcmul_(earlier[2], decay)
         earlier = out, row_max, total
     if q.device.type == "xla":  # There, the maximum of a row of -inf comes out finite.
@@ -84,6 +83,8 @@ def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor
 
 def backward(call: Call, outputs: SoftmaxState, d_out: Tensor, d_lse: Tensor) -> list[Tensor]:
     """Returns the gradients of q, k, v and the trained captured inputs."""
+    if _has_padding(call):
+        call, d_out = call.with_zeroed_padding(), zeroed(d_out, call.operands.q_ids)
     dq = call.q.new_empty(call.q.shape)
     dk, dv = (outputs.out.new_zeros(x.shape[0] * x.shape[1], *x.shape[2:]) for x in (call.k, call.v))
     sums = _Sums(
@@ -115,7 +116,7 @@ def _backward_strip(scorer: Scorer, strip: Strip, shift: Tensor, d: _Cotangents,
         keys = scorer.keys(strip, span)
         k = scorer.k[keys]
         block = scorer.block(q, k, strip, span)
-        weights = _exp2_(block.scores.sub_(shift))
+        weights = scorer.exp_(block.scores.sub_(shift))
         _add_product(sums.v[keys], (weights if block.kept is None else weights * block.kept).mT, d.out)
         d_weights = scorer.product("d_weights", d.out, scorer.v[keys].mT)
         if block.kept is not None:
@@ -139,9 +140,9 @@ def _through_mod(scorer: Scorer, strip: Strip, span: Span, block: ScoreBlock, d_
     return fold(chain(unfolded, block.modified.by_score, scorer.library))
 
 
-def _exp2_(x: Tensor) -> Tensor:
-    """Works in place. On a CPU, exp is slow for -inf and exp2 is not, but torch_xla would run exp2 on the host."""
-    return x.exp2_() if x.device.type != "xla" else x.mul_(math.log(2)).exp_()
+def _has_padding(call: Call) -> bool:
+    ids = call.operands.q_ids, call.operands.k_ids
+    return ids[0] is not None and (call.q.device.type in LAZY_DEVICES or any((x < 0).any() for x in ids))
 
 
 def _add_product(to: Tensor, a: Tensor, b: Tensor) -> Tensor:

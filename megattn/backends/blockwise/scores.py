@@ -1,7 +1,8 @@
 """One block of scores: product, softcap, score_mod, mask and dropout. Both passes compute it with this code.
 
 The N query heads of a KV head are folded into the rows of one matmul, so a strip's part of a tensor over queries is
-[rows * groups, N * queries, size]. Scores are in units of log 2, for exp2.
+[rows * groups, N * queries, size]. Scores are in units of log 2, for exp2. With a score_mod they stay natural, since
+converting the lowest float would overflow.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from torch import Tensor
 from megattn.backends.blockwise.plan import LAZY_DEVICES, Span, Strip
 from megattn.core.call import Call
 from megattn.core.dropout import keeps
-from megattn.core.settings import LOG2_E
+from megattn.core.settings import LOG2_E, Settings
 from megattn.formulas.derivative import Modified, with_derivatives
 from megattn.formulas.graph import Formula
 from megattn.masks.pairs import Pairs
@@ -39,7 +40,7 @@ class Scorer:
         self.call, self.settings, self.device = call, call.settings, call.q.device
         self.dtype = torch.promote_types(call.q.dtype, torch.float32)
         self.groups, self.backward = call.k.shape[1], backward
-        self._base = LOG2_E if self.settings.score_mod is None else 1.0  # a score_mod takes scores in natural units
+        self._base = score_unit(self.settings)
         # The queries are multiplied by this as well as by the scale, which saves an operator on every block.
         self.product_scale = self._base if self.settings.softcap is None else 1 / self.settings.softcap
         self.k, self.v = (x.to(self.dtype).contiguous().flatten(0, 1) for x in (call.k, call.v))
@@ -102,6 +103,15 @@ class Scorer:
             kept = fold(keeps(pairs, self.call.operands.seed, self.settings.dropout)).to(self.dtype)
         return ScoreBlock(scores, kept, tanh, modified)
 
+    def exp_(self, difference: Tensor) -> Tensor:
+        """Turns a difference of scores into a weight, in place.
+
+        On a CPU, exp is slow for -inf and exp2 is not, but torch_xla would run exp2 on the host.
+        """
+        if self.device.type == "xla":
+            return difference.mul_(1 / self._base).exp_()
+        return (difference if self._base == LOG2_E else difference.mul_(LOG2_E)).exp2_()
+
     def unfolded_block(self, strip: Strip, keys: slice) -> tuple[slice, slice, slice, slice]:
         """Returns the block's batch rows, query heads, queries and keys."""
         stacked = self._q.shape[2]
@@ -113,7 +123,8 @@ class Scorer:
             with_derivatives(formula, self.settings.captured, self.library, pairs.read) if self.backward else None
         )
         changed = formula(self.library, pairs.read) if modified is None else modified.score
-        return (changed.expand(pairs.score.shape) * LOG2_E).reshape(scores.shape), modified
+        # The product is a new tensor, which the caller may overwrite.
+        return (changed.expand(pairs.score.shape) * 1).reshape(scores.shape), modified
 
     def _visible(self, strip: Strip, keys: slice) -> Tensor | None:
         allowed = None if self.settings.mask is None else self.settings.mask.allows(self._pairs(strip, keys))
@@ -138,6 +149,11 @@ class Scorer:
         if id(table) not in self._tables:
             self._tables[id(table)] = table, torch.as_tensor(table, device=self.device)
         return self._tables[id(table)][1]
+
+
+def score_unit(settings: Settings) -> float:
+    """Returns what a natural score of 1 is in a ScoreBlock."""
+    return LOG2_E if settings.score_mod is None else 1.0
 
 
 def through_softcap(d_scores: Tensor, block: ScoreBlock) -> Tensor:

@@ -18,6 +18,7 @@ from torch.nn.attention import flex_attention as flex
 from megattn.backends import torch_compat
 from megattn.backends.flex import mods as _mods
 from megattn.backends.flex import tiles
+from megattn.backends.flex.large_scores import Shift, Stage
 from megattn.core.call import Call
 from megattn.core.operands import Result
 from megattn.core.schedule import CACHE_SIZE
@@ -30,12 +31,24 @@ _serial = itertools.count()
 
 
 def attend(call: Call) -> Result:
+    settings, tables = call.settings, tiles.tables(call)
+    if settings.score_mod is None or not (settings.needs_lse or call.needs_gradient()):
+        return _run(call, tables, "only", {})
+    with torch.no_grad():  # Only lse is wanted, so the values can be as narrow as the kernel allows.
+        narrow = call.v[..., :_LEAST_HEAD_SIZE].contiguous()
+        first = call.with_operands(v=narrow, captured=tuple([x.detach() for x in call.operands.captured]))
+        shift = Shift.from_first_run(
+            _run(first.with_settings(needs_lse=True, needs_max=False), tables, "first", {}).lse
+        )
+    return shift.undo(_run(call, tables, "second", {"amount": shift.amount, "factor": shift.factor}))
+
+
+def _run(call: Call, tables: list[Tensor], stage: Stage, more: dict[str, Tensor]) -> Result:
     settings, device_type = call.settings, call.q.device.type
     fused = device_type != "cpu" or (_cpu_has_kernel() and not (settings.needs_lse or call.needs_gradient()))
-    tables = tiles.tables(call)
     form, operands = _mods.operands_of(call, tables[tiles.LISTS :])
-    options = settings.scale, settings.needs_lse, settings.needs_max
-    arguments: tuple[Any, ...] = *_prepared(call, fused), tables[: tiles.LISTS], operands
+    form, options = form._replace(stage=stage), (settings.scale, settings.needs_lse, settings.needs_max)
+    arguments: tuple[Any, ...] = *_prepared(call, fused), tables[: tiles.LISTS], {**operands, **more}
     if torch.compiler.is_compiling():
         out, lse, row_max = _flex(getattr(_TRACEABLE, _made_traceable(serialize(form))), *options, *arguments)
     else:

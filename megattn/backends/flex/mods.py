@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from megattn.backends import torch_compat
+from megattn.backends.flex import large_scores
 from megattn.core.call import Call
 from megattn.core.settings import Settings
 from megattn.formulas.graph import Array, Library
@@ -33,6 +34,7 @@ class Form(NamedTuple):
     has_ids: bool
     has_offset: bool
     axes: tuple[tuple[int, ...], ...]  # along which each captured input varies
+    stage: large_scores.Stage = "only"
 
 
 def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tensor]]:
@@ -147,7 +149,13 @@ class _Reader:
 
         pairs = self._pairs(captured, score)
         # FlexAttention needs the result to depend on the score, even if the formula ignores it.
-        return self.settings.score_mod(pairs.library, pairs.read) + score * 0
+        return self._in_range(self.settings.score_mod(pairs.library, pairs.read) + score * 0)
+
+    def _in_range(self, score: Array) -> Array:
+        if self.form.stage == "second":
+            b, h, query, _ = self.local
+            return large_scores.shifted(score, *(self.operands[name][b, h, query] for name in ("amount", "factor")))
+        return large_scores.halved(score) if self.form.stage == "first" else large_scores.squeezed(score)
 
     def _captured(self, place: int) -> Array:
         (b, h, _, key), query = self.local, self.whole[2]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class Pallas(Backend):
     name = "pallas"
+    ignores_padding = True
     supports = frozenset(
         {
             "backward",

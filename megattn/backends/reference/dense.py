@@ -44,12 +44,12 @@ def attend(call: Call) -> Result:
     sees_no_key = (scores == -math.inf).all(-1, keepdim=True)  # on XLA the maximum of such a row is finite
     weights = torch.exp(scores - max_logit.masked_fill(sees_no_key, 0))
     total = weights.sum(-1, keepdim=True).masked_fill(sees_no_key, 1)
-    lse = (max_logit + total.log()).masked_fill(sees_no_key, -math.inf)
+    lse, max_logit = (x.masked_fill(sees_no_key, -math.inf).squeeze(-1) for x in (total.log(), max_logit))
     weights = weights / total
     if settings.dropout:
         weights = weights * keeps(pairs, call.operands.seed, settings.dropout) / (1 - settings.dropout)
     out = by_query_head(torch.einsum("bgnqk,bgkd->bgnqd", by_kv_head(weights), v))
-    return Result(out.to(call.q.dtype), lse.squeeze(-1), max_logit.masked_fill(sees_no_key, -math.inf).squeeze(-1))
+    return Result(out.to(call.q.dtype), lse, max_logit, lse_offset=max_logit)
 
 
 def _modified(formula: Formula, pairs: Pairs, visible: Tensor | None) -> Tensor:

@@ -21,9 +21,10 @@ from megattn.core.settings import LOG2_E
 from megattn.formulas.derivative import chain
 from megattn.pallas.jax_formulas import JAX
 from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref, pad
-from megattn.pallas.kernel.loops import loop, walk
+from megattn.pallas.kernel.loops import walk
+from megattn.pallas.kernel.padding import clear_queries
 from megattn.pallas.kernel.scores import Logits, TileScores
-from megattn.pallas.kernel.tile import SubTile, Tile, assemble, dot, staggered
+from megattn.pallas.kernel.tile import SubTile, Tile, assemble, dot, loop, staggered
 from megattn.pallas.plan.tables import Tables
 from megattn.pallas.problem import Gradients, Problem, Saved
 
@@ -34,6 +35,7 @@ class State(NamedTuple):
     dq: Ref  # [D, columns]
     lse: Ref  # [1, columns], in base 2
     delta: Ref  # [1, columns]: what the softmax's derivative subtracts from each weight's cotangent
+    row_max: Ref = None  # [1, columns], if lse is relative to it
 
 
 def backward(problem: Problem, operands: Operands, given: Saved) -> Gradients:
@@ -48,7 +50,8 @@ def backward(problem: Problem, operands: Operands, given: Saved) -> Gradients:
     kinds = problem.settings.captured
     d_captured = {n: launch.captured(jax.ShapeDtypeStruct(shape, jnp.float32), kinds[n]) for n, shape in whole.items()}
     zeros = [launch.by_keys(jnp.zeros(shape, dtype), 1) for shape in shapes if config.streams]
-    state = State(*(pltpu.VMEM((rows, config.heads * config.tile), jnp.float32) for rows in (q.shape[3], 1, 1)))
+    heights = q.shape[3], *[1] * (2 + launch.relative)
+    state = State(*(pltpu.VMEM((rows, config.heads * config.tile), jnp.float32) for rows in heights))
     sums = None if config.streams else launch.key_scratch(length=k.shape[2], dtype=jnp.float32)
     inputs, scratch = (launch.queries(), launch.keys(), saved, zeros), (state, sums, launch.stream_scratch(True))
     d_captured, dq, dk, dv = launch.call(
@@ -92,6 +95,7 @@ def _kernel(
 
     def differentiate(index: Any) -> None:
         tile = Tile(launch, tables, queries, grid_index, index)
+        clear_queries(tile, queries.q, saved.d_out)
         _begin(tile, saved, state)
         walk(tile, keys, stream, lambda scores: _accumulate(scores, saved.d_out, state, d_captured))
         for head in range(config.heads):
@@ -137,8 +141,10 @@ def _begin(tile: Tile, saved: Saved, state: State) -> None:
             delta -= tile.load_rows(saved.d_lse, heads)
         lse = tile.load_rows(saved.lse, heads)
         sees_no_key = lse == -math.inf  # every logit is then masked, and any finite shift gives weights of 0
-        state.lse[:, tile.lanes(heads)] = jnp.where(sees_no_key, 0.0, lse * LOG2_E)
+        state.lse[:, tile.lanes(heads)] = jnp.where(sees_no_key, 0.0, lse)
         state.delta[:, tile.lanes(heads)] = jnp.where(sees_no_key, 0.0, delta)
+        if state.row_max is not None:
+            state.row_max[:, tile.lanes(heads)] = jnp.where(sees_no_key, 0.0, tile.load_rows(saved.max_logit, heads))
 
 
 def _accumulate(scores: TileScores, d_out: Ref, state: State, d_captured: dict[int, Ref]) -> None:
@@ -154,7 +160,8 @@ def _accumulate(scores: TileScores, d_out: Ref, state: State, d_captured: dict[i
     def add(sub_tile: SubTile, products: jax.Array, d_weights: jax.Array) -> None:
         lanes = tile.lanes(sub_tile.heads)
         logits = scores.logits(sub_tile, products, backward=True)
-        weights = jnp.exp2(logits.values - state.lse[:, lanes])
+        shifted = logits.values if state.row_max is None else (logits.values - state.row_max[:, lanes]) * LOG2_E
+        weights = jnp.exp2(shifted - state.lse[:, lanes])
         if scores.settings.dropout:
             d_weights = scores.dropped(sub_tile, d_weights) * (1 / (1 - scores.settings.dropout))
         d_scores = _through_mod(scores, sub_tile, logits, weights * (d_weights - state.delta[:, lanes]), d_captured)

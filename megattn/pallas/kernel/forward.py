@@ -12,9 +12,10 @@ from jax.experimental.pallas import tpu as pltpu
 from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
 from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref
-from megattn.pallas.kernel.loops import loop, walk
+from megattn.pallas.kernel.loops import walk
+from megattn.pallas.kernel.padding import clear_queries
 from megattn.pallas.kernel.scores import TileScores
-from megattn.pallas.kernel.tile import SubTile, Tile, dot, staggered
+from megattn.pallas.kernel.tile import SubTile, Tile, dot, loop, staggered
 from megattn.pallas.plan.tables import Tables
 from megattn.pallas.problem import Outputs, Problem
 
@@ -38,7 +39,8 @@ def forward(problem: Problem, operands: Operands) -> Outputs:
         pltpu.VMEM((_SUBLANES, columns), jnp.float32),
         pltpu.VMEM((1, columns), jnp.float32) if problem.settings.tracks_row_max() else None,
     )
-    outputs = launch.query_output(size), launch.statistic(), launch.statistic() if problem.settings.needs_max else None
+    returns_max = problem.settings.returns_max(operands.q.dtype)
+    outputs = launch.query_output(size), launch.statistic(), launch.statistic() if returns_max else None
     inputs, scratch = (launch.queries(), launch.keys()), (sums, launch.stream_scratch(backward=False))
     out, lse, max_logit = launch.call("megattn_forward", _kernel, inputs, outputs, scratch, ordered=0)
 
@@ -55,6 +57,7 @@ def _kernel(launch: Launch, tables: Tables, inputs: tuple[Queries, Keys], output
         for ref, start in zip(sums, (0, 0, _LOWEST), strict=True):
             if ref is not None:
                 ref[...] = jnp.full(ref.shape, start, ref.dtype)
+        clear_queries(tile, queries.q)
         walk(tile, keys, stream, lambda scores: _accumulate(scores, sums))
         for head in range(launch.config.heads):
             _finish(tile, head, sums, *outputs)
@@ -63,7 +66,7 @@ def _kernel(launch: Launch, tables: Tables, inputs: tuple[Queries, Keys], output
 
 
 def _accumulate(scores: TileScores, sums: Sums) -> None:
-    tile, keys = scores.tile, scores.key_slice.keys
+    tile, keys, in_base_2 = scores.tile, scores.key_slice.keys, scores.tile.launch.in_base_2
     row_maxima: dict[range, jax.Array] = {}
 
     def score(sub_tile: SubTile) -> tuple[jax.Array, Any, Any]:
@@ -77,11 +80,11 @@ def _accumulate(scores: TileScores, sums: Sums) -> None:
         return logits, old, row_maxima[sub_tile.heads]
 
     def add(sub_tile: SubTile, logits: jax.Array, old_max: Any, row_max: Any) -> None:
-        weights = jnp.exp2(logits if row_max is None else logits - row_max)
+        weights = jnp.exp2(logits if row_max is None else in_base_2(logits - row_max))
         values = scores.load(keys.v, sub_tile, keys_first=False)
         weight = weights.reshape(-1, _SUBLANES, weights.shape[1]).sum(0)
         out = dot(values, scores.dropped(sub_tile, weights).astype(values.dtype))
-        lanes, decay = tile.lanes(sub_tile.heads), None if row_max is None else jnp.exp2(old_max - row_max)
+        lanes, decay = tile.lanes(sub_tile.heads), None if row_max is None else jnp.exp2(in_base_2(old_max - row_max))
         for ref, term in ((sums.weight, weight), (sums.out, out)):
             ref[:, lanes] = term + (ref[:, lanes] if decay is None else ref[:, lanes] * decay)
 
@@ -94,8 +97,11 @@ def _finish(tile: Tile, head: int, sums: Sums, out: Ref, lse: Ref, max_logit: Re
     lanes = tile.lanes(range(head, head + 1))
     weight = sums.weight[:, lanes].sum(0, keepdims=True)
     sees_no_key = weight == 0
-    row_max = 0.0 if sums.row_max is None else sums.row_max[:, lanes] * (1 / LOG2_E)
+    row_max, relative = 0.0 if sums.row_max is None else sums.row_max[:, lanes], tile.launch.relative
     tile.store(out, head, sums.out[:, lanes] * (1 / (1 - tile.settings.dropout) / jnp.where(sees_no_key, 1.0, weight)))
-    lse[head, :, tile.columns] = jnp.where(sees_no_key, -math.inf, row_max + jnp.log(weight))
+    log_weight = jnp.log(weight) * LOG2_E
+    lse[head, :, tile.columns] = jnp.where(sees_no_key, -math.inf, log_weight if relative else row_max + log_weight)
     if max_logit is not None:
-        max_logit[head, :, tile.columns] = jnp.where(sees_no_key, -math.inf, row_max)
+        max_logit[head, :, tile.columns] = jnp.where(
+            sees_no_key, -math.inf, row_max if relative else row_max * (1 / LOG2_E)
+        )

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from megattn.core.operands import Operands
+from megattn.core.settings import LOG2_E
 from megattn.formulas.graph import Captured
 from megattn.pallas.jax_compat import use_x64
 from megattn.pallas.kernel.block_layouts import layout_words
@@ -89,13 +90,22 @@ class Launch:
             q_ids = pad(jnp.where(q_ids[:, :1] < 0, -1, q_ids), 2, config.query_block, -1)
             k_ids = pad(jnp.where(k_ids[:, :1] < 0, -2, k_ids), 2, config.key_multiple, -2)
             padded = padded._replace(q_ids=q_ids, k_ids=k_ids)
-        return cls(problem, config, make_plan(problem, config, padded), padded)
+        return cls(problem, config, make_plan(problem, config, operands, padded), padded)
 
     @property
     def grid(self) -> tuple[int, int, int, int]:
         (batch, heads, q_len, _), config = self.padded.q.shape, self.config
         kv_head_blocks = self.padded.k.shape[1] // config.kv_heads * config.split
         return batch, kv_head_blocks, heads // (kv_head_blocks * config.heads), q_len // config.query_block
+
+    @property
+    def relative(self) -> bool:
+        """Whether lse is relative to the row's greatest score. Logits are then natural, and otherwise in base 2."""
+        return self.problem.settings.has_relative_lse(self.padded.q.dtype)
+
+    def in_base_2(self, difference: jax.Array) -> jax.Array:
+        """Converts a difference of logits for exp2. A natural logit on its own might overflow."""
+        return difference * LOG2_E if self.relative else difference
 
     def orient(self, x: jax.Array) -> jax.Array:
         """Turns [..., length, head size] into the order that the kernel uses, or back."""

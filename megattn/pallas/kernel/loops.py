@@ -14,8 +14,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from megattn.core.narrowing import KEY_BLOCK
 from megattn.pallas.kernel.launch import Keys, Launch, Ref
+from megattn.pallas.kernel.padding import clear_keys
 from megattn.pallas.kernel.scores import TileScores
-from megattn.pallas.kernel.tile import KeySlice, Tile
+from megattn.pallas.kernel.tile import KeySlice, Tile, loop
 from megattn.pallas.plan.kernel_config import STREAM_SLOTS
 
 Body = Callable[[TileScores], None]
@@ -31,13 +32,6 @@ class Run(NamedTuple):
 
     def within(self, other: Run) -> Run:
         return Run(*(pick(a, b) for pick, a, b in zip((jnp.maximum, jnp.minimum) * 2, self, other, strict=True)))
-
-
-def loop(start: Any, stop: Any, body: Callable[[Any], None]) -> None:
-    if isinstance(start, int) and isinstance(stop, int) and stop == start + 1:
-        body(start)
-    else:
-        lax.fori_loop(jnp.int32(start), jnp.int32(stop), lambda index, _: body(index), None)
 
 
 def walk(tile: Tile, keys: Keys, stream: tuple[Keys, Ref] | None, body: Body) -> None:
@@ -82,6 +76,7 @@ def _take_slices(tile: Tile, keys: Keys, first_key_block: Any, run: Run, body: B
             full = (key_block >= run.full_start) & (key_block + largest <= run.full_stop)
             lax.cond(full, partial(key_slice, largest, False), partial(key_slice, largest, True), key_block)
 
+    clear_keys(tile, keys, first_key_block, run.start, run.stop)
     count = lax.div(jnp.maximum(run.stop - run.start, 0), largest)
     loop(0, count, largest_slice)
     key_block = run.start + count * largest

@@ -72,7 +72,7 @@ class TileScores:
     def logits(self, sub_tile: SubTile, products: jax.Array, backward: bool = False) -> Logits:
         """Applies the scale, the softcap, the score_mod and the mask to the products of keys and queries."""
         scale, cap, mod = self.settings.scale, self.settings.softcap, self.settings.score_mod
-        base = LOG2_E if mod is None else 1.0  # a score_mod takes natural logits
+        base = 1.0 if self.tile.launch.relative else LOG2_E
         if cap is None:
             logits, slope = products * (scale * base), None
         else:
@@ -89,7 +89,7 @@ class TileScores:
             else:
                 parts[start, head] = Modified(mod(JAX, pairs.read), None, {})
         shape = KEY_BLOCK, self.config.tile
-        logits = assemble(sub_tile, sub_tile.heads, lambda *at: jnp.broadcast_to(parts[at].score, shape)) * LOG2_E
+        logits = assemble(sub_tile, sub_tile.heads, lambda *at: jnp.broadcast_to(parts[at].score, shape))
         # This selects, where the code above takes a minimum, since a score_mod may give NaN for a hidden pair.
         return Logits(
             jnp.where(self._ceiling(sub_tile) > 0, logits, -math.inf) if self.key_slice.masked else logits, slope, parts

@@ -1,7 +1,7 @@
 """A tile of queries, and the key slices and sub-tiles into which its work is cut.
 
 Scores are laid out as [keys, queries], with a tile's heads side by side along the lanes. A query's statistics are then
-a row, and need no reduction across lanes. Logits are in base 2.
+a row, and need no reduction across lanes.
 """
 
 from __future__ import annotations
@@ -43,6 +43,13 @@ def dot(left: jax.Array, right: jax.Array, right_axis: int = 0) -> jax.Array:
     precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
     dimensions = (((1,), (right_axis,)), ((), ()))
     return lax.dot_general(left, right, dimensions, precision=precision, preferred_element_type=jnp.float32)
+
+
+def loop(start: Any, stop: Any, body: Callable[[Any], None]) -> None:
+    if isinstance(start, int) and isinstance(stop, int) and stop == start + 1:
+        body(start)
+    else:
+        lax.fori_loop(jnp.int32(start), jnp.int32(stop), lambda index, _: body(index), None)
 
 
 def staggered(

@@ -162,7 +162,8 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, config: Ke
     columns, row = config.heads * config.tile, 8 * 4  # a row of int32 or float32 takes eight sublanes
     words = sum(_round_up(math.ceil(each.shape[1] / 32), 8) * 4 for each in layouts_in(problem.settings.mask))
 
-    per_query = config.heads * ((1 + backward) * sizes * item + 2 * row) + row + words
+    statistics = 2 + (backward and problem.settings.has_relative_lse(operands.q.dtype))
+    per_query = config.heads * ((1 + backward) * sizes * item + statistics * row) + row + words
     per_key = config.kv_heads * sizes * item + row * (operands.k_ids is not None)
     gradient = backward * config.kv_heads * sizes
     if config.streams:

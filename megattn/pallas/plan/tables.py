@@ -34,6 +34,7 @@ class Tables(NamedTuple):
     runs: jax.Array  # per run: start, stop, full_start, full_stop
     schedule_of: jax.Array | None  # per tile of heads, if the mask differs among them
     ranges: jax.Array | None  # per (field of a run, batch row, query tile): what documents and captured inputs leave
+    padding: jax.Array | None  # with segment ids, the bits of `_padding_bits`
     origin: jax.Array | None  # for a shard: its first batch row and head, then the start of each piece of its Place
     scalars: dict[str, jax.Array]  # the small operands by name, such as the seed of dropout
 
@@ -47,7 +48,7 @@ class Plan(NamedTuple):
     captured: list[jax.Array]  # this device's part of each
 
 
-def make_plan(problem: Problem, config: KernelConfig, padded: Operands) -> Plan:
+def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded: Operands) -> Plan:
     (batch, _, q_len, _), k_len = padded.q.shape, padded.k.shape[2]
     places = [
         Place(_stretched(queries, q_len), _stretched(keys, k_len))
@@ -73,8 +74,9 @@ def make_plan(problem: Problem, config: KernelConfig, padded: Operands) -> Plan:
 
         narrowed.append(allowed_by_values(mask, indices, problem.k_len - problem.q_len, values, OUTSIDE_THE_KERNEL))
     ranges = key_ranges(narrowed).reshape(-1) if narrowed else None
+    padding = None if operands.q_ids is None else _padding_bits(operands, padded)
 
-    words = SMEM_WORDS - (0 if ranges is None else ranges.size)
+    words = SMEM_WORDS - sum(table.size for table in (ranges, padding) if table is not None)
     offsets, runs, schedule_of = _stack([_schedules(problem, config, mask, place) for place in places], words)
     if offsets[0].size + runs[0].size > words:
         raise ValueError(
@@ -88,9 +90,25 @@ def make_plan(problem: Problem, config: KernelConfig, padded: Operands) -> Plan:
         flat = table.reshape(len(table), -1).astype(np.int32)
         return jnp.asarray(flat[0]) if len(table) == 1 else jnp.asarray(flat)[index]
 
-    varies = varies_by_head(mask)
-    tables = Tables(own(offsets), own(runs), own(schedule_of) if varies else None, ranges, origin, padded.scalars())
+    by_head = own(schedule_of) if varies_by_head(mask) else None
+    tables = Tables(own(offsets), own(runs), by_head, ranges, padding, origin, padded.scalars())
     return Plan(tables, mask, runs.reshape(-1, 4), places[0], held, captured)
+
+
+def _padding_bits(operands: Operands, padded: Operands) -> jax.Array:
+    """Returns bits that say where the caller's ids are negative, packed into int32 words.
+
+    Each batch row has one bit for the whole row, then one for each block of 128 queries, then one for each key block.
+    """
+
+    def by_block(ids: jax.Array, length: int) -> jax.Array:
+        negative = jnp.pad(ids[:, 0] < 0, [(0, 0), (0, length - ids.shape[2])])
+        return negative.reshape(len(ids), -1, KEY_BLOCK).any(2)
+
+    blocks = jnp.hstack([by_block(operands.q_ids, padded.q.shape[2]), by_block(operands.k_ids, padded.k.shape[2])])
+    bits = jnp.hstack([blocks.any(1, keepdims=True), blocks]).reshape(-1).astype(jnp.int32)
+    words = jnp.pad(bits, (0, -len(bits) % 32)).reshape(-1, 32)
+    return (words << jnp.arange(32, dtype=jnp.int32)).sum(1, dtype=jnp.int32)
 
 
 def _without_padding(problem: Problem, places: list[Place]) -> masks.Mask | None:

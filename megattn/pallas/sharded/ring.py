@@ -16,6 +16,7 @@ from jax import lax
 
 from megattn.core.operands import Operands
 from megattn.core.schedule import Axis, schedule
+from megattn.core.settings import LOG2_E
 from megattn.masks.queries import distinct_heads
 from megattn.pallas.kernel.backward import backward
 from megattn.pallas.kernel.forward import forward
@@ -32,11 +33,11 @@ class Ring(Context):
 
     def forward(self, operands: Operands) -> Outputs:
         problem, balanced = self._spread(operands)
-        kernel = jax.jit(partial(forward, problem))
+        kernel, relative = jax.jit(partial(forward, problem)), problem.settings.has_relative_lse(operands.q.dtype)
 
         def take(total: Outputs | None, here: Operands, _: int) -> Outputs:
             part = kernel(here)
-            return part._replace(out=part.out.astype(jnp.float32)) if total is None else _merge(total, part)
+            return part._replace(out=part.out.astype(jnp.float32)) if total is None else _merge(total, part, relative)
 
         total, _ = self._circle(problem, balanced, take)
         total = total._replace(out=total.out.astype(operands.q.dtype))
@@ -109,11 +110,15 @@ def _sees_anything(problem: Problem, place: Place) -> bool:
     return schedule(mask, *axes, problem.k_len - problem.q_len, heads).live_tiles > 0
 
 
-def _merge(total: Outputs, part: Outputs) -> Outputs:
+def _merge(total: Outputs, part: Outputs, relative: bool) -> Outputs:
     """Combines the attention over two sets of keys into the attention over both."""
-    lse = jnp.logaddexp(total.lse, part.lse)
-    shift = jnp.where(lse == -math.inf, 0.0, lse)
-    out = total.out * jnp.exp(total.lse - shift).mT + part.out * jnp.exp(part.lse - shift).mT
-    if total.max_logit is None or part.max_logit is None:
-        return Outputs(out, lse, None)
-    return Outputs(out, lse, jnp.maximum(total.max_logit, part.max_logit))
+    max_logit = None if total.max_logit is None else jnp.maximum(total.max_logit, part.max_logit)
+    first, second = (x.lse + (x.max_logit - _finite(max_logit)) * LOG2_E if relative else x.lse for x in (total, part))
+    lse = jnp.logaddexp2(first, second)
+    out = total.out * jnp.exp2(first - _finite(lse)).mT + part.out * jnp.exp2(second - _finite(lse)).mT
+    return Outputs(out, lse, max_logit)
+
+
+def _finite(statistic: Any) -> jax.Array:
+    """Gives a query that sees no key a statistic of 0, so that subtracting it makes no NaN."""
+    return jnp.where(statistic == -math.inf, 0.0, statistic)

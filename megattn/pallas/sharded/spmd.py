@@ -26,7 +26,7 @@ _STRATEGIES = {"all_gather": AllGather, "ring": Ring, "ulysses": Ulysses}
 
 def sharded_forward(problem: Problem, split: Split, operands: Operands) -> Outputs:
     rows, stats = _specs(split)
-    specs = Outputs(rows, stats, stats if problem.settings.needs_max else None)
+    specs = Outputs(rows, stats, stats if problem.settings.returns_max(operands.q.dtype) else None)
     out, *statistics = _on_shards(split, _strategy(problem, split).forward, operands, specs)
     return Outputs(out[:, :, : problem.q_len], *(x if x is None else x[..., : problem.q_len] for x in statistics))
 
@@ -100,7 +100,7 @@ def _on_shards(split: Split, local: Callable[..., Any], operands: Operands, out_
     return jax.shard_map(
         lambda x, *rest: local(x._replace(mesh_position=x.mesh_position.reshape(-1)), *rest),
         mesh=AbstractMesh(split.axis_sizes, split.axis_names),
-        in_specs=(specs, *[Saved(rows, stats, rows, stats)] * len(saved)),
+        in_specs=(specs, *[Saved(rows, stats, rows, stats, stats)] * len(saved)),
         out_specs=out_specs,
         check_vma=False,
     )(operands, *(each.map(lambda x, axis: pad(x, axis, multiple)) for each in saved))

@@ -1,0 +1,67 @@
+"""Overwrites padded tokens with zeros in VMEM, before a tile reads them.
+
+Masking is not enough, since a matmul multiplies a weight of 0 by whatever the token holds, and that may be NaN. Doing
+it outside the kernel would cost every packed call another trip through HBM. Here, a batch row without padding pays only
+for testing one bit. Pallas never copies an input's block back to HBM, so the caller's arrays keep their values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from megattn.core.narrowing import KEY_BLOCK
+from megattn.pallas.kernel.launch import Keys, Ref
+from megattn.pallas.kernel.tile import Tile, loop
+
+
+def clear_queries(tile: Tile, *refs: Ref) -> None:
+    """Clears the tile's padded queries in each of these blocks, which are shaped like q's."""
+    count = tile.config.tile // KEY_BLOCK
+    first_held = tile.grid_index.query_block * (tile.config.query_block // KEY_BLOCK)
+    clear = partial(_clear, tile, refs, tile.queries.ids, first_held)
+    _on_padded_blocks(tile, 0, tile.row * count, (tile.row + 1) * count, clear)
+
+
+def clear_keys(tile: Tile, keys: Keys, first_held: Any, start: Any, stop: Any) -> None:
+    """Clears the padded keys and values of the key blocks in [start, stop). `keys` holds those from `first_held` on."""
+    clear = partial(_clear, tile, (keys.k, keys.v), keys.ids, first_held)
+    _on_padded_blocks(tile, tile.launch.padded.q.shape[2] // KEY_BLOCK, start, stop, clear)
+
+
+def _on_padded_blocks(tile: Tile, side: int, start: Any, stop: Any, action: Callable[[Any], None]) -> None:
+    """Calls `action` on each block in [start, stop) that holds padding. A row's bits for them begin after `side`."""
+    if (bits := tile.tables.padding) is None:
+        return
+    q, k = tile.launch.padded[:2]
+    row = tile.grid_index.batch * (1 + (q.shape[2] + k.shape[2]) // KEY_BLOCK)
+
+    def is_set(index: Any) -> jax.Array:
+        return (bits[index >> 5] >> (index & 31)) & 1 == 1
+
+    def visit(block: Any) -> None:
+        pl.when(is_set(row + 1 + side + block))(partial(action, block))
+
+    pl.when(is_set(row))(lambda: loop(start, stop, visit))
+
+
+def _clear(tile: Tile, refs: tuple[Ref, ...], ids: Ref, first_held: Any, block: Any) -> None:
+    span = pl.ds(pl.multiple_of((block - first_held) * KEY_BLOCK, KEY_BLOCK), KEY_BLOCK)
+    row = ids[0:1, span]
+
+    def clear_head(ref: Ref, head: Any) -> None:
+        where = tile.launch.oriented(head, span, slice(None))
+        x = ref[where].astype(jnp.float32)  # not every chip can select among 16-bit numbers
+        if tile.config.length_last:
+            own = jnp.broadcast_to(row, x.shape)
+        else:
+            own = jnp.concatenate([jnp.broadcast_to(row, (KEY_BLOCK, KEY_BLOCK)).T] * (x.shape[1] // KEY_BLOCK), axis=1)
+        ref[where] = jnp.where(own < 0, 0.0, x).astype(ref.dtype)
+
+    for ref in refs:
+        loop(0, ref.shape[0], partial(clear_head, ref))

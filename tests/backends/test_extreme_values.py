@@ -1,0 +1,87 @@
+"""Huge biases, and padding that holds anything, give the float64 oracle's results on every back end.
+
+`MEGATTN_SEEDS=0:1000` runs the property test on that range of seeds, in place of its few usual ones.
+"""
+
+import contextlib
+import math
+import os
+
+import oracle
+import pytest
+import stand_ins
+import torch
+import torch.nn.functional as F
+from extreme_cases import LOWEST, extreme_case
+
+import megattn
+from megattn import masks
+
+pytestmark = pytest.mark.stacks("xla", "torch-tpu")
+SEEDS = {"reference": range(40), "blockwise": range(80), "flex": range(12), "pallas": range(8)}
+if "MEGATTN_SEEDS" in os.environ:
+    SEEDS = dict.fromkeys(SEEDS, range(*map(int, os.environ["MEGATTN_SEEDS"].split(":"))))
+
+
+@pytest.fixture(params=SEEDS)
+def backend(request):
+    with stand_ins.flex_as_on_cuda() if request.param == "flex" else contextlib.nullcontext():
+        yield request.param
+
+
+@pytest.mark.parametrize(("backend", "seed"), [(x, seed) for x in SEEDS for seed in SEEDS[x]], indirect=["backend"])
+def test_features_shapes_and_extreme_values_together(backend, seed):
+    oracle.check(extreme_case(seed), backend=backend)
+
+
+def test_a_row_of_huge_biases_is_an_even_mean(backend):
+    for value in (-1e9, LOWEST, 1e30):
+        bias, zeros, v = torch.zeros(4, 4), torch.zeros(1, 1, 4, 16), torch.ones(1, 1, 4, 16, requires_grad=True)
+        bias[3] = value
+        out = megattn.attention(zeros, zeros, v, score_mod=lambda s, b, h, i, j, x=bias: s + x[i, j], backend=backend)
+        torch.testing.assert_close(out, v)
+        torch.testing.assert_close(torch.autograd.grad(out.sum(), v)[0], v)
+
+
+@pytest.mark.parametrize("backend", ["blockwise", "flex", "pallas"])
+def test_the_lowest_bias_without_gradients_equals_sdpa(backend):
+    (q, k, v), bias = torch.randn(3, 1, 2, 40, 16), torch.zeros(40, 40)
+    bias[:, :7] = bias[:5] = LOWEST
+    bias[4, 9] = torch.finfo(torch.bfloat16).min
+    out = megattn.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + bias[i, j], backend=backend)
+    torch.testing.assert_close(out, F.scaled_dot_product_attention(q, k, v, bias))
+
+
+def test_a_sink_as_low_as_the_keys_counts_as_one_more_key(backend):
+    q, v = torch.zeros(1, 2, 3, 16), torch.ones(1, 2, 3, 16)
+    low = torch.tensor([-1e9, LOWEST])
+    out = megattn.attention(q, q, v, sinks=low, score_mod=lambda s, b, h, i, j: s + low[h], backend=backend)
+    torch.testing.assert_close(out, v * 3 / 4)
+
+
+@pytest.mark.parametrize("backend", ["reference", "blockwise", "pallas"])
+def test_huge_equal_products_share_their_gradient(backend):
+    q, v = torch.full((1, 1, 4, 16), 1e4), torch.ones(1, 1, 4, 16, requires_grad=True)
+    out = megattn.attention(q, q, v, masks.window(9, 9), backend=backend)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), v)[0], v)
+
+
+@pytest.mark.parametrize("value", [math.nan, "max"])
+def test_padding_reaches_no_token_and_no_gradient(backend, value):
+    ids = torch.tensor([[0] * 129 + [-1] * 2 + [1] * 169, [-1] * 140 + [0] * 159 + [-1], [0] * 300])
+    sizes = {"batch": 3, "heads": 2, "kv_heads": 1, "q_len": 300, "k_len": 300, "sinks": torch.zeros(2)}
+    oracle.check(oracle.causal_case(**sizes, ids=(ids, ids), in_padding=value), backend=backend)
+
+
+def test_the_callers_padded_tokens_are_left_as_they_were(backend):
+    x = torch.randn(1, 1, 4, 16)
+    x[:, :, 3] = math.nan
+    out = megattn.attention(x.requires_grad_(), x, x, segment_ids=torch.tensor([[0, 0, 0, -1]]), backend=backend)
+    assert x[:, :, 3].isnan().all() and out.isfinite().all() and not out[:, :, 3].any()
+
+
+def test_nan_in_a_real_token_is_not_hidden(backend):
+    x = torch.randn(1, 1, 4, 16)
+    x[:, :, 0] = math.nan
+    out = megattn.attention(x.requires_grad_(), x, x, segment_ids=torch.tensor([[0, 0, 0, -1]]), backend=backend)
+    assert out[:, :, :3].isnan().all()
