@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from megattn.backends import check_backend, dispatch
 from megattn.core.call import Call
+from megattn.core.dropout_seed import draw_seed
 from megattn.core.operands import Operands, Result
 from megattn.core.settings import Settings, check_dropout, check_mask, check_scale, check_softcap, check_tiling
 from megattn.core.tensor_checks import checked_operands, without_autocast
 from megattn.core.tiling import Tiling
-from megattn.formulas.tracing.binding import Binding
+from megattn.core.traced_call import with_mods
 from megattn.masks import Mask
 from megattn.masks.queries import has_mods
 from megattn.parallel import Sharding, split_of
@@ -112,28 +114,14 @@ def _attend(settings: Settings, operands: Operands, score_mod: Any, sharding: Sh
     if sharding is not None:
         settings = settings._replace(split=split_of(sharding))
     if settings.dropout:
-        operands = operands._replace(seed=torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=q.device))
+        operands = operands._replace(seed=draw_seed(q.device))
 
     with without_autocast(q):
         call = Call(settings, operands)
         if score_mod is not None or has_mods(settings.mask):
-            call = _with_mods(call, score_mod)
+            call = with_mods(call, score_mod)
         result = dispatch.attend(backend, call, sharding)
     return Result(_laid_out_like(q, result.out), result.lse, result.max_logit)
-
-
-@torch.compiler.disable
-def _with_mods(call: Call, score_mod: Any) -> Call:
-    """Returns the call with a formula in place of each mod, and with the tensors that those formulas read."""
-    if score_mod is not None and not callable(score_mod):
-        raise TypeError(f"score_mod must be a function (score, b, h, q_idx, kv_idx), got {type(score_mod).__name__}")
-    q = call.q
-    if not (q.numel() and call.k.numel()):
-        return call
-    binding = Binding((*q.shape[:3], call.k.shape[2]), q.device, torch.promote_types(q.dtype, torch.float32))
-    settings = call.settings.traced(binding, score_mod)
-    operands = call.operands._replace(v=binding.checks.nan_if_failed(call.v), captured=tuple(binding.tensors))
-    return Call(settings, operands)
 
 
 def _laid_out_like(q: Tensor, out: Tensor) -> Tensor:
@@ -146,7 +134,9 @@ def _laid_out_like(q: Tensor, out: Tensor) -> Tensor:
     if hasattr(q, "device_mesh") or q.is_contiguous():
         return out.contiguous()
     strides = torch.empty_like(q, device="meta").stride()  # those of a dense tensor in q's order
-    ranks = [sum([strides[m] > strides[n] or (m < n and strides[m] == strides[n]) for m in range(4)]) for n in range(4)]
+    ranks = [0] * 4
+    for first, second in itertools.combinations(range(4), 2):
+        ranks[second if strides[first] >= strides[second] else first] += 1  # branching also suits symbolic strides
     return out.permute([ranks.index(rank) for rank in range(4)]).contiguous().permute(ranks)
 
 

@@ -28,7 +28,7 @@ class Alibi(BuiltInMod):
         # Heads past the largest power of two take every other slope of twice that many.
         count = 1 << (self.heads.bit_length() - 1)
         rank = h + 1.0 if count == self.heads else torch.where(h < count, h + 1.0, h + (0.5 - count))
-        return score - torch.exp2(rank * (-8 / count)) * abs(q_idx - kv_idx)
+        return score - torch.exp2(rank * (-8 / count)) * (q_idx - kv_idx).abs()
 
 
 class RelativeBias(nn.Module, BuiltInMod):
@@ -55,7 +55,7 @@ class RelativeBias(nn.Module, BuiltInMod):
 
     def forward(self, score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         count, back = len(self.weight) // (1 + self.bidirectional), q_idx - kv_idx
-        distance = abs(back) if self.bidirectional else back.clamp(min=0)
+        distance = back.abs() if self.bidirectional else back.clamp(min=0)
         bucket = sum((distance >= start for start in self._starts), distance.clamp(max=count // 2))
         return score + self.weight[bucket + count * (back < 0) if self.bidirectional else bucket, h]
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from megattn.backends.blockwise import Blockwise
 from megattn.backends.flex import Flex
-from megattn.backends.interface import FEATURES, Backend, unlisted_feature
+from megattn.backends.interface import FEATURES, TRANSFORMS, Backend, unlisted_feature
 from megattn.backends.pallas import Pallas, PallasCallJax
 from megattn.backends.reference import Reference
 from megattn.common.errors import suggest
@@ -70,6 +70,7 @@ def _refuse(name: str, missing: str) -> NoReturn:
         )
     # Only `auto` steers around what flex lacks. It takes pallas on a TPU and blockwise on a CPU whatever the call is.
     choices = ["auto"] * (name == "flex") + (others if missing in FEATURES else ["blockwise"])
+    choices += ["reference"] * (missing == TRANSFORMS)
     fixes = ["cast to float32"] * (missing == "float64" and name != "flex")
     fixes += [f"use backend={' or '.join(map(repr, choices))}" if choices else "leave it out"]
     raise UnsupportedError(f"backend {name!r} has no {missing}: {', or '.join(fixes)}")

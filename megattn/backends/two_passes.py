@@ -6,16 +6,17 @@ The ops take a serialized OpJob and a flat list of tensors, so a new setting or 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from megattn.backends.torch_compat import below_autograd
+from megattn.backends.derivatives import refuse
 from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.serialization import deserialize, serialize
 from megattn.core.settings import Settings
+from megattn.core.torch_compat import below_autograd, is_batched_cotangent, is_transformed, is_watched
 
 _library = torch.library.Library("megattn", "FRAGMENT")
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
@@ -78,9 +79,16 @@ class TwoPasses:
             if x.requires_grad and torch.is_grad_enabled():
                 raise ValueError(f"backend {backend!r} has no gradient for {name}: detach it")
         job = OpJob(call.settings, names, backend, chip)
+        if is_transformed():
+            return self._run_transformed(job, tensors)
         if torch.compiler.is_compiling() or type(call.q) not in _PLAIN_TENSORS:
             return self.forward_op(serialize(job), tensors)
         return _Eager.apply(self, job, *tensors)
+
+    @torch.compiler.disable(reason="torch.func and forward mode compile only with backend='reference'")
+    def _run_transformed(self, job: OpJob, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Under these transforms a custom op has no gradient, and would drop a tangent in silence."""
+        return _Transformed.apply(self, job, *tensors)
 
     def differentiate(
         self, ctx: Any, job: OpJob, cotangents: Sequence[Tensor | None], eager: bool
@@ -89,8 +97,13 @@ class TwoPasses:
         saved, (d_out, d_lse, *_) = ctx.saved_tensors, cotangents
         operands, outputs = list(saved[: len(job.names)]), list(saved[len(job.names) :])
         arguments = operands, outputs, torch.zeros_like(outputs[0]) if d_out is None else d_out, d_lse
-        # With gradients enabled the caller wants to differentiate again. Only the op has a rule that refuses that.
-        if eager and self.eager is not None and not torch.is_grad_enabled():
+        if is_batched_cotangent(arguments[2]) or (d_lse is not None and is_batched_cotangent(d_lse)):
+            refuse(self.name, "batched backward pass, except through torch.func.jacrev or torch.vmap")
+        if is_transformed():
+            given = [x for x in arguments[2:] if x is not None]
+            gradients = _TransformedBackward.apply(self, (job, len(outputs)), *operands, *outputs, *given)
+        elif eager and self.eager is not None and not (torch.is_grad_enabled() or is_watched()):
+            # With gradients enabled the caller wants to differentiate again. Only the op has a rule that refuses that.
             gradients = self.eager[1](job, *arguments)
         else:
             gradients = self.backward_op(serialize(job), *arguments)
@@ -101,7 +114,7 @@ class TwoPasses:
         return None, self.differentiate(ctx, deserialize(ctx.job), cotangents, eager=False)
 
     def _refuse_second_derivative(self, ctx: Any, cotangents: Any) -> None:
-        raise RuntimeError(f"backend {self.name!r} has no second derivative: use backend='reference'")
+        refuse(self.name, "second derivative")
 
 
 def _save(ctx: Any, inputs: tuple[Any, Sequence[Tensor]], output: Sequence[Tensor]) -> None:
@@ -119,7 +132,7 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, passes: TwoPasses, job: OpJob, *tensors: Tensor) -> tuple[Tensor, ...]:
-        if passes.eager is not None:
+        if passes.eager is not None and not is_watched():
             output = passes.eager[0](job, tensors)
         else:
             with below_autograd():
@@ -131,3 +144,52 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.passes.differentiate(ctx, ctx.job, cotangents, eager=True)
+
+
+class _Transformed(torch.autograd.Function):
+    """The same rules in the form that torch.func needs, which is slower to call."""
+
+    @staticmethod
+    def forward(passes: TwoPasses, job: OpJob, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(passes.forward_op(serialize(job), tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        ctx.passes, job, *tensors = inputs
+        _save(ctx, (job, tensors), output)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.passes.differentiate(ctx, ctx.job, cotangents, eager=False)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> NoReturn:
+        refuse(ctx.passes.name, "forward-mode derivative")
+
+    @classmethod
+    def vmap(cls, info: Any, axes: Sequence[Any], passes: TwoPasses, job: Any, *tensors: Tensor) -> tuple[Any, Any]:
+        """Takes one sample at a time. Joining them along the batch would change what `b` is in a mod and in dropout."""
+        samples = (
+            [x if axis is None else x.select(axis, n) for x, axis in zip(tensors, axes[2:], strict=True)]
+            for n in range(info.batch_size)
+        )
+        results = tuple(map(torch.stack, zip(*(cls.apply(passes, job, *sample) for sample in samples), strict=True)))
+        return results, (0,) * len(results)
+
+
+class _TransformedBackward(_Transformed):
+    @staticmethod
+    def forward(passes: TwoPasses, task: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """`task` is the job and its number of outputs. The tensors are its operands, outputs and cotangents."""
+        job, count = task
+        start, stop = len(job.names), len(job.names) + count
+        d_out, d_lse = (*tensors[stop:], None)[:2]
+        return tuple(passes.backward_op(serialize(job), tensors[:start], tensors[start:stop], d_out, d_lse))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        ctx.passes = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> NoReturn:
+        refuse(ctx.passes.name, "second derivative")

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megattn.layers.config import AttentionConfig
+from megattn.masks.base import MAX_LENGTH
 
 
 def rotate(q: Tensor, k: Tensor, positions: Tensor, config: AttentionConfig) -> tuple[Tensor, Tensor]:
@@ -31,21 +32,23 @@ def rotate(q: Tensor, k: Tensor, positions: Tensor, config: AttentionConfig) -> 
 
 def segments_from_positions(positions: Tensor) -> Tensor:
     """Starts a new document wherever the position fails to rise."""
-    restarts = (positions[:, 1:] <= positions[:, :-1]).to(torch.int32)
-    return torch.cat([torch.zeros_like(positions[:, :1], dtype=torch.int32), restarts.cumsum(1, dtype=torch.int32)], 1)
+    restarts = (positions <= positions.roll(1, 1)).to(torch.int32)  # A slice would make torch.export refuse length 2.
+    return restarts.cumsum(1, dtype=torch.int32) - restarts[:, :1]
 
 
 def positions_from_segments(segment_ids: Tensor) -> Tensor:
     """For each token, how many earlier ones have its id. So a document in several pieces keeps counting.
 
-    This sorts each document's tokens together, counts along the runs, and sorts the counts back. torch_xla lowers
-    gather, scatter and cummax to S x S work, so none of them is used.
+    This sorts each document's tokens together, counts along the runs, and puts the counts back.
     """
     length = segment_ids.shape[1]
     index = torch.arange(length, device=segment_ids.device)
     ids, order = segment_ids.sort(dim=1, stable=True)
+    if segment_ids.device.type not in ("xla", "tpu"):  # Nothing here depends on the length, which may be symbolic.
+        return torch.empty_like(order).scatter(1, order, index - torch.searchsorted(ids.contiguous(), ids.contiguous()))
+    # torch_xla lowers gather, scatter and cummax to S x S work, so none of them is used.
     run_start = _running_max(torch.where(ids != ids.roll(1, 1), index, 0))
-    span = 1 << length.bit_length()
+    span = MAX_LENGTH
     return (order * span + (index - run_start)).sort(dim=1).values & (span - 1)
 
 

@@ -75,7 +75,7 @@ class SparseSelfAttention(nn.Module):
         if segment_ids is None and position_ids is not None:
             segment_ids = rotary.segments_from_positions(position_ids)
 
-        q, k, v = self._project(hidden)
+        q, k, v = self._project(hidden if segment_ids is None else layout.without_padding(hidden, segment_ids))
         if config.rotary_channels:
             positions = self._positions(hidden, segment_ids) if position_ids is None else position_ids
             q, k = layout.rotate(functools.partial(rotary.rotate, config=config), q, k, positions)

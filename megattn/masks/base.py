@@ -15,6 +15,7 @@ from megattn.masks import custom
 from megattn.masks.pairs import Bounds, Pairs, Rectangles, unknown_bounds
 
 MAX_LENGTH = 1 << 24  # the most tokens in a sequence. Up to here, a score_mod's float32 holds each position exactly.
+_DEEPEST = 330  # Each level takes three of the 1,000 frames that Python allows.
 Trace = Callable[[Any], tuple[Formula, bool]]  # gives a mask_mod's formula, and whether that differs among heads
 
 
@@ -26,6 +27,7 @@ class Mask(ABC):
     """
 
     _is_custom = False  # A user wrote this class, so its fields and its bounds are checked before they are trusted.
+    _depth = 0  # how deeply &, | and ~ are nested in this mask
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -61,10 +63,10 @@ class Mask(ABC):
         super().__setattr__(name, value)
 
     def __and__(self, other: Mask) -> Mask:
-        return Both(self, other) if isinstance(other, Mask) else NotImplemented
+        return _joined(Both, self, other) if isinstance(other, Mask) else NotImplemented
 
     def __or__(self, other: Mask) -> Mask:
-        return Either(self, other) if isinstance(other, Mask) else NotImplemented
+        return _joined(Either, self, other) if isinstance(other, Mask) else NotImplemented
 
     def __invert__(self) -> Mask:
         return Not(self)
@@ -133,6 +135,9 @@ class _Pair(Mask):
     left: Mask
     right: Mask
 
+    def __post_init__(self) -> None:
+        _set_depth(self, 1 + max(self.left._depth, self.right._depth))
+
     @abstractmethod
     def _join(self, left: Array, right: Array) -> Array: ...
 
@@ -166,6 +171,9 @@ class Either(_Pair):
 class Not(Mask):
     inner: Mask
 
+    def __post_init__(self) -> None:
+        _set_depth(self, 1 + self.inner._depth)
+
     def allows(self, pairs: Pairs) -> Array:
         return ~self.inner.allows(pairs)
 
@@ -178,6 +186,24 @@ class Not(Mask):
 
     def __repr__(self) -> str:
         return f"~{self.inner}"
+
+
+def _joined(kind: type[_Pair], left: Mask, right: Mask) -> Mask:
+    """Returns `kind(left, right)`, regrouped so that a long chain of one operator stays a shallow tree."""
+    if isinstance(left, kind) and max(left.right._depth, right._depth) < left.left._depth:
+        return kind(left.left, _joined(kind, left.right, right))
+    if isinstance(right, kind) and max(left._depth, right.left._depth) < right.right._depth:
+        return kind(_joined(kind, left, right.left), right.right)
+    return kind(left, right)
+
+
+def _set_depth(mask: Mask, depth: int) -> None:
+    if depth > _DEEPEST:
+        raise ValueError(
+            f"&, | and ~ may alternate at most {_DEEPEST} levels deep in a mask, got {depth}: regroup it, "
+            "or give it as masks.blocks(layout, block_size) or masks.from_mod(function)"
+        )
+    object.__setattr__(mask, "_depth", depth)
 
 
 def whole_number(name: str, value: Any, least: int, hint: str = "") -> int:

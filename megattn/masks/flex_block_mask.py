@@ -24,15 +24,15 @@ class PerRow(Mask):
     lengths: tuple[int, int]
 
     def allows(self, pairs: Pairs) -> Array:
-        if len(self._children()) == 1:
+        if len(set(self.masks)) == 1:
             return self.masks[0].allows(pairs)
         return allowed_by_own_mask(self.masks, pairs.batch, pairs)
 
     def bounds(self, area: Rectangles) -> Bounds:
-        return bounds_of_any(mask.bounds(area) for mask in self._children())
+        return bounds_of_any(mask.bounds(area) for mask in dict.fromkeys(self.masks))
 
     def _children(self) -> tuple[Mask, ...]:
-        return tuple(dict.fromkeys(self.masks))
+        return self.masks
 
     def _traced(self, trace: Trace) -> Mask:
         return self  # it holds only layouts

@@ -21,17 +21,21 @@ class PerHead(Mask):
 
     def bounds(self, area: Rectangles) -> Bounds:
         if area.head is None:
-            return bounds_of_any(mask._checked_bounds(area) for mask in self._children())
+            return bounds_of_any(mask._checked_bounds(area) for mask in dict.fromkeys(self.masks))
         if area.head >= len(self.masks):
             raise ValueError(f"per_head has {len(self.masks)} masks, so there is no head {area.head}")
         return self.masks[area.head]._checked_bounds(area)
 
     def _traced(self, trace: Trace) -> Mask:
-        traced = {mask: mask._traced(trace) for mask in self._children()}
-        return PerHead(tuple(traced[mask] for mask in self.masks))
+        """Heads that share a mask object share its trace. A dictionary would not serve under torch.compile."""
+        traced: list[Mask] = []
+        for mask in self.masks:
+            earlier = [done for place, done in enumerate(traced) if self.masks[place] is mask]
+            traced.append(earlier[0] if earlier else mask._traced(trace))
+        return PerHead(tuple(traced))
 
     def _children(self) -> tuple[Mask, ...]:
-        return tuple(dict.fromkeys(self.masks))
+        return self.masks
 
     def _varies_by_head(self) -> bool:
         return True

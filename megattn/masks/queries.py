@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from megattn.formulas.graph import Formula
 from megattn.masks.bands import Causal, Chunked, Window
@@ -26,6 +28,19 @@ def bounds_of(mask: Mask, area: Rectangles) -> Bounds:
 def has_mods(mask: Mask | None) -> bool:
     """Says whether the mask holds a mask_mod that has yet to be traced."""
     return mask is not None and mask._has_mods()
+
+
+def mods_in(mask: Mask | None) -> list[Callable[..., Any]]:
+    """Returns the mask_mods that have yet to be traced, in the order in which `with_traced_mods` asks for them."""
+    found = []
+
+    def note(function: Callable[..., Any]) -> tuple[Formula, bool]:
+        found.append(function)
+        return Formula(()), False
+
+    if mask is not None and mask._has_mods():
+        mask._traced(note)
+    return found
 
 
 def with_traced_mods(mask: Mask, trace: Trace) -> Mask:

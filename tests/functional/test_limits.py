@@ -1,5 +1,8 @@
 """Precision, stated limits, and caches under many shapes and threads."""
 
+import functools
+import operator
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import oracle
@@ -68,3 +71,17 @@ def test_tables_that_cannot_fit_scalar_memory_name_a_setting_that_does():
     q, ids = jax.ShapeDtypeStruct((64, 1, 2**20, 128), "bfloat16"), jax.ShapeDtypeStruct((64, 2**20), "int32")
     with pytest.raises(ValueError, match=r"64 rows of 1048576 queries.* do not fit scalar memory: shard the batch"):
         jax.eval_shape(lambda q, ids: megattn.pallas.attention(q, q, q, masks.causal(), ids, chip="v5e"), q, ids)
+
+
+@pytest.mark.parametrize("backend", ["reference", "blockwise", "pallas"])
+def test_five_hundred_masks_can_be_joined(backend):
+    parts = [masks.window(3 * n) & ~masks.window(3 * n - 1) for n in range(1, 501)]
+    mask = functools.reduce(operator.or_, parts[:250]) | functools.reduce(lambda a, b: b | a, parts[250:])
+    case = oracle.Case(1, 1, 1, 8, 120 if backend == "pallas" else 1600, 16, 16, mask=pickle.loads(pickle.dumps(mask)))
+    case.predicate = lambda h, i, j: ((i - j) % 3 == 0) & (i - j > 0) & (i - j <= 1500)
+    oracle.check(case, backend=backend)
+
+
+def test_operators_that_alternate_without_end_name_the_limit():
+    with pytest.raises(ValueError, match=r"at most 330 levels deep in a mask, got 331: regroup"):
+        functools.reduce(lambda mask, n: ~(mask | masks.prefix(n)), range(500), masks.causal())

@@ -185,3 +185,13 @@ def test_bad_inputs_are_refused_by_value(inputs, message):
 def test_configs_and_the_command_line_load_without_torch():
     code = "import sys, megattn.cli, megattn.layers.config, megattn.cli.train; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_nan_in_a_padded_token_reaches_no_weight():
+    layer = SparseSelfAttention(AttentionConfig(32, 4, qk_layernorm=True, add_bias_linear=True))
+    clean, ids = torch.randn(1, 6, 32), torch.tensor([[-1, 0, 0, 0, 0, -1]])
+    spoiled = clean.masked_fill(ids[..., None] < 0, torch.nan)
+    got, want = layer(spoiled, ids)[:, 1:5], layer(clean[:, 1:5])
+    torch.testing.assert_close(
+        *((x, torch.autograd.grad(x.square().sum(), list(layer.parameters()))) for x in (got, want))
+    )

@@ -5,9 +5,11 @@ from __future__ import annotations
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from megattn.backends.derivatives import first_order_only
 from megattn.backends.interface import unlisted_feature
 from megattn.core.call import Call
 from megattn.core.operands import Result
+from megattn.core.torch_compat import is_transformed
 from megattn.masks.bands import Causal
 
 _SUPPORTS = frozenset({"mask", "shard", "backward", "float64"})  # `is_exact` narrows the masks down further
@@ -16,7 +18,7 @@ _SUPPORTS = frozenset({"mask", "shard", "backward", "float64"})  # `is_exact` na
 def is_exact(call: Call) -> bool:
     """Says whether torch would take its fused kernel for this call, and whether that would give the same result."""
     settings, q, v = call.settings, call.q, call.v
-    plain = unlisted_feature(call, _SUPPORTS) is None
+    plain = unlisted_feature(call, _SUPPORTS) is None and not is_transformed()
     # torch aligns a causal mask top-left, and scales after masking, so a scale that is not positive gives NaN.
     square = q.shape[2] == settings.placed(q.shape).q_len == v.shape[2]
     same_mask = settings.mask is None or (isinstance(settings.mask, Causal) and square)
@@ -24,6 +26,10 @@ def is_exact(call: Call) -> bool:
 
 
 def attend(call: Call) -> Result:
+    return first_order_only("blockwise", _attend, call)
+
+
+def _attend(call: Call) -> Result:
     wide = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (call.q, call.k, call.v))
     q, k, v = (x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in wide)
     out = scaled_dot_product_attention(

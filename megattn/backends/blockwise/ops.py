@@ -10,11 +10,11 @@ from torch import Tensor
 
 from megattn.backends.blockwise import passes
 from megattn.backends.blockwise.scores import score_unit
-from megattn.backends.torch_compat import keeping_views
 from megattn.backends.two_passes import OpJob, TwoPasses
 from megattn.core.call import Call
 from megattn.core.operands import Result
 from megattn.core.serialization import deserialize
+from megattn.core.torch_compat import keeping_views
 
 
 def attend(call: Call) -> Result:

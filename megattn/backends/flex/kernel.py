@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
-from megattn.backends import torch_compat
+from megattn.backends.derivatives import first_order_only
 from megattn.backends.flex import mods as _mods
 from megattn.backends.flex import tiles
 from megattn.backends.flex.large_scores import Shift, Stage
+from megattn.core import torch_compat
 from megattn.core.call import Call
 from megattn.core.operands import Result
 from megattn.core.schedule import CACHE_SIZE
@@ -31,6 +32,10 @@ _serial = itertools.count()
 
 
 def attend(call: Call) -> Result:
+    return first_order_only("flex", _attend, call)
+
+
+def _attend(call: Call) -> Result:
     settings, tables = call.settings, tiles.tables(call)
     if settings.score_mod is None or not (settings.needs_lse or call.needs_gradient()):
         return _run(call, tables, "only", {})

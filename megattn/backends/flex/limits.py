@@ -7,11 +7,13 @@ import functools
 import torch
 from packaging.version import Version
 
+from megattn.backends.interface import TRANSFORMS
 from megattn.common.imports import installed
 from megattn.core.call import Call
 from megattn.core.schedule import CACHE_SIZE
 from megattn.core.serialization import deserialize, serialize
 from megattn.core.settings import Settings
+from megattn.core.torch_compat import is_transformed
 from megattn.formulas.graph import Formula
 from megattn.masks.bands import Causal, Chunked, Prefix, Window
 from megattn.masks.base import Both, Either
@@ -35,6 +37,8 @@ def obstacle(call: Call, device_type: str) -> str | None:
     settings = call.settings
     if (missing := _missing_kernel(device_type)) is not None:
         return missing
+    if is_transformed():
+        return TRANSFORMS
     if device_type == "cuda":
         return None
     if settings.needs_max:

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from megattn.backends import torch_compat
 from megattn.backends.flex import large_scores
+from megattn.core import torch_compat
 from megattn.core.call import Call
 from megattn.core.settings import Settings
 from megattn.formulas.graph import Array, Library

@@ -57,7 +57,7 @@ def _modified(formula: Formula, pairs: Pairs, visible: Tensor | None) -> Tensor:
 
     def read(node: Node) -> Tensor:
         x = pairs.read(node)
-        return torch.where(visible, x, x.detach()) if visible is not None and x.requires_grad else x
+        return torch.where(visible, x, x.detach()) if visible is not None and x.is_floating_point() else x
 
     # Adding to zeros keeps the shape, and the link to q and k, of a formula that ignores the score.
     return formula(pairs.library, read) + pairs.score * 0

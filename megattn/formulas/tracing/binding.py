@@ -5,10 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from megattn.formulas.graph import INDICES, Builder, Captured, Formula, Node, needed
 from megattn.formulas.tracing import operations  # noqa: F401  (it gives the values their operations)
@@ -24,11 +27,35 @@ class BuiltInMod:
     heads: int
 
 
-class Binding:
-    """Traces the mods of one call, whose `sizes` are (B, H, Sq, Sk). `captured` and `tensors` grow with each mod."""
+def as_function(mod: Any) -> Any:
+    """torch.compile 2.9 crashes on calling a frozen dataclass that was made in the graph, but can call its method."""
+    return mod if isinstance(mod, (FunctionType, MethodType, partial, torch.nn.Module)) else mod.__call__
 
-    def __init__(self, sizes: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
-        self.record, self.sizes, self.checks = Record(device, dtype), sizes, Checks()
+
+def fitted(score_mod: Any, sizes: Sequence[int]) -> Any:
+    """Returns the score_mod for a call of these sizes, as one whose `q_idx` counts from the first query."""
+    if not isinstance(score_mod, BuiltInMod):
+        return score_mod
+    if score_mod.heads != sizes[1]:
+        name = type(score_mod).__name__
+        raise ValueError(f"the score_mod {name}({score_mod.heads}) got {sizes[1]} query heads: use {name}({sizes[1]})")
+    mod, offset = as_function(score_mod), sizes[3] - sizes[2]
+    if statically_known_true(offset == 0):
+        return mod
+    return lambda score, b, h, q_idx, kv_idx: mod(score, b, h, q_idx + offset, kv_idx)
+
+
+class Binding:
+    """Traces the mods of one call, whose `sizes` are (B, H, Sq, Sk). `captured` and `tensors` grow with each mod.
+
+    With `trains_all`, every float that a score_mod captures is differentiated. That is for torch.func and forward mode,
+    where `requires_grad` does not tell which ones need it.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], device: torch.device, dtype: torch.dtype, trains_all: bool = False
+    ) -> None:
+        self.record, self.sizes, self.checks, self.trains_all = Record(device, dtype), sizes, Checks(), trains_all
         self.captured: list[Captured] = []
         self.tensors: list[Tensor] = []
         self._grids = [Grid(self.record, sizes, self.checks, diagonal) for diagonal in (False, True)]
@@ -36,7 +63,7 @@ class Binding:
     def mask_mod(self, function: Callable[..., Any]) -> tuple[Formula, bool]:
         """Returns a mask_mod's formula, and whether that differs among heads."""
         with torch.enable_grad():
-            indices = self._inputs()
+            indices = self._indices()
             result = self._call("mask_mod(b, h, q_idx, kv_idx)", function, indices)
             if kind_of(result) != "bool":
                 raise refusal(f"a mask_mod must return a boolean, got {kind_of(result)}", _start_of(function))
@@ -45,21 +72,17 @@ class Binding:
         return self._formula(result, function, trains=False), "head" in self.record.facts[result.index].inputs
 
     def score_mod(self, function: Callable[..., Any]) -> Formula:
-        if isinstance(function, BuiltInMod) and function.heads != self.sizes[1]:
-            name = type(function).__name__
-            raise ValueError(
-                f"the score_mod {name}({function.heads}) got {self.sizes[1]} query heads: use {name}({self.sizes[1]})"
-            )
         with torch.enable_grad():
-            batch, head, query, key = self._inputs()
-            if isinstance(function, BuiltInMod) and self.sizes[3] != self.sizes[2]:
-                query = query + (self.sizes[3] - self.sizes[2])
-            score = Value(self.record, self.record.note(Node("score", "float")))
-            result = self._call("score_mod(score, b, h, q_idx, kv_idx)", function, [score, batch, head, query, key])
+            result = self._call("score_mod(score, b, h, q_idx, kv_idx)", fitted(function, self.sizes), self.arguments())
             result = result.lift(result, "float")
         return self._formula(result, function, trains=True)
 
-    def _inputs(self) -> list[Any]:
+    def arguments(self) -> list[Value]:
+        """Returns what a score_mod takes. A mask_mod takes all but the first."""
+        indices = self._indices()
+        return [Value(self.record, self.record.note(Node("score", "float"))), *indices]
+
+    def _indices(self) -> list[Any]:
         return [Value(self.record, self.record.note(Node(name, "int"))) for name in INDICES]
 
     def _call(self, form: str, function: Callable[..., Any], arguments: list[Value]) -> Any:
@@ -102,7 +125,7 @@ class Binding:
         if kind == "int":
             problem = "a mod's integers are 32 bits wide, and a captured one is not"
             self.checks.require((tensor >= -(2**31)) & (tensor < 2**31), problem, _start_of(function))
-        trained = trains and tensor.requires_grad and torch.is_grad_enabled()
+        trained = trains and kind == "float" and (self.trains_all or (tensor.requires_grad and torch.is_grad_enabled()))
         self.captured.append(Captured(along, trained))
         self.tensors.append(tensor if trained else tensor.detach() if kind == "float" else tensor.int())
         read = built.add(Node("captured", "float" if kind == "float" else "int", (), len(self.tensors) - 1))

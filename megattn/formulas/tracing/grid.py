@@ -18,8 +18,8 @@ from megattn.formulas.tracing.record import Line, Record, refusal
 class Checks:
     """Collects checks on the values of tensors.
 
-    On the CPU a failed check raises an error. Reading a result back from an accelerator would stall the device, so
-    there a failed check turns the output into NaN instead.
+    On the CPU a failed check raises an error. Reading a result back from an accelerator would stall the device, and a
+    compiled graph cannot branch on one. So there a failed check turns the output into NaN instead.
     """
 
     def __init__(self) -> None:
@@ -32,13 +32,14 @@ class Checks:
         else:
             self.passed = holds.all() if self.passed is None else self.passed & holds.all()
 
-    def nan_if_failed(self, x: Tensor) -> Tensor:
-        """Returns `x`, or NaN in its place if a check on an accelerator failed."""
-        if self.passed is None:
-            return x
-        local = x.to_local() if hasattr(x, "to_local") else x
-        result = local * torch.where(self.passed, 1.0, math.nan).to(x.dtype)
-        return result if local is x else _like_dtensor(x, result)
+
+def nan_unless(passed: Tensor | None, x: Tensor) -> Tensor:
+    """Returns `x`, or NaN in its place if `Checks.passed` is False."""
+    if passed is None:
+        return x
+    local = x.to_local() if hasattr(x, "to_local") else x
+    result = local * torch.where(passed, 1.0, math.nan).to(x.dtype)
+    return _like_dtensor(x, result) if hasattr(x, "to_local") else result
 
 
 def _like_dtensor(x: Any, local: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ def kind_of(x: Any) -> Kind:
         return "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "int"
     if isinstance(x, PartlyIndexed):
         x.refuse()
+    if isinstance(x, torch.SymInt | torch.SymFloat):
+        return "int" if isinstance(x, torch.SymInt) else "float"
     if not isinstance(x, Real | np.bool_):
         raise refusal(f"a mod computes with real numbers and tensors, got {x!r}")
     return "bool" if isinstance(x, bool | np.bool_) else "int" if isinstance(x, Integral) else "float"
@@ -64,6 +66,8 @@ class Value:
         """Converts a Value, a number or a one-element tensor to a Value of this trace, cast to `kind` if given."""
         own, record = kind_of(x), self.record
         kind = kind or own
+        if isinstance(x, torch.SymInt | torch.SymFloat):  # It follows from a dynamic length, so it is no constant.
+            x = torch.full((), cast(Any, x), dtype=torch.int64 if own == "int" else record.dtype, device=record.device)
         if isinstance(x, Tensor):
             if x.numel() != 1:
                 raise refusal(f"a captured tensor of shape {tuple(x.shape)} must be indexed down to one number")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -44,6 +45,10 @@ class Layout:
     def stream(self, hidden: Tensor) -> Tensor:
         """Lays out the residual stream: by rows and tokens, and whole along its features."""
         return hidden
+
+    def without_padding(self, hidden: Tensor, segment_ids: Tensor) -> Tensor:
+        """Puts zeros in the padded tokens. A weight's gradient sums over all tokens, so one NaN would spoil it."""
+        return torch.where(segment_ids[..., None] < 0, 0.0, hidden)
 
     def whole_groups(self, qkv: Tensor, groups: int) -> Tensor:
         """Makes sure that no shard of the features cuts one of `groups` equal parts."""

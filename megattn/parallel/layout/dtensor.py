@@ -51,6 +51,11 @@ class DTensorLayout(MeshLayout):
     def stream(self, hidden: Tensor) -> Tensor:
         return redistributed(hidden, self.sharding, self._stream)
 
+    def without_padding(self, hidden: Tensor, segment_ids: Tensor) -> Tensor:
+        ids = self.local(segment_ids.expand(hidden.shape[0], -1), self._stream)
+        cleared = super().without_padding(self.local(hidden, self._stream), ids)
+        return from_local_parts(cleared, hidden.shape, self.sharding, self._stream)
+
     def whole_groups(self, qkv: Tensor, groups: int) -> Tensor:
         """If the head shards would cut a KV group, this splits the tokens over them instead.
 
