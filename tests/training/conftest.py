@@ -1,8 +1,12 @@
+import os
+import signal
+
 import pytest
 
 from megattn.cli import main
+from megattn.training import loop
 
-from .runs import FIXED, write_corpora
+from .runs import FIXED, RUN, losses, on_call, write_corpora
 
 
 @pytest.fixture
@@ -11,3 +15,19 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_corpora(tmp_path)
     return lambda *overrides: main(["train", "tiny", *FIXED, *overrides])
+
+
+@pytest.fixture
+def whole(run, tmp_path):
+    assert run(*RUN, "output_dir=whole") == 0
+    return losses(tmp_path / "whole")
+
+
+@pytest.fixture
+def stop_at(run, monkeypatch):
+    def stop(step, *overrides):
+        with monkeypatch.context() as patch:
+            on_call(loop, "train_step", step, lambda *_: os.kill(os.getpid(), signal.SIGTERM), patch.setattr)
+            assert run(*RUN, *overrides) == 143
+
+    return stop

@@ -1,6 +1,7 @@
 """What the trainer's tests share."""
 
 import json
+import multiprocessing
 
 import pytest
 
@@ -8,6 +9,8 @@ SENTENCE = "the quick brown fox jumps"
 SMALL = ["device=cpu", "model.num_layers=2", "model.attention.hidden_size=32", "data.seq_length=48", "train.steps=3"]
 FIXED = [*SMALL, "data.path=text.jsonl", "output_dir=out", "sample.tokens=0", "train.warmup_steps=2"]
 VARIED = "data.path=varied.jsonl"  # no two rows are alike, so a row that is repeated or skipped shows
+RUN = [VARIED, "train.steps=6", "train.checkpoint_every=2", "train.eval_batches=1", "train.batch_size=2"]
+RUN += ["model.attention.attention_dropout=0.1", "model.attention.output_dropout=0.1"]
 
 
 def write_corpora(folder):
@@ -24,3 +27,43 @@ def assert_same_metrics(got, want, **tolerance):
     for key in ("step", "tokens", "loss", "grad_norm", "val_loss"):
         values, wanted = ([value or 0 for value in column(folder, key)] for folder in (got, want))
         assert values == pytest.approx(wanted, **tolerance), f"{key}: {values} against {wanted}"
+
+
+def losses(folder):
+    return [column(folder, key) for key in ("step", "loss", "grad_norm", "val_loss")]
+
+
+def saved(folder):
+    return sorted(int(path.parent.name[5:]) for path in folder.glob("checkpoints/step-????????/index.json"))
+
+
+def on_call(owner, name, number, action, patch=setattr):
+    """Runs `action` just before the function's call of that number."""
+    original, calls = getattr(owner, name), []
+
+    def wrapper(*args, **kwargs):
+        calls.append(None)
+        if len(calls) == number:
+            action(*args)
+        return original(*args, **kwargs)
+
+    patch(owner, name, wrapper)
+
+
+def in_a_process(function, *arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["megattn.training.loop", "torch._dynamo"])
+    process = context.Process(target=function, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def contents(folder):
+    """Everything under the folder, with the bytes of each file."""
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def write_records(path, texts, key="text"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({key: text}) + "\n" for text in texts))

@@ -15,11 +15,13 @@ from megattn.training.runtimes.base import Runtime
 from megattn.training.schema import TrainConfig
 from megattn.training.step import learning_rate, make_optimizer, read_parts, set_steps_done, train_step
 
-from .runs import SENTENCE, SMALL, column
+from .runs import SENTENCE, SMALL, VARIED, column, write_records
 
 
 def test_a_run_learns_its_text_and_writes_its_files(run, tmp_path):
     sample = ["sample.prompt=the", "sample.tokens=60", "sample.temperature=0"]
+    # Some documents differ from the rest, so that there is something to hold out.
+    write_records(tmp_path / "text.jsonl", [SENTENCE] * 70 + [f"{SENTENCE} {n}" for n in range(30)])
     assert run("train.steps=70", "train.lr=1e-2", "model.tie_embeddings=true", *sample) == 0
     out = tmp_path / "out"
     assert column(out, "step") == list(range(1, 71))
@@ -40,7 +42,7 @@ def test_the_saved_config_repeats_the_run_and_keeps_the_earlier_files(run, tmp_p
     ("override", "tolerance"), [("train.accumulation_steps=4", 1e-5), ("train.precision=bfloat16", 3e-2)]
 )
 def test_accumulation_and_bfloat16_keep_the_losses(run, tmp_path, override, tolerance):
-    assert run("output_dir=plain") == run(override) == 0
+    assert run(VARIED, "output_dir=plain") == run(VARIED, override) == 0
     for key in ("loss", "grad_norm", "val_loss"):
         assert column(tmp_path / "out", key)[-1] == pytest.approx(column(tmp_path / "plain", key)[-1], rel=tolerance)
     assert "bfloat16" not in override or column(tmp_path / "out", "loss") != column(tmp_path / "plain", "loss")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import re
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,12 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 from megattn.common.errors import InputError
+from megattn.training.data.folders import Ledger, broken_link, walk
+from megattn.training.data.formats import describes_corpus
 from megattn.training.data.store import TokenStore
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, number of sequences, number of documents + 1
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _SUFFIXES = (".bin", ".idx")
+_CHECKPOINT_SHARD = re.compile(r"step-[^/]+/shard-\d+\.bin$")
 _MAPPED_FILES = 128  # each mapped file holds a descriptor, and a process may be limited to as few as 256
 
 
@@ -40,8 +44,29 @@ def find_prefixes(names: Sequence[str]) -> list[Path]:
     return prefixes
 
 
-def open_store(prefixes: Sequence[Path], separator: int, vocab_size: int) -> TokenStore:
+def note_other_files(names: Sequence[str], ledger: Ledger) -> None:
+    """Notes the files that lie beside Megatron data. They are usually its sources, so they are left out.
+
+    Raises for one that looks like a lost part of the data.
+    """
+    for folder in filter(Path.is_dir, (Path(name).expanduser() for name in names)):
+        for path in walk(folder, ledger):
+            suffix, is_part = path.suffix.lower(), not describes_corpus(path)
+            if suffix in ("", *_SUFFIXES) and is_part and not path.exists():
+                raise broken_link(path)
+            if suffix == ".idx" or (suffix == ".bin" and _with(path.with_suffix(""), ".idx")):
+                continue
+            if suffix == ".bin" and is_part and not _CHECKPOINT_SHARD.search(path.as_posix()):
+                raise InputError(f"{path} has no {path.stem}.idx beside it: add that, or move it out of data.path")
+            ledger.left_out[path] = "its folder holds Megatron data, and only that is read"
+
+
+def open_store(prefixes: Sequence[Path], separator: int, vocab_size: int, ledger: Ledger | None = None) -> TokenStore:
     tokens = _Tokens([_open(prefix) for prefix in prefixes], vocab_size)
+    if ledger is not None:
+        for file in tokens.files:
+            count = np.count_nonzero(np.diff(file.bounds))
+            ledger.read.append((file.path, f"{count:,} tokenized documents, which {file.path.stem}.idx lists"))
     starts = np.concatenate([file.bounds[:-1] + first for file, first in zip(tokens.files, tokens.firsts, strict=True)])
     lengths = np.concatenate([np.diff(file.bounds) for file in tokens.files])
     return TokenStore(tokens, starts[lengths > 0], lengths[lengths > 0], separator)
@@ -69,18 +94,23 @@ class _Tokens:
             )
         return tokens
 
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        tokens, edges = (
+            np.empty(len(positions), np.int64),
+            np.searchsorted(positions, [*self.firsts, np.iinfo(np.int64).max]),
+        )
+        for file, first, (start, stop) in zip(self.files, self.firsts, itertools.pairwise(edges), strict=True):
+            if start < stop:
+                tokens[start:stop] = self._map(file.path, file.dtype)[positions[start:stop] - first]
+        return tokens
+
 
 def _prefixes(path: Path) -> list[Path]:
     if path.is_dir():
-        files = (file for file in sorted(path.rglob("*")) if file.suffix.lower() == ".idx")
-        return [file.with_suffix("") for file in files if not _hidden(file.relative_to(path))]
+        return [file.with_suffix("") for file in walk(path, Ledger()) if file.suffix.lower() == ".idx"]
     if path.suffix.lower() in _SUFFIXES and path.is_file():
         return [path.with_suffix("")]
     return [path] if not path.exists() and any(_with(path, suffix) for suffix in _SUFFIXES) else []
-
-
-def _hidden(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts)
 
 
 def _with(prefix: Path, suffix: str) -> Path | None:

@@ -1,0 +1,88 @@
+"""Chooses the validation data, so that training sees none of it, even if the corpus holds copies of a document."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+
+from megattn.training.data.store import TokenStore, leading
+
+# A checkpoint records the version, because a resumed run must go on with the split that it began with. Version 1 never
+# changes the training data because of copies, and always validates on the end of the document that the split cuts.
+SPLIT_VERSION = 2
+_SAMPLED = 8  # the tokens that are compared before a document is read whole
+_DOCUMENTS_AT_ONCE = 1 << 16
+
+
+class Holdout(NamedTuple):
+    training: TokenStore
+    validation: TokenStore
+    remark: str | None = None  # what the user should know about the validation data
+
+
+def hold_out(store: TokenStore, fraction: float, version: int = SPLIT_VERSION) -> Holdout:
+    """Splits off about `fraction` of the tokens for validation.
+
+    Validation gets the end of the shuffled corpus, less the documents of which training has a copy or a part. If that
+    leaves less than half, the distinct documents are split instead, and every copy follows its original.
+    """
+    if not fraction:
+        return Holdout(*store.split(0))
+    store, original = _shuffled(store)
+    is_original, wanted = original == np.arange(len(original)), store.share(fraction)
+
+    kept = leading(store.lengths, store.size - wanted)
+    held = (store.lengths - kept) * (is_original | (kept[original] == 0))
+    distinct = store.lengths * is_original
+    # One short document that is repeated many times is there to be learned by heart, so it is left whole.
+    is_drill = is_original.sum() == 1 and distinct.sum() <= wanted
+    if version > 1 and 2 * held.sum() < wanted and not is_drill and (share := int(distinct.sum() * fraction)):
+        kept, wanted = leading(distinct, int(distinct.sum()) - share)[original], share
+        held = (store.lengths - kept) * is_original
+    if version > 1 and 2 * (whole := held * (kept == 0)).sum() >= wanted:
+        held = whole
+    return Holdout(store.heads(kept), store.tails(held), _remark(held, kept, wanted))
+
+
+def _remark(held: np.ndarray, kept: np.ndarray, wanted: int) -> str | None:
+    if not held.any():
+        return "There is no validation, because every document that was set aside has a copy in the training data"
+    if rest := int(held[kept > 0].sum()):
+        return f"Of the held-out tokens, {rest:,} are the end of a document whose beginning is trained on"
+    if dropped := wanted - int(held.sum()):
+        return f"{dropped:,} more tokens are not used, because training has a copy or the beginning of their documents"
+    return None
+
+
+def _shuffled(store: TokenStore) -> tuple[TokenStore, np.ndarray]:
+    """Returns the documents in the order of the split, and for each one the index of the first that equals it.
+
+    Only documents that agree in their length and in a few tokens are read whole, since the corpus may be huge.
+    """
+    suspects, order = _look_alikes(store), store.split_order()
+    digests = np.empty(len(suspects), "S16")
+    for number, (start, length) in enumerate(zip(store.starts[suspects], store.lengths[suspects], strict=True)):
+        digests[number] = hashlib.blake2b(store.tokens[start : start + length].data, digest_size=16).digest()
+    places = np.flatnonzero(np.isin(order, suspects))
+    digests = digests[np.searchsorted(suspects, order[places])]
+    _, firsts, groups = np.unique(digests, return_index=True, return_inverse=True)
+    original = np.arange(len(order))
+    original[places] = places[firsts[groups]]
+    return store.select(order), original
+
+
+def _look_alikes(store: TokenStore) -> np.ndarray:
+    """Returns the indices of the documents that agree with another in their length and in a few tokens."""
+    marks = np.empty(len(store.starts), np.int64)
+    weights = np.random.default_rng(0).integers(1 << 62, size=_SAMPLED) * 2 + 1
+    for first in range(0, len(marks), _DOCUMENTS_AT_ONCE):
+        part = slice(first, first + _DOCUMENTS_AT_ONCE)
+        starts, lengths = store.starts[part, None], store.lengths[part, None]
+        # Neighbouring tokens share a page of the disk, and a document's middle is the least likely to be boilerplate.
+        positions = starts + (lengths // 2 + np.arange(_SAMPLED) - _SAMPLED // 2).clip(0, lengths - 1)
+        marks[part] = store.tokens.take(positions.ravel()).reshape(-1, _SAMPLED) @ weights + lengths[:, 0]
+    order = np.argsort(marks)
+    repeats = np.flatnonzero(np.diff(marks[order]) == 0)
+    return np.union1d(order[repeats], order[repeats + 1])
