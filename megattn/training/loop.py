@@ -7,9 +7,16 @@ import signal
 import threading
 from collections.abc import Iterator
 
+from torch import Tensor
+
+from megattn.common.errors import InputError
 from megattn.training.checkpoints import Checkpoints, Progress
-from megattn.training.checkpoints.state import identity_of, tensors_of
+from megattn.training.checkpoints.claim import Claim
+from megattn.training.checkpoints.health import Diverged
+from megattn.training.checkpoints.state import SPLIT_KEY, identity_of, tensors_of
 from megattn.training.data import load_data
+from megattn.training.monitor import Monitor
+from megattn.training.overview import overview
 from megattn.training.report import Report
 from megattn.training.runtimes.base import Runtime
 from megattn.training.sample import generate
@@ -18,22 +25,35 @@ from megattn.training.step import evaluate, make_optimizer, prepare_update, read
 
 def train(runtime: Runtime) -> bool:
     """Trains the model. Returns True if the run reached its last step, and False if SIGTERM stopped it."""
-    config, settings = runtime.config, runtime.config.train
-    report = Report(config, runtime.hosts)
-    data = load_data(config)
-    checkpoints = Checkpoints(config, runtime, identity_of(config, data))
+    with contextlib.ExitStack() as locks:
+        report = Report(runtime.config, runtime.hosts)
+        report.lock_folder(locks)
+        checkpoints = Checkpoints(Claim(runtime.config, runtime.hosts, locks), runtime)
+        try:
+            return _train(runtime, report, checkpoints)
+        except Diverged as error:
+            raise InputError(f"{error}: lower train.lr, or warm up for longer. {checkpoints.way_back()}") from None
+
+
+def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints) -> bool:
+    config, settings, saved = runtime.config, runtime.config.train, checkpoints.newest
+    data = load_data(config) if saved is None else load_data(config, saved.run.get(SPLIT_KEY, 1))
     model = runtime.build_model(data.vocab_size)
     optimizer = make_optimizer(model, runtime)
-    start = checkpoints.resume(tensors_of(model, optimizer))
+    start = checkpoints.resume(tensors_of(model, optimizer), identity_of(config, data))
     set_steps_done(optimizer, start.step, runtime)
 
-    report.say(f"Training {sum(p.numel() for p in model.parameters()):,} parameters on {runtime}")
-    report.say(f"{data.rows.store.size:,} tokens to train on, and {data.held_out.store.size:,} held out")
-    if start.step:
+    for line in overview(model, data, runtime):
+        report.say(line)
+    saved = checkpoints.newest
+    monitor = Monitor(model, data, runtime, None if saved is None else saved.health)
+    if saved is not None:
         report.say(f"Resuming after step {start.step} of {settings.steps}, from {checkpoints.location}")
+        if saved.health is None:
+            checkpoints.rate_newest(monitor.measure(start.step))
 
     rows_read = start.rows
-    with report.running(start.step), _noting_sigterm() as sigterm:
+    with report.running(start.step, start.loss), _noting_sigterm() as sigterm:
         for step in range(start.step + 1, settings.steps + 1):
             parts = read_parts(data.rows, rows_read, runtime)
             targets = data.rows.count_targets(rows_read, settings.batch_size)
@@ -42,14 +62,18 @@ def train(runtime: Runtime) -> bool:
             loss, grad_norm = train_step(model, optimizer, parts, targets, runtime)
             runtime.launch()
             report.add_step(step, targets, loss=loss, grad_norm=grad_norm, lr=lr)
+            monitor.note(step, loss)
 
             last = step == settings.steps
             if data.held_out.store.size and (step % settings.eval_every == 0 or last):
                 report.add_validation(lambda: evaluate(model, data.held_out, runtime))
             stopping, every = runtime.hosts.any(sigterm.is_set()), settings.checkpoint_every
-            if stopping or (every and step % every == 0) or (last and (every or start.step)):
+            if stopping or (every and step % every == 0) or (last and (every or saved is not None)):
                 report.flush()  # raises if the loss is not finite
-                checkpoints.save(Progress(step, rows_read), tensors_of(model, optimizer))
+                health = monitor.measure_quickly(step, loss) if stopping else monitor.measure(step)
+                if health.is_ruined and checkpoints.last_good is None:
+                    checkpoints.save(Progress(), _initial_tensors(runtime, data.vocab_size), monitor.untrained())
+                checkpoints.save(Progress(step, rows_read, loss.item()), tensors_of(model, optimizer), health)
             if stopping:
                 report.say(f"Stopped by SIGTERM, and saved step {step}. The same command resumes.")
                 return False
@@ -57,6 +81,12 @@ def train(runtime: Runtime) -> bool:
     if config.sample.tokens and data.tokenizer is not None:
         report.add_sample(generate(model, data.tokenizer, runtime))
     return True
+
+
+def _initial_tensors(runtime: Runtime, vocab_size: int) -> dict[str, Tensor]:
+    """Draws the state of step 0 again. It is the only good one of a run that diverged before its first save."""
+    model = runtime.build_model(vocab_size)
+    return tensors_of(model, make_optimizer(model, runtime))
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,9 +18,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from megattn.common.errors import InputError
+from megattn.training.checkpoints.health import Diverged
 from megattn.training.loader import dump_config
+from megattn.training.locks import locked
 from megattn.training.runtimes.hosts import Hosts
 from megattn.training.schema import RunConfig
+from megattn.training.writing import writing
 
 _CONFIG, _METRICS, _PLOT, _SAMPLE = _FILES = ("resolved.yaml", "metrics.jsonl", "loss.png", "sample.txt")
 _RATE_STEPS = 10  # throughput is averaged over several steps, because the device runs behind the host
@@ -35,18 +39,29 @@ class Report:
 
     def __init__(self, config: RunConfig, hosts: Hosts) -> None:
         self._folder, self._config, self._shown = Path(config.output_dir).expanduser(), config, hosts.is_first
+        self._hosts = hosts
         hosts.from_first(self._check_writable)
         self._pending: dict[str, Tensor | float] = {}
         self._records: list[dict[str, float]] = []
         self._marks = collections.deque([(0, 0.0)], _RATE_STEPS + 1)  # (tokens, training seconds) so far, by step
         self._claimed = False
 
+    def lock_folder(self, stack: contextlib.ExitStack) -> None:
+        """Keeps other runs out of the output folder until `stack` is closed."""
+        with _writing(self._folder):
+            self._hosts.from_first(lambda: stack.enter_context(locked(self._folder / ".output.lock", "output_dir")))
+
     @contextlib.contextmanager
-    def running(self, done: int) -> Iterator[None]:
-        """Shows the progress bar around the training loop. `done` is the number of steps completed before it starts."""
+    def running(self, done: int, loss: float | None = None) -> Iterator[None]:
+        """Shows the progress bar around the training loop.
+
+        `done` is the number of steps completed before it starts, and `loss` is that of the last one, if it is known.
+        """
         self._resumed = done > 0
         if self._resumed and self._shown:
             self._records = _read_records(self._folder / _METRICS, done)
+            if loss is not None and any(x["step"] == done and x["loss"] != loss for x in self._records):
+                self._resumed, self._records = False, []  # The folder holds another run's output.
         total, interval = self._config.train.steps, 0.1 if sys.stderr.isatty() else 10
         self._start = time.perf_counter()
         with tqdm(
@@ -61,7 +76,7 @@ class Report:
 
     def say(self, text: str) -> None:
         if self._shown:
-            tqdm.write(text)
+            tqdm.write(_printable(text))
 
     def add_step(self, step: int, tokens: int, **values: Tensor | float) -> None:
         """Queues this step's metrics, and writes those of the previous step.
@@ -85,19 +100,16 @@ class Report:
         if not self._records:
             return
         first, last = self._records[0], self._records[-1]
-        _plot(self._records, self._folder / _PLOT)
+        with _writing(self._folder / _PLOT):
+            _plot(self._records, self._folder / _PLOT)
         validation = f", validation loss {last['val_loss']:.3f}" if "val_loss" in last else ""
         print(f"Loss {first['loss']:.3f} -> {last['loss']:.3f}{validation}. Metrics and plot are in {self._folder}")
 
     def add_sample(self, text: str) -> None:
         if not self._shown:
             return
-        self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / _SAMPLE).write_text(text, encoding="utf-8")
-        # Replace unprintable characters, so that the sample cannot send control codes to the terminal.
-        shown = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
-        encoding = sys.stdout.encoding or "utf-8"
-        print(f"Sample:\n{shown.encode(encoding, 'replace').decode(encoding)}")
+        _replace(self._folder / _SAMPLE, text)
+        self.say(f"Sample:\n{text}")
 
     def flush(self) -> None:
         if self._pending:
@@ -110,41 +122,69 @@ class Report:
     def _write(self, record: dict[str, float]) -> None:
         for name, value in record.items():
             if not math.isfinite(value):
-                raise InputError(f"{name} is {value} at step {record['step']}: lower train.lr, or warm up for longer")
+                raise Diverged(f"{name} is {value} at step {record['step']}")
         if not self._shown:
             return
         if not self._claimed:
             self._claim_folder()
         self._records.append(record)
-        with (self._folder / _METRICS).open("a", encoding="utf-8") as file:
+        with _writing(self._folder / _METRICS), (self._folder / _METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
         self._bar.set_postfix_str(f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s", False)
         self._bar.update()
 
     def _check_writable(self) -> None:
-        existing = next(path for path in (self._folder, *self._folder.absolute().parents) if path.exists())
+        existing = next(path for path in (self._folder, *self._folder.absolute().parents) if os.path.exists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise InputError(f"output_dir {self._folder} cannot be written, since {existing} is no writable folder")
+            raise InputError(
+                f"output_dir {self._folder} cannot be written, since {existing} is no writable folder: choose another"
+            )
 
     def _claim_folder(self) -> None:
         self._claimed = True
-        self._folder.mkdir(parents=True, exist_ok=True)
+        config = dump_config(self._config)
         if self._resumed:  # drop the records after the checkpoint, because those steps are about to be repeated
-            _replace(self._folder / _METRICS, "".join(json.dumps(record) + "\n" for record in self._records))
-        elif earlier := [path for name in _FILES if (path := self._folder / name).exists()]:
+            metrics = "".join(json.dumps(record) + "\n" for record in self._records)
+            # Under other settings the dropped records will not come back, so a copy of them is kept.
+            if self._stored(_METRICS) not in metrics.encode() and self._stored(_CONFIG) != config.encode():
+                self._shelve(shutil.copyfile, "Copied")
+            _replace(self._folder / _METRICS, metrics)
+        else:
+            self._shelve(os.rename, "Moved")
+        _replace(self._folder / _CONFIG, config)
+
+    def _stored(self, name: str) -> bytes:
+        return path.read_bytes() if (path := self._folder / name).exists() else b""
+
+    def _shelve(self, transfer: Callable[[Path, Path], object], verb: str) -> None:
+        if earlier := [path for name in _FILES if (path := self._folder / name).exists()]:
             shelf = next(path for n in itertools.count(1) if not (path := self._folder / "earlier" / str(n)).exists())
-            shelf.mkdir(parents=True)
-            for path in earlier:
-                path.rename(shelf / path.name)
-            tqdm.write(f"Moved the earlier run's files to {shelf}")
-        _replace(self._folder / _CONFIG, dump_config(self._config))
+            with _writing(shelf):
+                shelf.mkdir(parents=True)
+                for path in earlier:
+                    transfer(path, shelf / path.name)
+            self.say(f"{verb} the earlier run's files to {shelf}")
+
+
+def _writing(path: Path) -> contextlib.AbstractContextManager[None]:
+    return writing(path, "output_dir")
+
+
+def _printable(text: str) -> str:
+    """Replaces what the terminal cannot show, so that neither a sample nor a file's name can send it control codes."""
+    shown, encoding = (
+        "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text),
+        sys.stdout.encoding or "utf-8",
+    )
+    return shown.encode(encoding, "replace").decode(encoding)
 
 
 def _replace(path: Path, text: str) -> None:
     """Replaces a file's text atomically, so that a kill or a full disk leaves the old file intact."""
     partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    with _writing(path):
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
 
 
 def _read_records(path: Path, last_step: int) -> list[dict[str, float]]:
@@ -154,9 +194,10 @@ def _read_records(path: Path, last_step: int) -> list[dict[str, float]]:
     """
     records = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
-        with contextlib.suppress(ValueError):
-            records.append(json.loads(line))
-    return [record for record in records if record["step"] <= last_step]
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            if (record := json.loads(line))["step"] <= last_step and "loss" in record:
+                records.append(record)
+    return records
 
 
 def _plot(records: list[dict[str, float]], path: Path) -> None:

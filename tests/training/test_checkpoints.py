@@ -1,7 +1,6 @@
 """A run that is stopped in any way, and started again, must equal the run that was never stopped."""
 
 import json
-import multiprocessing
 import os
 import pickle
 import resource
@@ -12,63 +11,14 @@ from pathlib import Path
 
 import fsspec
 import pytest
-import torch
 
 from megattn.cli import main
 from megattn.training import loop
 from megattn.training.checkpoints import storage
 
-from .runs import FIXED, VARIED, column
+from .runs import FIXED, RUN, column, contents, in_a_process, losses, on_call, saved
 
-RUN = [VARIED, "train.steps=6", "train.checkpoint_every=2", "train.eval_batches=1", "train.batch_size=2"]
-RUN += ["model.attention.attention_dropout=0.1", "model.attention.output_dropout=0.1"]
 STORED = Path(__file__).with_name("format_1")
-
-
-def losses(folder):
-    return [column(folder, key) for key in ("step", "loss", "grad_norm", "val_loss")]
-
-
-def saved(folder):
-    return sorted(int(path.parent.name[5:]) for path in folder.glob("checkpoints/*/index.json"))
-
-
-def on_call(owner, name, number, action, patch=setattr):
-    """Runs `action` just before the function's call of that number."""
-    original, calls = getattr(owner, name), []
-
-    def wrapper(*args, **kwargs):
-        calls.append(None)
-        if len(calls) == number:
-            action(*args)
-        return original(*args, **kwargs)
-
-    patch(owner, name, wrapper)
-
-
-@pytest.fixture
-def whole(run, tmp_path):
-    assert run(*RUN, "output_dir=whole") == 0
-    return losses(tmp_path / "whole")
-
-
-@pytest.fixture
-def stop_at(run, monkeypatch):
-    def stop(step, *overrides):
-        with monkeypatch.context() as patch:
-            on_call(loop, "train_step", step, lambda *_: os.kill(os.getpid(), signal.SIGTERM), patch.setattr)
-            assert run(*RUN, *overrides) == 143
-
-    return stop
-
-
-def in_a_process(function, *arguments):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["megattn.training.loop", "torch._dynamo"])
-    process = context.Process(target=function, args=arguments)
-    process.start()
-    process.join()
-    return process.exitcode
 
 
 def train_until_killed(place, number):
@@ -76,7 +26,9 @@ def train_until_killed(place, number):
         "step": (loop, "train_step"),
         "tensor": (storage.zlib, "crc32"),
         "index": (fsspec.implementations.local.LocalFileSystem, "mv"),
-        "pruning": (fsspec.implementations.local.LocalFileSystem, "rm"),
+        "marking": (storage.Folder, "create"),
+        "removing a file": (fsspec.implementations.local.LocalFileSystem, "rm_file"),
+        "removing the folder": (fsspec.implementations.local.LocalFileSystem, "rm"),
     }
     on_call(*places[place], number, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
     main(["train", "tiny", *FIXED, *RUN])
@@ -86,11 +38,14 @@ def train_until_killed(place, number):
     ("place", "number", "left"),
     [
         *[("step", step, [2, 4][: (step - 1) // 2]) for step in range(1, 7)],
+        ("marking", 1, []),
         ("tensor", 30, []),
         ("tensor", 100, [2]),
         ("index", 2, [2]),
-        ("pruning", 1, [2, 4, 6]),
-        ("pruning", 2, [4, 6]),
+        ("index", 4, [2, 4, 6]),  # pruning begins by renaming the index
+        ("removing a file", 2, [4, 6]),
+        ("removing a file", 3, [4, 6]),
+        ("removing the folder", 1, [4, 6]),
     ],
 )
 def test_sigkill_at_any_point_loses_nothing(run, whole, tmp_path, place, number, left):
@@ -98,6 +53,8 @@ def test_sigkill_at_any_point_loses_nothing(run, whole, tmp_path, place, number,
     assert saved(tmp_path / "out") == left
     assert run(*RUN) == 0
     assert losses(tmp_path / "out") == whole
+    assert run(*RUN, "train.steps=7") == 0  # a later save clears away whatever the kill left
+    assert sorted(os.listdir(tmp_path / "out/checkpoints")) == ["step-00000006", "step-00000007"]
 
 
 def test_sigterm_saves_the_step_in_progress(run, whole, stop_at, tmp_path):
@@ -149,6 +106,10 @@ class Payload:
         ("shard-00000.bin", lambda data: data[:-1], "is cut short"),
         ("shard-00000.bin", None, "is missing"),
         ("index.json", lambda data: data.replace(b'"rows": 8', b'"rows": 9'), "fails its checksum"),
+        ("index.json", None, "is missing"),
+        ("index.json", lambda data: b"", "is not readable"),
+        ("index.json", lambda data: data[:500], "is not readable"),
+        ("index.json", lambda data: b'{"version": 1e999}', "is not readable"),
         ("index.json", lambda data: pickle.dumps(Payload()), "is not readable"),
     ],
 )
@@ -157,12 +118,14 @@ def test_a_damaged_newest_checkpoint_gives_way(run, whole, stop_at, tmp_path, ca
     path = tmp_path / "out/checkpoints/step-00000004" / name
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     path.with_name(".metadata").write_bytes(pickle.dumps(Payload()))  # what torch's own reader would unpickle
+    damaged = contents(path.parent)
     assert run(*RUN) == 0
     output = capsys.readouterr()
     assert f"step-00000004: {name} {message}" in output.err
     assert "Resuming after step 2" in output.out
     assert losses(tmp_path / "out") == whole
     assert not (tmp_path / "ran").exists()
+    assert contents(tmp_path / "out/checkpoints/step-00000004.skipped-1") == damaged
 
 
 def test_what_cannot_resume_is_refused_and_left_alone(run, stop_at, tmp_path, capsys):
@@ -185,20 +148,6 @@ def test_what_cannot_resume_is_refused_and_left_alone(run, stop_at, tmp_path, ca
     check_refusal("has format version 2, but this megattn reads up to 1")
     index.write_text("")
     check_refusal("every checkpoint in out/checkpoints is damaged")
-
-
-@pytest.mark.parametrize(("place", "message"), [("train_step", "loss is nan at step 4"), ("tensors_of", "not finite")])
-def test_a_run_that_diverges_keeps_its_last_good_checkpoint(run, whole, tmp_path, capsys, monkeypatch, place, message):
-    def spoil(model, *_):
-        model.norm.weight.data.fill_(torch.nan)
-
-    with monkeypatch.context() as patch:
-        on_call(loop, place, 4 if place == "train_step" else 3, spoil, patch.setattr)
-        assert run(*RUN, "train.keep_checkpoints=1") == 1
-    assert message in capsys.readouterr().err.splitlines()[-1]
-    assert saved(tmp_path / "out") == [2]
-    assert run(*RUN) == 0
-    assert losses(tmp_path / "out") == whole
 
 
 def test_a_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):

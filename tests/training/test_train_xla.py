@@ -203,3 +203,11 @@ def check_layer():
 
 def test_the_layer_on_the_users_own_mesh_derives_positions_and_equals_the_plain_layer(spmd):
     spmd(check_layer)
+
+
+def test_a_sharded_run_that_explodes_at_once_resumes_from_its_initial_weights(run, spmd, tmp_path):
+    shared = [*RUN, "model.num_layers=1", "train.steps=2"]
+    wild = ["device=xla", "mesh.fsdp=8", "train.lr=1e6", "train.steps=1", "train.checkpoint_every=1"]
+    assert spmd(train, tmp_path, *shared, *wild)[0] == 0
+    assert run(*shared) == run(*shared, "output_dir=cpu") == 0
+    assert column(tmp_path / "out", "loss") == column(tmp_path / "cpu", "loss")

@@ -1,12 +1,11 @@
-"""Manages a run's checkpoints. Each saved step has a folder, and the run resumes from the newest undamaged one."""
+"""Manages a run's checkpoints: which one it resumes from, and which ones it keeps."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
-import re
 import sys
-import uuid
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,131 +13,185 @@ from typing import Any
 import fsspec
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
+from tqdm import tqdm
 
 from megattn.common.errors import InputError
+from megattn.training.checkpoints import survey
+from megattn.training.checkpoints.claim import SETTING, Claim
+from megattn.training.checkpoints.health import Diverged, Health
 from megattn.training.checkpoints.state import Progress
-from megattn.training.checkpoints.storage import INDEX, Damaged, Folder, Reader, Writer, read_index
+from megattn.training.checkpoints.storage import Damaged, Folder, Reader, Writer, read_index
+from megattn.training.checkpoints.survey import START_ANEW, Findings, Finished, step_name
 from megattn.training.runtimes.base import Runtime
-from megattn.training.schema import RunConfig
-
-_NAME = re.compile(r"step-(\d{8,})")
-_START_ANEW = "to start anew, set another output_dir or train.checkpoint_dir"
+from megattn.training.writing import remedy, writing
 
 
 class Checkpoints:
-    """Saves, loads and prunes the checkpoints of one run.
+    """Saves, loads and prunes the checkpoints of one run. It removes only what it knows to be this run's.
 
-    Every process must make the same calls. Only the first process lists and removes folders.
+    Every process must make the same calls. Only the first process lists, renames and removes folders.
     """
 
-    def __init__(self, config: RunConfig, runtime: Runtime, identity: dict[str, Any]) -> None:
-        self.location = config.train.checkpoint_dir or f"{config.output_dir}/checkpoints"
-        self._runtime, self._hosts, self._identity = runtime, runtime.hosts, identity
-        self._keep, self._steps = config.train.keep_checkpoints, config.train.steps
-        self._sound: list[int] = []  # the steps whose checkpoints are complete, and not known to be damaged
-        try:
-            self._root = Folder(*fsspec.url_to_fs(self.location))
-        except (ValueError, ImportError) as error:
-            raise InputError(f"train.checkpoint_dir {self.location} cannot be opened: {error}") from None
-        if config.train.checkpoint_every or config.train.checkpoint_dir:
-            self._check_shared()
+    def __init__(self, claim: Claim, runtime: Runtime) -> None:
+        self.location = claim.location
+        self._claim, self._runtime, self._hosts, self._settings = claim, runtime, runtime.hosts, runtime.config.train
+        found = self._hosts.from_first(self._survey)
+        self._saved, self._disposable, self._damaged, self._renamed = found
+        self._identity: dict[str, Any] = {}
 
-    def resume(self, tensors: dict[str, Tensor]) -> Progress:
-        """Loads the newest undamaged checkpoint into `tensors`, and returns how far the run had got.
+    @property
+    def newest(self) -> Finished | None:
+        """The checkpoint that a resume would try first. After `resume`, that is the one that it loaded."""
+        return next(reversed([saved for saved in self._saved if not saved.is_ruined] or self._saved), None)
 
-        The run starts over only if there is no finished checkpoint. If all finished checkpoints are damaged, this
-        raises.
+    @property
+    def last_good(self) -> Finished | None:
+        return next((saved for saved in reversed(self._saved) if saved.is_good), None)
+
+    def resume(self, tensors: dict[str, Tensor], identity: dict[str, Any]) -> Progress:
+        """Loads the newest checkpoint that is neither damaged nor ruined into `tensors`, and returns its progress.
+
+        The run starts over only if the folder holds nothing that is, or may have been, a checkpoint.
         """
-        self._sound = self._hosts.from_first(self._finished_steps)
-        if not self._sound:
-            return Progress()
-        while self._sound:
-            folder = self._folder(self._sound[-1])
+        self._identity = identity
+        while (saved := self.newest) is not None:
             try:
-                return self._load(folder, tensors)
+                progress = self._load(saved, tensors)
             except Damaged as damage:
-                self._sound.pop()
-                if self._hosts.is_first:
-                    print(f"Skipping the damaged checkpoint {folder.path}: {damage}", file=sys.stderr)
-        raise InputError(f"every checkpoint in {self.location} is damaged: restore one from a copy; {_START_ANEW}")
+                self._saved.remove(saved)
+                self._damaged[saved.step] = str(damage)
+            else:
+                self._continue_from(saved.step)
+                return progress
+        if self._damaged:
+            raise self._all_damaged(self._damaged)
+        return Progress()
 
-    def save(self, progress: Progress, tensors: dict[str, Tensor]) -> None:
+    def rate_newest(self, health: Health) -> None:
+        """Supplies the health of a resumed checkpoint that recorded none."""
+        self._saved[-1] = self._saved[-1]._replace(health=health)
+
+    def save(self, progress: Progress, tensors: dict[str, Tensor], health: Health) -> None:
         """Saves a checkpoint. Older checkpoints are removed only once the new one is complete."""
-        folder = self._folder(progress.step)
-        writer = Writer(folder, self._hosts.index, {**progress._asdict(), "run": self._identity})
+        step, folder = progress.step, self._folder(progress.step)
+        self._hosts.from_first(lambda: self._make_room(step))
+        facts = {**progress._asdict(), "run": self._identity, "health": health._asdict()}
         try:
             with _plain_errors():
+                writer = Writer(folder, self._hosts.index, facts)
                 dcp.save(dict(tensors), storage_writer=writer, planner=self._runtime.save_planner())
-        except (OSError, InputError) as error:
+        except (OSError, Diverged) as error:
             with contextlib.suppress(OSError):
-                self._hosts.from_first(lambda: self._remove(folder))
-            kept = f"the same command resumes from step {self._sound[-1]}" if self._sound else "no earlier one exists"
-            raise InputError(f"the checkpoint {folder.path} was not saved ({error}); {kept}") from None
-        self._sound = [*self._sound, progress.step][-self._keep :]
-        self._hosts.from_first(self._prune)
+                self._hosts.from_first(folder.remove)
+            if isinstance(error, Diverged):
+                raise
+            kept = f"the same command resumes from step {self.newest.step}" if self.newest else "no earlier one exists"
+            raise InputError(
+                f"the checkpoint {folder} was not saved ({error}); {kept}: {remedy(error, SETTING)}"
+            ) from None
+        self._saved = sorted([*self._saved, Finished(step, self._identity, health)], key=lambda saved: saved.step)
+        self._prune()
+        if not health.is_good:
+            sign = "are huge" if health.exploded else f"have a loss of {health.loss:.3g}, up from {health.least:.3g}"
+            self._warn(f"The run may be diverging: the weights of step {step} {sign}. {self.way_back()}")
 
-    def _load(self, folder: Folder, tensors: dict[str, Tensor]) -> Progress:
+    def way_back(self) -> str:
+        """Says which checkpoint is the last good one, and how to resume from it."""
+        if (good := self.last_good) is None:
+            return "There is no good checkpoint to go back to."
+        later = [step_name(saved.step) for saved in self._saved if saved.step > good.step and not saved.is_ruined]
+        how = f"to resume from it, move {' and '.join(later)} away" if later else "the next run resumes from it"
+        return f"The last good checkpoint is {self._folder(good.step)}, and is kept; {how}."
+
+    def _survey(self) -> Findings:
+        root = self._claim.root
+        try:
+            found = survey.survey(root)
+        except OSError as error:
+            raise InputError(f"{self.location} could not be read ({error}): make it readable; {START_ANEW}") from None
+        if not found.saved:
+            if found.damaged:
+                raise self._all_damaged(found.damaged)
+            survey.check_nothing_to_resume(root, found)
+            if self._settings.checkpoint_dir is None:
+                survey.check_not_above_default(Folder(*fsspec.url_to_fs(self._runtime.config.output_dir)))
+        return found
+
+    def _all_damaged(self, damaged: dict[int, str]) -> InputError:
+        faults = "; ".join(f"{step_name(step)}: {fault}" for step, fault in sorted(damaged.items())[-3:])
+        return InputError(
+            f"every checkpoint in {self.location} is damaged ({faults}): restore one from a copy; {START_ANEW}"
+        )
+
+    def _load(self, saved: Finished, tensors: dict[str, Tensor]) -> Progress:
+        folder = self._folder(saved.step)
+        if (change := self._change_since(saved)) is not None:
+            raise InputError(f"{folder} is from a run in which {change}: to resume, set it back; {START_ANEW}")
+        if saved.step > self._settings.steps:
+            raise InputError(f"{folder} is past train.steps {self._settings.steps}: raise that; {START_ANEW}")
         index = self._hosts.from_first(lambda: read_index(folder))
-        for key, saved in index["run"].items():  # compare the saved keys only, since a later release may add keys
-            if (now := self._identity.get(key, saved)) != saved:
-                raise InputError(
-                    f"{folder.path} is from a run in which {key} was {json.dumps(saved)}, not {json.dumps(now)}: "
-                    f"to resume, set it back; {_START_ANEW}"
-                )
-        if index["step"] > self._steps:
-            raise InputError(f"{folder.path} is past train.steps {self._steps}: raise that; {_START_ANEW}")
         with _plain_errors():
             dcp.load(dict(tensors), storage_reader=Reader(folder, index), planner=self._runtime.load_planner())
-        return Progress(index["step"], index["rows"])
+        return Progress(index["step"], index["rows"], index.get("loss"))
 
-    def _check_shared(self) -> None:
-        """Checks that all processes share the checkpoint folder, so that a mistake shows before the first step.
+    def _change_since(self, saved: Finished) -> str | None:
+        for key, then in saved.run.items():  # Only the saved keys are compared, since a later release may add keys.
+            if (now := self._identity.get(key, then)) != then:
+                return f"{key} was {json.dumps(then)}, not {json.dumps(now)}"
+        return None
 
-        Otherwise the run would fail only at its first save.
-        """
-        fs, name = self._root.fs, self._hosts.from_first(lambda: f".probe-{uuid.uuid4().hex}")
+    def _continue_from(self, step: int) -> None:
+        """Names whatever is newer than the resumed step. From here on, other runs' checkpoints are left alone."""
+        self._damaged = {later: fault for later, fault in sorted(self._damaged.items()) if later > step}
+        for later, fault in self._damaged.items():
+            self._warn(f"Skipping the damaged checkpoint {self._folder(later)}: {fault}")
+        for name, later in self._renamed.items():
+            if later > step:
+                self._warn(f"Skipping {self._claim.root.child(name)}, because its name is not {step_name(later)}")
+        own = [saved for saved in self._saved if self._change_since(saved) is None]
+        self._saved = [saved for saved in own if saved.step <= step]
+        for saved in own[len(self._saved) :]:
+            self._warn(f"Skipping {self._folder(saved.step)}, because the run had diverged by then")
+            self._disposable.add(saved.step)
 
-        def write_probe() -> None:
-            try:
-                fs.makedirs(self._root.path, exist_ok=True)
-                fs.pipe_file(self._root.file(name), b"megattn")
-            except OSError as error:
-                raise InputError(f"checkpoints cannot be written to {self.location}: {error}") from None
-
-        self._hosts.from_first(write_probe)
-        hidden = self._hosts.any(not fs.exists(self._root.file(name)))
-        self._hosts.from_first(lambda: fs.rm_file(self._root.file(name)))
-        if hidden:
-            raise InputError(
-                f"the hosts do not share {self.location}: set train.checkpoint_dir to a bucket or a network disk"
-            )
-
-    def _folder(self, step: int) -> Folder:
-        return Folder(self._root.fs, self._root.file(f"step-{step:08}"))
-
-    def _stored_steps(self) -> list[int]:
-        fs, path = self._root
-        fs.invalidate_cache()
-        names = [name.rstrip("/").rpartition("/")[2] for name in fs.ls(path, detail=False)] if fs.exists(path) else []
-        return sorted({int(match[1]) for match in map(_NAME.fullmatch, names) if match})
-
-    def _finished_steps(self) -> list[int]:
-        return [step for step in self._stored_steps() if self._root.fs.exists(self._folder(step).file(INDEX))]
+    def _make_room(self, step: int) -> None:
+        """Frees the step's name, and moves the damaged checkpoints that were skipped out of the run's way."""
+        self._claim.confirm()
+        with writing(self.location, SETTING):
+            if step in self._disposable:
+                self._remove(step)
+            root = self._claim.root
+            names = root.names()
+            for name in sorted({step_name(each) for each in (step, *self._damaged)}.intersection(names)):
+                aside = next(free for n in itertools.count(1) if (free := f"{name}.skipped-{n}") not in names)
+                root.fs.mv(root.file(name), root.file(aside), recursive=True)
+                self._warn(f"Renamed {root.child(name)} to {aside}")
+        self._disposable.discard(step)
+        self._damaged.clear()
 
     def _prune(self) -> None:
-        for step in self._stored_steps():
-            if step not in self._sound:
-                self._remove(self._folder(step))
+        kept = [*self._saved[-self._settings.keep_checkpoints :], self.last_good]
+        steps = self._disposable | {saved.step for saved in self._saved if saved not in kept}
+        self._saved, self._disposable = [saved for saved in self._saved if saved in kept], set()
 
-    @staticmethod
-    def _remove(folder: Folder) -> None:
-        """Removes a checkpoint's folder.
+        def remove_all() -> None:
+            self._claim.confirm()
+            with writing(self.location, SETTING):
+                for step in sorted(steps):
+                    self._remove(step)
 
-        The index is removed first, so that a kill halfway leaves a folder that looks unfinished and not damaged.
-        """
-        for path in (folder.file(INDEX), folder.path):
-            if folder.fs.exists(path):
-                folder.fs.rm(path, recursive=True)
+        self._hosts.from_first(remove_all)
+
+    def _remove(self, step: int) -> None:
+        if not (folder := self._folder(step)).is_link():  # What a link leads to may belong to another run.
+            folder.remove()
+
+    def _folder(self, step: int) -> Folder:
+        return self._claim.root.child(step_name(step))
+
+    def _warn(self, text: str) -> None:
+        if self._hosts.is_first:
+            tqdm.write(text, sys.stderr)
 
 
 @contextlib.contextmanager

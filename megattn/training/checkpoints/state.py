@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from megattn.training.data import Data
 from megattn.training.schema import RunConfig
 
+SPLIT_KEY = "the version of the validation split"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # A resumed run may change these settings, because they affect how a step is computed but not its result.
 _FREE = {"backend", "tiling", "recompute", "scan_layers"}
@@ -24,6 +25,7 @@ class Progress(NamedTuple):
 
     step: int = 0  # steps done
     rows: int = 0  # rows read
+    loss: float | None = None  # the last step's loss, by which the run recognises its own metrics
 
 
 def tensors_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
@@ -50,6 +52,7 @@ def identity_of(config: RunConfig, data: Data) -> dict[str, Any]:
         "the length of model.layer_pattern": len(config.model.pattern()),
         "data.seq_length": config.data.seq_length,
         "data.validation_fraction": config.data.validation_fraction,
+        SPLIT_KEY: data.split_version,
         "data.separator": store.separator,
         "data.path": f"{store.size} tokens in documents of checksum {zlib.crc32(store.lengths.astype('<i8').data):08x}",
     }

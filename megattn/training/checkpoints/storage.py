@@ -1,8 +1,8 @@
 """Reads and writes one checkpoint, as a storage layer for torch.distributed.checkpoint.
 
 torch's own storage layer pickles its index, and unpickling can run code. Here each process writes raw little-endian
-tensors into one file, and the index is JSON. The index is written last, so a folder without an index is an unfinished
-save.
+tensors into one file, and the index is JSON. The index is written last. Until then it has a temporary name, which
+marks the folder as unfinished, so that an interrupted save is never confused with a checkpoint that lost its index.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import functools
 import json
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
@@ -26,9 +27,12 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from megattn.common.errors import InputError
+from megattn.training.checkpoints.health import Diverged
 
 FORMAT_VERSION = 1
 INDEX = "index.json"
+UNFINISHED = f"{INDEX}.partial"
+SHARD = re.compile(r"shard-\d{5}\.bin")
 
 
 class Damaged(Exception):
@@ -49,8 +53,28 @@ class Folder(NamedTuple):
     fs: AbstractFileSystem
     path: str
 
+    def __str__(self) -> str:
+        """Returns the folder as a user would name it in a setting, which in a bucket needs the protocol."""
+        return self.path if isinstance(self.fs, LocalFileSystem) else str(self.fs.unstrip_protocol(self.path))
+
     def file(self, name: str) -> str:
         return f"{self.path}/{name}"
+
+    def child(self, name: str) -> Folder:
+        return Folder(self.fs, self.file(name))
+
+    def names(self) -> list[str]:
+        """Returns the names in the folder, or none if it is absent. A folder that cannot be listed raises OSError."""
+        self.fs.invalidate_cache()
+        try:
+            paths = [path.rstrip("/") for path in self.fs.ls(self.path, detail=False)]
+        except FileNotFoundError:
+            return []
+        # A bucket may list a folder as an entry of itself.
+        return sorted({path.rpartition("/")[2] for path in paths if path != self.path.rstrip("/")})
+
+    def is_link(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem) and os.path.islink(self.path)
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
@@ -61,11 +85,36 @@ class Folder(NamedTuple):
                 file.flush()
                 os.fsync(file.fileno())
 
+    def begin(self) -> None:
+        """Makes the folder, and marks it as unfinished."""
+        self.fs.makedirs(self.path, exist_ok=True)
+        with self.create(UNFINISHED):
+            pass
+        self._sync_names()
+
     def commit(self, content: bytes) -> None:
         """Writes the index atomically, which marks the checkpoint as finished."""
-        with self.create(f"{INDEX}.partial") as file:
+        with self.create(UNFINISHED) as file:
             file.write(content)
-        self.fs.mv(self.file(f"{INDEX}.partial"), self.file(INDEX))
+        self.fs.mv(self.file(UNFINISHED), self.file(INDEX))
+        self._sync_names()
+
+    def remove(self) -> None:
+        """Removes a checkpoint's own files, and then the folder unless someone has put other files in it.
+
+        The folder is marked as unfinished until its shards are gone, so that a kill halfway leaves no puzzle.
+        """
+        names = self.names()
+        if INDEX in names:
+            self.fs.mv(self.file(INDEX), self.file(UNFINISHED))
+        for name in filter(SHARD.fullmatch, names):
+            self.fs.rm_file(self.file(name))
+        if INDEX in names or UNFINISHED in names:
+            self.fs.rm_file(self.file(UNFINISHED))
+        if not self.names() and self.fs.exists(self.path):
+            self.fs.rm(self.path, recursive=True)
+
+    def _sync_names(self) -> None:
         if isinstance(self.fs, LocalFileSystem) and os.name == "posix":
             for path in (self.path, os.path.dirname(self.path)):
                 descriptor = os.open(path, os.O_RDONLY)
@@ -77,11 +126,11 @@ def read_index(folder: Folder) -> dict[str, Any]:
     try:
         index = json.loads(folder.fs.cat_file(folder.file(INDEX)))
         version, checksum = int(index["version"]), index.pop("crc32", None)
-    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise Damaged(f"{INDEX} is not readable as an index") from None
     if version > FORMAT_VERSION:
         raise InputError(
-            f"{folder.path} has format version {version}, but this megattn reads up to {FORMAT_VERSION}: upgrade it"
+            f"{folder} has format version {version}, but this megattn reads up to {FORMAT_VERSION}: upgrade it"
         )
     if checksum != _checksum(index):
         raise Damaged(f"{INDEX} fails its checksum")
@@ -110,9 +159,8 @@ class Writer(_Storage, dcp.StorageWriter):
         self._folder, self._file, self._facts = folder, f"shard-{process:05}.bin", facts
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        if is_coordinator and self._folder.fs.exists(self._folder.path):
-            # The folder holds an unfinished or damaged checkpoint. No process is writing yet, so it is safe to remove.
-            self._folder.fs.rm(self._folder.path, recursive=True)
+        if is_coordinator:  # No process writes a shard before this has returned.
+            self._folder.begin()
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         results, start = [], 0
@@ -123,7 +171,7 @@ class Writer(_Storage, dcp.StorageWriter):
                 assert isinstance(tensor, Tensor) and tensor.dtype == torch.float32 and item.tensor_data
                 tensor, box = tensor.detach().cpu(), item.tensor_data.chunk
                 if not tensor.isfinite().all():
-                    raise InputError(f"{item.index.fqn} is not finite: lower train.lr, or warm up for longer")
+                    raise Diverged(f"{item.index.fqn} is not finite at step {self._facts['step']}")
                 content = tensor.numpy().tobytes()
                 file.write(content)
                 chunk = Chunk(list(box.offsets), list(box.sizes), self._file, start, zlib.crc32(content))
