@@ -35,7 +35,7 @@ failed=0
 # newer JAX.
 test_stack() {
   "$venv-$1/bin/python" -m pytest --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
-    tests/backends tests/cli tests/training/test_train_on_torch_tpu.py tests/pallas/test_tpu_compiler.py
+    tests/backends tests/cli tests/functional tests/training/test_train_on_torch_tpu.py tests/pallas/test_tpu_compiler.py
 }
 
 if [ ${#others[@]} -gt 0 ]; then

@@ -78,7 +78,9 @@ class Result(NamedTuple):
     lse_offset: Array = None  # the same, with no gradient. If it is given, the whole lse is `lse_offset + lse`.
 
 
-def check_shapes(q: Shape, k: Shape, v: Shape) -> None:
+def check_shapes(q: Shape, k: Shape, v: Shape, is_known: Callable[[Any], bool] = bool) -> None:
+    """`is_known` says whether a test of symbolic lengths is sure to hold. The custom ops test real ones again."""
+
     def shapes() -> str:
         return f"q is {tuple(q)}, k is {tuple(k)} and v is {tuple(v)}"
 
@@ -97,7 +99,7 @@ def check_shapes(q: Shape, k: Shape, v: Shape) -> None:
             f"the {k[1]} KV heads must divide the {q[1]} query heads; {shapes()}, "
             "read as [batch, heads, length, head size]"
         )
-    if max(q[2], k[2]) > MAX_LENGTH:
+    if is_known(q[2] > MAX_LENGTH) or is_known(k[2] > MAX_LENGTH):
         raise ValueError(f"a sequence may have at most {MAX_LENGTH} tokens, but {shapes()}")
 
 

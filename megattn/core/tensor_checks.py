@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from megattn.core.operands import Operands, check_shapes, split_segment_ids
 
@@ -51,7 +52,7 @@ def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
         if x.dtype not in _FLOATS:
             raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
         _check_device(name, x, q)
-    check_shapes(q.shape, k.shape, v.shape)
+    check_shapes(q.shape, k.shape, v.shape, statically_known_true)
     if _is_autocasting(q):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from megattn.core.operands import Operands
+from megattn.core.operands import Operands, check_shapes
 from megattn.core.settings import Settings
 from megattn.core.split import Split
 from megattn.hardware.chips import INTERPRETER, Chip, find_chip
@@ -35,6 +35,9 @@ def program(settings: Settings, names: Sequence[str], chip: str | None) -> Progr
 
     def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         operands, rest = Operands.unflatten(names, arrays[: len(names)]), arrays[len(names) :]
+        check_shapes(
+            operands.q.shape, operands.k.shape, operands.v.shape
+        )  # in torch, the lengths may have been symbolic
         problem, operands = _located(settings, target, operands)
         count = 2 + settings.returns_max(operands.q.dtype)
         saved = problem.saved(Outputs(*rest[:count]), *rest[count:]) if rest else None

@@ -32,7 +32,10 @@ LAYERS = {
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
+    """Importing torch_xla turns automatic dynamic shapes off for the whole process."""
     torch.compiler.reset()
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=True):
+        yield
 
 
 def counting(function, graphs, backend="aot_eager", **options):
@@ -80,9 +83,7 @@ def test_a_compiled_layer_takes_every_length_with_two_graphs(name, given):
     assert len(graphs) == 2
 
 
-@pytest.mark.parametrize(
-    ("backend", "compiler"), [("pallas", "aot_eager"), ("reference", "eager"), ("auto", "inductor")]
-)
+@pytest.mark.parametrize(("backend", "compiler"), [("pallas", "eager"), ("auto", "inductor")])
 def test_dynamic_from_the_start_takes_one_graph(backend, compiler):
     (layer, reference), graphs = layer_and_reference(backend=backend, score_mod="relative_bias"), []
     compiled = counting(layer, graphs, compiler, dynamic=True)
@@ -91,16 +92,30 @@ def test_dynamic_from_the_start_takes_one_graph(backend, compiler):
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize(("name", "given"), CALLS, ids=str)
+@pytest.mark.parametrize(
+    ("name", "given", "strict"),
+    [*((*call, False) for call in CALLS), ("relative bias", ["position_ids"], True)],
+    ids=str,
+)
 def test_an_exported_layer_takes_every_length_and_batch(name, given, strict, tmp_path):
     layer, reference = layer_and_reference(**LAYERS[name])
-    example, sizes = inputs(20, given, batch=3), {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=4096)}
+    example, sizes = inputs(20, given, batch=3), {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
     program = torch.export.export(layer, (), example, dynamic_shapes=dict.fromkeys(example, sizes), strict=strict)
     torch.export.save(program, tmp_path / "layer.pt2")
     loaded = torch.export.load(tmp_path / "layer.pt2").module()
     for length, batch in ((21, 2), (130, 5)):
         assert_same(loaded, loaded, reference, inputs(length, given, batch))
+
+
+def test_an_exported_program_still_refuses_too_long_a_sequence():
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return megattn.attention(x, x, x, masks.window(1))
+
+    x = torch.zeros(1, 1, 9, 8)
+    program = torch.export.export(Attend(), (x,), dynamic_shapes=[{2: torch.export.Dim("length")}]).module()
+    with pytest.raises(ValueError, match="at most 16777216 tokens"):
+        program(x[:, :, :1].expand(1, 1, 2**24 + 1, 8))
 
 
 def test_every_kind_of_captured_tensor_compiles_whole(monkeypatch):

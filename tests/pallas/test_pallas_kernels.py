@@ -120,6 +120,15 @@ def test_bfloat16_with_huge_scores_gives_the_winning_key_its_whole_gradient():
     oracle.assert_close({"d_v": got}, {"d_v": want}, case.dtype)
 
 
+@pytest.mark.parametrize("chip", ["v4", "v6e"])
+def test_packed_documents_lower_to_mosaic_without_libtpu(chip):
+    def gradients(x, ids):
+        return jax.grad(lambda x: megattn.pallas.attention(x, x, x, masks.causal(), ids, chip=chip).sum())(x)
+
+    shapes = jax.ShapeDtypeStruct((1, 2, 512, 128), "float32"), jax.ShapeDtypeStruct((1, 512), "int32")
+    assert jax.jit(gradients).trace(*shapes).lower(lowering_platforms=("tpu",)).as_text().count("tpu_custom_call") == 2
+
+
 def test_a_tiling_is_obeyed(layouts):
     tiling = Tiling(Tiles(256, 384, 4), Tiles(128, 128, 1))
     check(packed(520, batch=2), tiling=tiling)

@@ -12,7 +12,7 @@ from megattn.backends.blockwise import passes
 from megattn.backends.blockwise.scores import score_unit
 from megattn.backends.two_passes import OpJob, TwoPasses
 from megattn.core.call import Call
-from megattn.core.operands import Result
+from megattn.core.operands import Result, check_shapes
 from megattn.core.serialization import deserialize
 from megattn.core.torch_compat import keeping_views
 
@@ -26,6 +26,9 @@ def attend(call: Call) -> Result:
 
 
 def _forward(job: OpJob, operands: Sequence[Tensor]) -> list[Tensor]:
+    check_shapes(
+        operands[0].shape, operands[1].shape, operands[2].shape
+    )  # the lengths may have been symbolic until now
     return list(passes.forward(job.call(operands)))
 
 

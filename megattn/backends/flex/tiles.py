@@ -13,6 +13,7 @@ from torch import Tensor
 from megattn.backends.two_passes import OpJob
 from megattn.core.call import Call
 from megattn.core.narrowing import KEY_BLOCK, allowed_by_values, shared_documents, values_at
+from megattn.core.operands import check_shapes
 from megattn.core.schedule import Axis, schedule
 from megattn.core.serialization import deserialize, serialize
 from megattn.core.settings import Shard
@@ -144,6 +145,9 @@ def _count(length: int) -> int:
 @torch.library.custom_op("megattn::flex_tables", mutates_args=(), schema="(str job, Tensor[] operands) -> Tensor[]")
 def _tables_op(job: str, operands: list[Tensor]) -> list[Tensor]:
     """Hides the host's planning from torch.compile. Compiled code may overwrite the results, so it gets copies."""
+    check_shapes(
+        operands[0].shape, operands[1].shape, operands[2].shape
+    )  # the lengths may have been symbolic until now
     return [x.clone() for x in _tables(deserialize(job).call(operands))]
 
 
