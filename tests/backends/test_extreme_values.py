@@ -73,6 +73,16 @@ def test_padding_reaches_no_token_and_no_gradient(backend, value):
     oracle.check(oracle.causal_case(**sizes, ids=(ids, ids), in_padding=value), backend=backend)
 
 
+def test_nan_that_a_mod_reads_at_a_padded_token_reaches_nothing(backend):
+    def mods(x):
+        return lambda b, h, i, j: x[b, i] - x[b, j] < 1, lambda s, b, h, i, j: s * x[b, j] - (x[b, i] - x[b, j]).abs()
+
+    ids, x = torch.tensor([[-1] * 3 + [0] * 140 + [-1] * 7]), torch.linspace(0, 2, 150)[None]
+    case = oracle.Case(1, 1, 1, 150, 150, ids=(ids, ids), captured={"x": x}, mods=mods)
+    want, case.captured = oracle.expected(case), {"x": x.masked_fill(ids < 0, math.nan)}
+    oracle.assert_close(oracle.actual(case, backend=backend), want, case.dtype)
+
+
 def test_the_callers_padded_tokens_are_left_as_they_were(backend):
     x = torch.randn(1, 1, 4, 16)
     x[:, :, 3] = math.nan

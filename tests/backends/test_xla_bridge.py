@@ -1,5 +1,6 @@
 """The kernels inside real torch_xla, on one virtual device."""
 
+from extreme_cases import extreme_case
 import copy
 
 import oracle
@@ -66,6 +67,11 @@ def test_random_cases(backend, seed):
 @pytest.mark.parametrize("backend", ["pallas", "blockwise", "reference"])
 def test_queries_that_see_nothing(backend):
     oracle.check(oracle.causal_case(q_len=128, k_len=128, ids=(IDS, IDS)), "xla", backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["pallas", "blockwise", "reference"])
+def test_extreme_values(backend):
+    oracle.check(extreme_case(1), "xla", backend=backend)
 
 
 def test_torch_xla_computes_every_operation_of_a_mod_as_a_cpu_does():
