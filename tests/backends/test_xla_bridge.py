@@ -1,12 +1,12 @@
 """The kernels inside real torch_xla, on one virtual device."""
 
-from extreme_cases import extreme_case
 import copy
 
 import oracle
 import pytest
 import torch
 import torch.utils.checkpoint
+from extreme_cases import extreme_case
 from shared_cases import every_operation
 
 import megattn

@@ -8,6 +8,7 @@ import pytest
 import torch
 from shared_cases import ON_SCORES, every_lookup
 from torch.nn.attention.flex_attention import create_block_mask
+from torch.utils.checkpoint import checkpoint
 
 import megattn
 from megattn import AttentionConfig, SparseSelfAttention, masks, mods
@@ -107,6 +108,21 @@ def test_an_exported_layer_takes_every_length_and_batch(name, given, strict, tmp
         assert_same(loaded, loaded, reference, inputs(length, given, batch))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_layer_that_was_compiled_for_inference_still_trains(mode):
+    (layer, reference), arguments = layer_and_reference(score_mod="relative_bias"), inputs(20, ["segment_ids"])
+    compiled = counting(layer, [])
+    with mode():
+        torch.testing.assert_close(compiled(**arguments), reference(**arguments), rtol=1e-4, atol=1e-4)
+    assert_same(compiled, layer, reference, arguments)
+
+
+def test_a_checkpointed_layer_with_a_mod_compiles_whole():
+    layer, reference = layer_and_reference(score_mod="relative_bias")
+    compiled = counting(lambda hidden, segment_ids: checkpoint(layer, hidden, segment_ids, use_reentrant=False), [])
+    assert_same(compiled, layer, reference, inputs(20, ["segment_ids"]))
+
+
 def test_an_exported_program_still_refuses_too_long_a_sequence():
     class Attend(torch.nn.Module):
         def forward(self, x):
@@ -160,7 +176,7 @@ class Decoder(torch.nn.Module):
         length, gain = k.shape[2], self.gain.exp()
 
         def score_mod(score, b, h, q_idx, kv_idx):
-            score = score * gain[h] + (kv_idx - length).to(score.dtype) / 8
+            score = score * gain[h] + (kv_idx - length).to(score.dtype) / 8 + k[b, 0, kv_idx, kv_idx % 8]
             return torch.where(keep[b, kv_idx], score, torch.finfo(score.dtype).min)
 
         mask = masks.per_head([masks.causal(), masks.from_mod(lambda b, h, i, j: j >= length - 9) | masks.prefix(2)])

@@ -90,7 +90,7 @@ class Grid:
         sliced = {
             axis: names.index(name)
             for axis, name in enumerate(INDICES)
-            if name in names and (sum(x.shape[axis] > 1 for x in args) <= 1)
+            if name in names and len([x for x in args if x.shape[axis] > 1]) <= 1
         }
         shape, gathered = tuple(table.shape), [dim for dim in range(table.ndim) if dim not in sliced.values()]
         for axis, dim in sliced.items():

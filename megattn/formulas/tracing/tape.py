@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from megattn.formulas.tracing.binding import Binding, as_function
@@ -51,9 +52,14 @@ class Tape(torch.overrides.TorchFunctionMode):
 
     def record(self, mod: Callable[..., Any]) -> tuple[tuple[Step, ...], Any]:
         """Runs the mod, and returns its steps and its encoded result."""
-        arguments = [self._stand_in(index) for index in range(self.inputs)]
-        with torch.enable_grad(), self:
-            result = as_function(mod)(*arguments)
+        # Inside a checkpoint, torch.compile takes entering a mode for a side effect, although it is undone at once.
+        return _disable_side_effect_safety_checks_for_current_subtracer(Tape._record, self, mod)
+
+    def _record(self, mod: Callable[..., Any]) -> tuple[tuple[Step, ...], Any]:
+        with torch.enable_grad():
+            arguments = [self._stand_in(index) for index in range(self.inputs)]
+            with self:
+                result = as_function(mod)(*arguments)
         encoded = self._encoded(result, fixed=False)
         return tuple(self.steps), encoded
 
