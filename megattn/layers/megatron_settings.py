@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +12,7 @@ _SAME_NAME = (
     "num_attention_heads",
     "num_query_groups",
     "kv_channels",
-    "softmax_scale",
     "qk_layernorm",
-    "layernorm_epsilon",
     "rotary_base",
     "rotary_interleaved",
 )
@@ -22,24 +21,39 @@ _ALIASES: dict[str, tuple[tuple[str, ...], Any]] = {
     "attention_dropout": ((), 0.1),
     "add_bias_linear": (("bias",), True),
     "add_qkv_bias": (("qkv_bias",), False),
+    "layernorm_epsilon": (("norm_epsilon",), None),
     "rotary_percent": (("rotary_percentage",), 1.0),
     "softcap": (("attn_logit_softcapping",), None),
 }
 # These settings change attention in ways that SparseSelfAttention cannot reproduce, so setting any of them is an error.
 _REFUSED = (
+    "attention_chunk_size",
     "attention_output_gate",
     "experimental_attention_variant",
     "headscale",
+    "heterogeneous_block_specs",
+    "heterogeneous_layers_config_encoded_json",
+    "heterogeneous_layers_config_path",
+    "hyena",
+    "interleaved_attn_pattern",
+    "megatron_legacy",
     "mrope_section",
     "multi_latent_attention",
+    "multi_query_attention",
+    "nope_layer_interval",
     "qk_clip",
     "qk_l2_norm",
     "rope_scaling",
     "rotary_seq_len_interpolation_factor",
+    "scale_factor",
     "scale_positional_embedding",
     "seq_len_interpolation_factor",
     "use_rope_scaling",
 )
+_CHOICES = {"softmax_type": ("vanilla", "learnable"), "attention_type": ("multihead",), "arch": ("transformer",)}
+_IS_CAUSAL = {"causal": True, "padding_causal": True, "causal_bottom_right": True, "padding": False, "no_mask": False}
+# Only Megatron-LM's arguments have these. Those arguments hold BERT's and T5's settings too, whatever the model is.
+_OF_MEGATRON_LM = ("language_model", "tokenizer_type", "bert_load", "group_query_attention", "add_position_embedding")
 _WINDOW = ("window_size", "window_attn_skip_freq")
 _STAY = "keep Megatron's layer, and swap its core attention"
 _ROPE_FREE = ("learned_absolute", "none")
@@ -54,9 +68,14 @@ class _Source:
 
             source = OmegaConf.load(os.fspath(source))
         self.blocks = [changes, source]
-        for name in ("model", "language_model"):
+        for name in ("model", "language_model", "mcore_customization_config"):
             if isinstance(source, Mapping) and isinstance(source.get(name), Mapping):
                 self.blocks.insert(1, source := source[name])
+        # Only this private method of OmegaConf says under which key a block was found.
+        self.key = self.blocks[-1]._key() if type(self.blocks[-1]).__name__ == "DictConfig" else None
+
+    def first_set(self, *names: str) -> str | None:
+        return next((name for name in names if self.get(name) is not None), None)
 
     def get(self, *names: str, default: Any = None) -> Any:
         for block in self.blocks:
@@ -79,19 +98,90 @@ def fields(source: Any, layer_number: int | None, changes: Mapping[str, Any]) ->
     _check(settings, layer_number)
     found = {name: settings.get(name) for name in _SAME_NAME}
     found |= {name: settings.get(name, *others, default=default) for name, (others, default) in _ALIASES.items()}
-    found["window_size"] = window_of({name: settings.get(name) for name in _WINDOW}, layer_number)
+    found["window_size"] = _window(settings, layer_number)
     found["learnable_sinks"] = settings.get("softmax_type") == "learnable"
     if settings.get("group_query_attention") is False:
         found["num_query_groups"] = None
-    if settings.get("normalize_attention_scores") is False:
-        found["softmax_scale"] = 1.0
-    if scalar := settings.get("query_pre_attn_scalar"):
-        found["softmax_scale"] = scalar**-0.5
+    if settings.get("disable_bias_linear"):
+        found["add_bias_linear"] = False
+    if "softmax_scale" not in changes:
+        found["softmax_scale"] = _scale(settings)
+    if changes.get("causal") is None and changes.get("mask") is None and not _is_causal(settings):
+        found["causal"] = False
+    # The layer number decides which layers have the window, even if the window is given as a keyword.
+    found |= {name: x for name, x in changes.items() if name not in ("position_embedding_type", "window_size")}
+    if "window_size" in changes and changes["window_size"] is None:
+        found["window_size"] = None
     if not _uses_rope(settings, layer_number):
         found["rotary_percent"] = 0.0
-    found |= {name: value for name, value in changes.items() if name not in (*found, "position_embedding_type")}
-    found |= {name: None for name, value in changes.items() if value is None}
     return {name: value for name, value in found.items() if value is not None}
+
+
+def _is_causal(settings: _Source) -> bool:
+    """Returns whether the model's self-attention is causal, and raises an error if its settings leave that open.
+
+    Megatron keeps the mask type in the code of each model, so most settings show it only through the kind of model.
+    """
+
+    def left_open(sign: str) -> ValueError:
+        return ValueError(
+            f"{sign}, so the settings do not say whether the layer is causal: "
+            "pass causal=False for an encoder, or causal=True for a decoder"
+        )
+
+    if name := settings.first_set("attn_mask_type", "self_attn_mask_type"):
+        kind = str(getattr(kind := settings.get(name), "name", kind)).removeprefix("AttnMaskType.")
+        if kind not in _IS_CAUSAL:
+            raise left_open(f"{name} is {kind}")
+        return _IS_CAUSAL[kind]
+    if settings.key in ("encoder", "decoder"):
+        return bool(settings.key == "decoder")
+    is_arguments = settings.first_set(*_OF_MEGATRON_LM) is not None
+    signs = ["arch", "mcore_t5", "decoder_num_layers", "decoder_seq_length", "num_hard_negatives"]
+    if name := settings.first_set(*signs, *([] if is_arguments else ["encoder_num_layers"])):
+        raise left_open(f"{name} belongs to a model that has an encoder")
+    if is_arguments:
+        if str(tokenizer := settings.get("tokenizer_type")).startswith("Bert"):
+            raise left_open(f"tokenizer_type is {tokenizer}")
+        return settings.get("bert_binary_head") is not False
+    if settings.first_set("bert_binary_head", "bert_type") or settings.get("mcore_bert"):
+        return False
+    # `name` is also the name of the run, which its owner may choose freely. Only NeMo's own names are read.
+    model = " ".join(str(settings.get(name)) for name in ("name", "target", "_target_"))
+    if re.search(r"^megatron_bert |Bert\w*(Model|Config)", model):
+        return False
+    if match := re.search(r"^megatron_(t5|t0|bart|ul2) |(T5|BART|NMT)\w*(Model|Config)", model):
+        raise left_open(f"{match[0].strip()} has an encoder and a decoder")
+    return True
+
+
+def _scale(settings: _Source) -> Any:
+    if scalar := settings.get("query_pre_attn_scalar"):
+        return scalar**-0.5
+    if settings.get("normalize_attention_scores") is False:
+        # NeMo's own layers then multiply the scores by the layer's number, and Megatron-Core's ignore the setting.
+        for name in ("apply_query_key_layer_scaling", "mcore_gpt", "mcore_bert"):
+            if settings.get(name):
+                raise ValueError(
+                    f"normalize_attention_scores is false and {name} is true, so the scale depends on which of NeMo's "
+                    "layers ran: pass softmax_scale"
+                )
+        return 1.0
+    if settings.get("use_mup") and settings.get("softmax_scale") is None:
+        size = settings.get("kv_channels") or settings.get("hidden_size") // settings.get("num_attention_heads")
+        power = settings.get("mup_attn_scale_power", default=1.0)
+        return settings.get("mup_base_head_dim", default=1) ** 0.5 / size**power
+    return settings.get("softmax_scale")
+
+
+def _window(settings: _Source, layer_number: int | None) -> tuple[int, ...] | None:
+    window = window_of({name: settings.get(name) for name in _WINDOW}, layer_number)
+    if window is None or settings.get("window_attn_skip_freq") or not settings.get("query_pre_attn_scalar"):
+        return window
+    # Only NeMo's Gemma 2 attention reads query_pre_attn_scalar, and that class gives the window to even layers alone.
+    if layer_number is None:
+        raise ValueError("Gemma 2's window_size makes the layers differ: say which with layer_number, counting from 1")
+    return None if layer_number % 2 else window
 
 
 def window_of(config: Any, layer_number: int | None) -> tuple[int, ...] | None:
@@ -128,18 +218,20 @@ def _uses_rope(settings: _Source, layer_number: int | None) -> bool:
 
 
 def _check(settings: _Source, layer_number: int | None) -> None:
+    if settings.get("hidden_size") is None and settings.first_set("encoder", "decoder"):
+        raise ValueError("the settings have an encoder and a decoder: pass one of those blocks, such as model.encoder")
     for name in ("hidden_size", "num_attention_heads"):
         if settings.get(name) is None:
             raise ValueError(f"found no {name}: pass a TransformerConfig, or a YAML file or block with a model's sizes")
     for name in _REFUSED:
         if value := settings.get(name):
             raise ValueError(f"{name} is {value!r}, which SparseSelfAttention does not support: {_STAY}")
-    for name, allowed in (("softmax_type", ("vanilla", "learnable")), ("attention_type", ("multihead",))):
+    for name, allowed in _CHOICES.items():
         if (value := settings.get(name, default=allowed[0])) not in allowed:
             raise ValueError(f"{name} is {value!r}, but SparseSelfAttention has only {' and '.join(allowed)}: {_STAY}")
     if settings.get("qk_layernorm"):
         norm = settings.get("normalization", default="LayerNorm")
-        if norm.lower() != "rmsnorm" or settings.get("layernorm_zero_centered_gamma"):
+        if norm.lower() != "rmsnorm" or settings.get("layernorm_zero_centered_gamma", "apply_layernorm_1p"):
             raise ValueError(
                 f"qk_layernorm needs normalization RMSNorm (got {norm}) and no zero-centred gamma: {_STAY}"
             )

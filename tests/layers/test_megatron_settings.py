@@ -1,9 +1,11 @@
 """AttentionConfig from the YAML of NeMo and Megatron."""
 
+from types import SimpleNamespace
+
 import pytest
 from omegaconf import OmegaConf
 
-from megattn import AttentionConfig
+from megattn import AttentionConfig, masks
 
 NEMO = """
 run: {width: 64, never_read: "${oc.env:MEGATTN_NO_SUCH_VARIABLE}"}
@@ -63,8 +65,91 @@ def test_layers_that_differ():
         ({"qk_layernorm": True}, "needs normalization RMSNorm"),
         ({"window_size": 4}, r"\[W - 1, 0\]"),
         ({"window_size": [3, 0], "window_attn_skip_freq": 2}, "layer_number"),
+        ({"window_size": [3, 0], "query_pre_attn_scalar": 16}, "Gemma 2.*layer_number"),
+        ({"hidden_size": None, "encoder": SIZES, "decoder": SIZES}, "pass one of those blocks"),
+        ({"scale_factor": 8.0}, "scale_factor is 8"),
+        ({"nope_layer_interval": 4}, "nope_layer_interval is 4"),
+        ({"megatron_legacy": True}, "megatron_legacy"),
+        ({"heterogeneous_block_specs": True}, "heterogeneous_block_specs"),
+        ({"arch": "perceiver"}, "perceiver"),
+        ({"qk_layernorm": True, "normalization": "RMSNorm", "apply_layernorm_1p": True}, "zero-centred"),
+        ({"normalize_attention_scores": False, "apply_query_key_layer_scaling": True}, "pass softmax_scale"),
     ],
 )
 def test_settings_that_the_layer_cannot_follow_are_refused(changes, words):
     with pytest.raises(ValueError, match=words):
         AttentionConfig.from_megatron(SIZES | changes)
+
+
+LEARNED = SIZES | {"position_embedding_type": "learned_absolute"}
+ARGUMENTS = LEARNED | {"bert_binary_head": True, "encoder_num_layers": 2, "tokenizer_type": "GPT2BPETokenizer"}
+STACK = LEARNED | {"arch": "transformer"}
+T5 = OmegaConf.create({"name": "megatron_t5", "model": {"encoder": STACK, "decoder": STACK}})
+
+
+@pytest.mark.parametrize(
+    ("source", "causal"),
+    [
+        ({"name": "megatron_bert", "model": LEARNED | {"bert_binary_head": True}}, False),
+        ({"name": "megatron_bert", "model": LEARNED}, False),
+        (LEARNED | {"bert_binary_head": False}, False),
+        (LEARNED | {"mcore_bert": True}, False),
+        (LEARNED | {"target": "nemo.collections.nlp.megatron_bert_model.MegatronBertModel"}, False),
+        (SimpleNamespace(**LEARNED, bert_type="huggingface"), False),
+        (LEARNED | {"attn_mask_type": "padding"}, False),
+        (LEARNED | {"attn_mask_type": SimpleNamespace(name="no_mask")}, False),
+        (LEARNED | {"self_attn_mask_type": "AttnMaskType.padding_causal"}, True),
+        ({"name": "roberts_run", "model": LEARNED}, True),
+        (SimpleNamespace(**ARGUMENTS), True),
+        (SimpleNamespace(**ARGUMENTS | {"bert_binary_head": False}), False),
+        ({"language_model": LEARNED, "bert_binary_head": True}, True),
+        (T5.model.encoder, False),
+        (T5.model.decoder, True),
+    ],
+)
+def test_an_encoder_is_bidirectional_and_a_decoder_is_causal(source, causal):
+    mask = AttentionConfig.from_megatron(source).build_mask()
+    assert mask == (masks.causal() if causal else None)
+    assert AttentionConfig.from_megatron(source, causal=not causal).is_causal != causal
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (STACK, "arch belongs to a model that has an encoder"),
+        ({"name": "megatron_t5", "model": LEARNED}, "megatron_t5 has an encoder and a decoder"),
+        (SimpleNamespace(**LEARNED, encoder_num_layers=12), "encoder_num_layers"),
+        (ARGUMENTS | {"decoder_seq_length": 128}, "decoder_seq_length"),
+        (ARGUMENTS | {"tokenizer_type": "BertWordPieceLowerCase"}, "tokenizer_type is BertWordPieceLowerCase"),
+        (LEARNED | {"attn_mask_type": "arbitrary"}, "attn_mask_type is arbitrary"),
+    ],
+)
+def test_settings_that_leave_the_direction_open_need_a_keyword(source, words):
+    with pytest.raises(ValueError, match=f"{words}.*pass causal=False"):
+        AttentionConfig.from_megatron(source)
+    assert AttentionConfig.from_megatron(source, causal=False).build_mask() is None
+    assert AttentionConfig.from_megatron(source, mask=masks.window(1, 1)).build_mask() == masks.window(1, 1)
+
+
+def test_nemos_gemma_2_keeps_its_settings_in_a_block_and_its_window_in_even_layers():
+    custom = {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 50.0}
+    tree = {"model": SIZES | {"window_size": [7, 0], "mcore_customization_config": custom}}
+    layers = [AttentionConfig.from_megatron(tree, number) for number in (1, 2)]
+    assert [(x.softmax_scale, x.softcap, x.window_size) for x in layers] == [(0.25, 50, None), (0.25, 50, (7, 0))]
+
+
+@pytest.mark.parametrize(
+    ("source", "keywords", "field", "want"),
+    [
+        ({"norm_epsilon": 1e-6}, {}, "layernorm_epsilon", 1e-6),
+        ({"disable_bias_linear": True}, {}, "add_bias_linear", False),
+        ({"use_mup": True}, {}, "softmax_scale", 1 / 8),
+        ({"use_mup": True, "mup_base_head_dim": 4, "kv_channels": 16}, {}, "softmax_scale", 1 / 8),
+        ({"normalize_attention_scores": False}, {}, "softmax_scale", 1),
+        ({"query_pre_attn_scalar": 16}, {"softmax_scale": 0.5}, "softmax_scale", 0.5),
+        ({"group_query_attention": False}, {"num_query_groups": 2}, "num_query_groups", 2),
+        ({}, {"learnable_sinks": True}, "learnable_sinks", True),
+    ],
+)
+def test_other_spellings_are_read_and_keywords_win(source, keywords, field, want):
+    assert getattr(AttentionConfig.from_megatron(SIZES | source, **keywords), field) == want
