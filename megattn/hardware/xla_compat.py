@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import types
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -68,3 +70,25 @@ def scan_without_flax() -> Iterator[None]:
         yield
     finally:
         scan.shard_as = original
+
+
+def allow_checkpointing() -> None:
+    """Lets `torch.utils.checkpoint` run on XLA tensors, and repeat their random numbers when it recomputes.
+
+    It asks the module `torch.xla` for the generator's state, and torch_xla registers no such module.
+    """
+    if hasattr(torch, "xla"):
+        return
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+
+    # A process has one XLA device, even in SPMD mode, so the device arguments mean nothing.
+    module = types.ModuleType("torch.xla")
+    vars(module).update(
+        _initialized=True,
+        device_count=torch_xla.device_count,
+        device=lambda index: contextlib.nullcontext(),
+        get_rng_state=lambda device=None: xm.get_rng_state(),
+        set_rng_state=lambda state, device=None: xm.set_rng_state(state),
+    )
+    torch._register_device_module("xla", module)

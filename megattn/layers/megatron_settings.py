@@ -67,7 +67,7 @@ class _Source:
             from omegaconf import OmegaConf
 
             source = OmegaConf.load(os.fspath(source))
-        self.blocks = [changes, source]
+        self.blocks: list[Any] = [changes, source]
         for name in ("model", "language_model", "mcore_customization_config"):
             if isinstance(source, Mapping) and isinstance(source.get(name), Mapping):
                 self.blocks.insert(1, source := source[name])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from megattn.core.operands import check_shapes, split_segment_ids
 from megattn.masks import Mask
-from megattn.swap import _documents, _segments
+from megattn.swap import _crossings, _documents, _segments
 from megattn.swap._family import Wanted
 from megattn.swap._layer import layer_of, set_layer
 from megattn.swap._overrides import Overrides
@@ -65,7 +65,8 @@ def answer(module: nn.Module, request: Request) -> Tensor:
     """Runs the request with the module's overrides and the segment ids that its model was called with."""
     layer = layer_of(module)
     assert layer is not None
-    if (segment_ids := _segments.received(module).get("segment_ids")) is not None:
+    received = _segments.received(module)
+    if (segment_ids := received.get("segment_ids")) is not None:
         if request.cross or (request.ids is not None and request.ids[1] is not segment_ids):
             raise ValueError(
                 f"the model got segment_ids, but {type(module).__name__} attends across sequences or has documents "
@@ -73,6 +74,7 @@ def answer(module: nn.Module, request: Request) -> Tensor:
             )
         batch, _, q_len, _ = request.q.shape
         ids = _documents.check_ids("segment_ids", segment_ids, batch, request.k.shape[2]).to(request.q.device)
+        _crossings.refuse_packed(_segments.crossings_around(module), ids, None, received, ids.shape[1])
         request = replace(request, ids=(ids[:, ids.shape[1] - q_len :], ids))
     return layer.attend(request, module.training)
 

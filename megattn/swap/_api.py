@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from typing import Any, TypeVar
 
 from torch import nn
 
-from megattn.swap import _overrides, _parity, _segments, _sites
+from megattn.swap import _overrides, _parity, _plan, _sites
 from megattn.swap._report import report
 from megattn.swap._sites import Layers, Site
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_Plan = dict[str, _overrides.Overrides]  # by module name, for the swapped layers only
 _log = logging.getLogger("megattn")
 
 
@@ -36,16 +34,23 @@ def swap_attention(model: _Model, layers: Layers = None, *, check: Any = None, *
             f"found no attention in {type(model).__name__}: name its class with megattn.swap.register(cls, forward)"
         )
     _overrides.merged({}, overrides)
-    before, chosen = _plan_of(sites), _sites.choose(sites, layers)
+    before, chosen = _plan.of(model, sites), _sites.choose(sites, layers)
     after = before | {site.name: _overrides.merged(before.get(site.name, {}), overrides) for site in chosen}
     for site in chosen:
         site.family.check(site.label, site.module)
+    if in_transformers := _plan.has_transformers(sites):
+        from megattn.swap._hf import _stored, _trial
+
+        _trial.rehearse(model, after)
+        _stored.warn_of_swap(model, sites, after)
     try:
         error = None if check is None else _parity_error(model, sites, after, check)
-        _apply(model, sites, after)
+        _plan.apply(model, sites, after)
     except BaseException:
-        _apply(model, sites, before)
+        _plan.apply(model, sites, before)
         raise
+    if in_transformers:
+        _stored.write(model, sites, after)
     _parity.record(model, error)
     _log.info("%s", report(model))
     return model
@@ -55,46 +60,28 @@ def restore(model: _Model, layers: Layers = None) -> _Model:
     """Gives the layers their own attention back, in place. Returns the model."""
     sites = _sites.find(model)
     chosen = {site.name for site in _sites.choose(sites, layers)}
-    _apply(model, sites, {name: kept for name, kept in _plan_of(sites).items() if name not in chosen})
+    after = {name: kept for name, kept in _plan.of(model, sites).items() if name not in chosen}
+    _plan.apply(model, sites, after)
+    if _plan.has_transformers(sites):
+        from megattn.swap._hf import _stored
+
+        _stored.write(model, sites, after)
     _parity.record(model, None)
     return model
 
 
-def _plan_of(sites: list[Site]) -> _Plan:
-    return {site.name: overrides for site in sites if (overrides := site.overrides()) is not None}
-
-
-def _parity_error(model: nn.Module, sites: list[Site], plan: _Plan, batch: Any) -> float:
+def _parity_error(model: nn.Module, sites: list[Site], plan: _plan.Plan, batch: Any) -> float:
     """Returns how far the swap moves the outputs for the batch.
 
     Overrides that are meant to change the result are left out of the comparison. The batch is then run with them too,
     so that any error in them shows now.
     """
     neutral = {name: {k: v for k, v in each.items() if k in _overrides.KEEP_THE_RESULT} for name, each in plan.items()}
-    _apply(model, sites, {})
+    _plan.apply(model, sites, {})
     want = _parity.outputs(model, batch)
-    _apply(model, sites, dict(neutral))
+    _plan.apply(model, sites, dict(neutral))
     error = _parity.compare(_parity.outputs(model, batch), want)
     if any(len(plan[name]) > len(neutral[name]) for name in plan):
-        _apply(model, sites, plan)
+        _plan.apply(model, sites, plan)
         _parity.outputs(model, batch)
     return error
-
-
-def _apply(model: nn.Module, sites: list[Site], plan: _Plan) -> None:
-    """Brings the model from any state to this plan."""
-    for family in _sites.FAMILIES:
-        if wanted := {site.module: plan.get(site.name) for site in sites if site.family is family}:
-            family.apply(model, wanted)
-    for module in model.modules():
-        if module is model or _segments.listens(module):
-            _listen(module, sites if module is model else _sites.find(module))
-
-
-def _listen(model: nn.Module, sites: list[Site]) -> None:
-    parameters = inspect.signature(model.forward).parameters
-    passes_on = "segment_ids" in parameters
-    if all(site.family.takes_keywords for site in sites):
-        passes_on |= any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    hearing = [site.module for site in sites if site.hears_segment_ids]
-    _segments.listen(model, hearing, {s.label: s.module for s in sites if not s.hears_segment_ids}, passes_on)

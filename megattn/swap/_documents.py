@@ -50,16 +50,38 @@ def from_positions(positions: Tensor, real: Tensor | None) -> Tensor:
     restarts = (positions[:, 1:] <= positions[:, :-1]) & (positions[:, :-1] >= 0)
     if real is not None:
         restarts = restarts & real[:, 1:]
-    return F.pad(restarts.to(torch.int32).cumsum(1, dtype=torch.int32), (1, 0))
+    return F.pad(_count(restarts), (1, 0))
 
 
 def carry_forward(x: Tensor) -> Tensor:
-    """Replaces each negative value by the last one before it that is not, in log2(S) steps."""
+    """Replaces each negative value by the last one before it that is not."""
+    if x.device.type != "xla":
+        return x.gather(1, torch.where(x >= 0, torch.arange(x.shape[1], device=x.device), 0).cummax(1).values)
+    # torch_xla lowers cummax and gather to S x S work. Its lengths are static, so a loop of log2(S) steps can serve.
     shift = 1
     while shift < x.shape[1]:
         x = torch.where(x >= 0, x, F.pad(x[:, :-shift], (shift, 0), value=-1))
         shift *= 2
     return x
+
+
+def packed_rows(ids: Tensor, real: Tensor | None) -> Tensor:
+    """Returns, for each row, whether a token of some document follows a real token that is not of that document."""
+    real = torch.ones_like(ids, dtype=torch.bool) if real is None else real
+    first = torch.where(real & (_count(real) == 1), ids, 0).sum(1, keepdim=True)
+    return (real & (ids >= 0) & (_count(real & (ids != first)) > 0)).any(1)
+
+
+def _count(flags: Tensor) -> Tensor:
+    return flags.to(torch.int32).cumsum(1, dtype=torch.int32)  # on torch_xla, the sum of booleans would be boolean
+
+
+def refuse_if(wrong: Tensor, message: str) -> None:
+    """Raises an error if any value is True. A compiled graph raises it as a RuntimeError when it runs."""
+    if torch.compiler.is_compiling():
+        torch._assert_async(~wrong.any(), message)  # torch has no public assertion on a tensor's values
+    elif not wrong.is_meta and wrong.any():
+        raise ValueError(message)
 
 
 def both(first: Ids | None, second: Ids | None) -> Ids | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from megattn.swap import _parity, _sites
+from megattn.swap import _parity, _plan, _sites
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ class SwapReport:
 
 def report(model: nn.Module) -> SwapReport:
     """Returns a report on all the model's attention layers, swapped or not. Printing the report shows a table."""
-    layers = [(site, site.overrides()) for site in _sites.find(model)]
+    sites = _sites.find(model)
+    plan = _plan.of(model, sites)
+    layers = [(site, plan.get(site.name)) for site in sites]
     return SwapReport(
         tuple(
             LayerReport(

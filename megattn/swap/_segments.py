@@ -1,48 +1,104 @@
-"""Carries `segment_ids=` from a call of the model to its attention layers, bypassing the modules in between."""
+"""Carries the documents of a call from the model to its attention layers, bypassing the modules in between."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megattn.hardware import xla_compat
+from megattn.swap import _anatomy, _crossings, _positions
+
 _Given = dict[str, Any]
-_CARRIED = ("segment_ids", "position_ids")  # some transformers models do not pass position_ids down to attention
+# Some transformers models pass none of these down to attention.
+_CARRIED = ("segment_ids", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
+_CURED = ("positions", "length", "switch")  # the crossings that depend on position_ids
 
 
 class _Inbox:
     """Holds the ids of a model's current call. Two hooks on the model fill it, and the attention layers read it."""
 
-    def __init__(self, model: nn.Module, deaf: list[str], passes_on: bool) -> None:
-        self.deaf, self.passes_on = deaf, passes_on
+    # An inbox in an older pickle has only these defaults.
+    parameters: Sequence[str] = ()
+    crossings: Sequence[_crossings.Crossing] = ()
+    of_transformers = False
+    came_late = False  # The hooks were added while the current call ran, so `release` will not run for it.
+    first_position: int | None = None  # None if this inbox does not fill in missing position_ids
+
+    def __init__(self, model: nn.Module, hearing: list[nn.Module], deaf: dict[str, nn.Module], passes_on: bool) -> None:
+        # A transformers model that has swapped layers finds its other layers among its crossings, and so takes ids
+        # that hold a single document.
+        inner = [each for each in model.modules() if _anatomy.is_pretrained(each) and _anatomy.reads_text(each)]
+        owned = [{module for _, module in _anatomy.own_modules(each)} for each in inner]
+        covered = {module for own in owned if not own.isdisjoint(hearing) for module in own}
+        self.deaf = [name for name, module in deaf.items() if module not in covered]
+        self.passes_on, self.layer = passes_on, hearing[0]
+        self.parameters, self.of_transformers = _anatomy.parameters_of(model), _anatomy.is_pretrained(model)
+        self.crossings = _crossings.find(model, hearing, deaf)
         self.by_thread: dict[int, _Given] = {}
         # This is the fallback for compiled code, which cannot tell threads apart, and for backward passes, which may
         # run on threads of their own.
         self.latest: _Given = {}
-        self.handles = (
+        self.handles = [
             model.register_forward_pre_hook(self.receive, with_kwargs=True),
             model.register_forward_hook(self.release, always_call=True),
-        )
+        ]
+
+    def restart_positions(self, model: nn.Module, hearing: list[nn.Module]) -> None:
+        """Makes the model count positions within each document, if it would count them along the whole row."""
+        if self.of_transformers:
+            if "position_ids" in self.parameters and any(x.kind in _CURED for x in self.crossings):
+                self.first_position = _positions.first_position(model)
+        elif not any(name == "segment_ids" or "pos" in name for name in self.parameters):
+            for name, table in _crossings.position_tables(model, hearing).items():
+                if type(table) is nn.Embedding:
+                    self.handles.append(table.register_forward_pre_hook(functools.partial(self._restart, name)))
+
+    def _restart(self, name: str, table: nn.Module, args: Any) -> Any:
+        return (_positions.restarted(args[0], self.read().get("segment_ids"), name), *args[1:])
+
+    def ids_in(self, args: Any, kwargs: _Given) -> _Given:
+        arguments = self._by_name(args, kwargs) if self.of_transformers else kwargs
+        return {name: arguments[name] for name in _CARRIED if arguments.get(name) is not None}
+
+    def _by_name(self, args: Any, kwargs: _Given) -> _Given:
+        return {**{name: args[place] for place, name in enumerate(self.parameters[: len(args)])}, **kwargs}
 
     def receive(self, model: nn.Module, args: Any, kwargs: _Given) -> tuple[Any, _Given]:
-        given = {name: kwargs[name] for name in _CARRIED if kwargs.get(name) is not None}
+        given = self.ids_in(args, kwargs)
         if "segment_ids" in given and self.deaf:
             raise ValueError(f"segment_ids would not reach {', '.join(self.deaf)}: swap those layers too")
+        self.keep(given, (*args, *kwargs.values()))
+        if self.first_position is not None and "position_ids" not in given:
+            positions = _positions.restarting(received(self.layer), self._by_name(args, kwargs), self.first_position)
+            if positions is not None:
+                given["position_ids"], place = positions, self.parameters.index("position_ids")
+                if place < len(args):
+                    args = (*args[:place], positions, *args[place + 1 :])
+                else:
+                    kwargs = {**kwargs, "position_ids": positions}
+        return args, kwargs if self.passes_on else {name: x for name, x in kwargs.items() if name != "segment_ids"}
+
+    def keep(self, given: _Given, inputs: Sequence[Any], came_late: bool = False) -> None:
         self.latest = given
         if not torch.compiler.is_compiling():
+            self.came_late = came_late
             self.by_thread[threading.get_ident()] = given
-        return args, kwargs if self.passes_on else {name: x for name, x in kwargs.items() if name != "segment_ids"}
+            if any(isinstance(x, Tensor) and x.device.type == "xla" for x in inputs):
+                xla_compat.allow_checkpointing()
 
     def release(self, model: nn.Module, args: Any, output: Any) -> None:
         """Clears the ids after the forward pass, and arranges to restore them when this call's backward pass starts.
 
         The backward pass needs the ids because activation checkpointing runs the layers again.
         """
+        if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():
+            self.latest = {}  # torch.export is tracing, and its fake tensors must not stay in the model
         if torch.compiler.is_compiling():
             return  # no hook can be set here, so the ids stay until the next call
         recall = functools.partial(self._recall, self.by_thread.pop(threading.get_ident(), self.latest))
@@ -60,15 +116,28 @@ class _Inbox:
         torch.autograd.Variable._execution_engine.queue_callback(lambda: setattr(self, "latest", {}))
 
 
+def inboxes_of(module: nn.Module) -> Sequence[_Inbox]:
+    """Returns the inboxes of the swapped models around this attention module."""
+    return getattr(module, "_megattn_inboxes", ())
+
+
+def inbox_in(model: nn.Module) -> _Inbox | None:
+    return vars(model).get("_megattn_inbox")
+
+
 def received(module: nn.Module) -> _Given:
     """Returns the ids with which the swapped models around this attention module were called."""
     given: _Given = {}
-    for inbox in getattr(module, "_megattn_inboxes", ()):
+    for inbox in inboxes_of(module):
         given.update(inbox.read())
     return given
 
 
-def listen(model: nn.Module, hearing: list[nn.Module], deaf: dict[str, nn.Module], passes_on: bool) -> None:
+def crossings_around(module: nn.Module) -> list[_crossings.Crossing]:
+    return [crossing for inbox in inboxes_of(module) for crossing in inbox.crossings]
+
+
+def listen(model: nn.Module, hearing: list[nn.Module], deaf: dict[str, nn.Module], passes_on: bool) -> _Inbox | None:
     """Replaces the hooks that carry the ids into `model`, or only removes them if `hearing` is empty.
 
     Args:
@@ -79,18 +148,18 @@ def listen(model: nn.Module, hearing: list[nn.Module], deaf: dict[str, nn.Module
     if (old := vars(model).pop("_megattn_inbox", None)) is not None:
         for handle in old.handles:
             handle.remove()
+        for module in model.modules():
+            if others := [each for each in vars(module).pop("_megattn_inboxes", ()) if each is not old]:
+                vars(module)["_megattn_inboxes"] = others
     for name, module in deaf.items():
         for outer in vars(module).pop("_megattn_inboxes", ()):
             outer.deaf.append(name)
-    if hearing:
-        inbox = vars(model)["_megattn_inbox"] = _Inbox(model, list(deaf), passes_on)
-        for module in hearing:
-            others = [each for each in getattr(module, "_megattn_inboxes", ()) if each is not old]
-            vars(module)["_megattn_inboxes"] = [*others, inbox]
-
-
-def listens(model: nn.Module) -> bool:
-    return "_megattn_inbox" in vars(model)
+    if not hearing:
+        return None
+    inbox = vars(model)["_megattn_inbox"] = _Inbox(model, hearing, deaf, passes_on)
+    for module in hearing:
+        vars(module)["_megattn_inboxes"] = [*inboxes_of(module), inbox]
+    return inbox
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from megattn.common.errors import suggest
 from megattn.swap._adapters import Registered, Unknown
+from megattn.swap._anatomy import inside
 from megattn.swap._family import Family
 from megattn.swap._layer import layer_of
 from megattn.swap._megatron import Megatron
@@ -54,8 +55,8 @@ def find(model: nn.Module) -> list[Site]:
     found = [site for name, module in model.named_modules() if (site := _recognised(name, module))]
     known = [site for site in found if not isinstance(site.family, Unknown)]
     # A class that only sounds like attention is often a wrapper around one that is, or a part of it.
-    found = [site for site in found if not any(_inside(site.name, other.name) for other in known)]
-    found = [site for site in found if site in known or not any(_inside(other.name, site.name) for other in found)]
+    found = [site for site in found if not any(inside(site.name, other.name) for other in known)]
+    found = [site for site in found if site in known or not any(inside(other.name, site.name) for other in found)]
     numbers = [_own_number(site.module) for site in found]
     if all(number is None for number in numbers):
         numbers = list(range(len(found)))
@@ -71,7 +72,7 @@ def choose(sites: list[Site], layers: Layers) -> list[Site]:
 
 
 def _named(sites: list[Site], name: Any) -> list[Site]:
-    if matches := [site for site in sites if site.name == name or _inside(site.name, name)]:
+    if matches := [site for site in sites if site.name == name or inside(site.name, name)]:
         return matches
     raise ValueError(f"layers names {name!r}, which holds no attention; {suggest(name, [s.name for s in sites])}")
 
@@ -95,7 +96,3 @@ def _own_number(module: nn.Module) -> int | None:
     if isinstance(number := getattr(module, "layer_idx", None), int):
         return number
     return number - 1 if isinstance(number := getattr(module, "layer_number", None), int) else None
-
-
-def _inside(name: str, outer: str) -> bool:
-    return name != outer and (not outer or name.startswith(outer + "."))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 from torch import nn
 
-from megattn.swap import _adapters
+from megattn.swap import _adapters, _anatomy
 from megattn.swap._family import Wanted
 from megattn.swap._layer import layer_of, set_layer
 from megattn.swap._overrides import Overrides
@@ -19,15 +18,7 @@ class Transformers:
     takes_keywords = True
 
     def matches(self, module: nn.Module) -> bool:
-        """Looks for the attention interface in the module's forward, and in the base classes' that it calls."""
-        if not hasattr(getattr(module, "config", None), "_attn_implementation"):
-            return False
-        forwards = [inspect.unwrap(vars(cls)["forward"]) for cls in type(module).__mro__ if "forward" in vars(cls)]
-        names = [getattr(getattr(forward, "__code__", None), "co_names", ()) for forward in forwards]
-        for used in names:
-            if "ALL_ATTENTION_FUNCTIONS" in used or "super" not in used:
-                return "ALL_ATTENTION_FUNCTIONS" in used
-        return False
+        return _anatomy.calls_the_interface(module)
 
     def check(self, label: str, module: Any) -> None:
         if module.config.output_attentions:

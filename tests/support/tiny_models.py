@@ -22,6 +22,11 @@ FAMILIES = {
     "gpt_oss": {**MIXED, **EXPERTS},
 }
 OTHERS = {"llama4_text": {**GROUPED, **EXPERTS, "attention_chunk_size": 4, "intermediate_size_mlp": 32}}
+OTHERS["gemma4_text"] = {**MIXED, "num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2, "global_head_dim": 8}
+OTHERS["gemma4_text"] |= {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 4}
+OTHERS["qwen3_next"] = {**GROUPED, "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+OTHERS["qwen3_next"] |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+OTHERS["qwen3_next"] |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 
 TOKENS = torch.randint(3, 64, (3, 10), generator=torch.Generator().manual_seed(0))
 PADDING = torch.tensor([[0] * 3 + [1] * 7, [1] * 8 + [0] * 2, [1] * 10])

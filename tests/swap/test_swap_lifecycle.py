@@ -103,6 +103,38 @@ def test_models_that_cannot_be_swapped_are_refused_by_name():
         megattn.swap_attention(build("llama", output_attentions=True))
 
 
+DEEPSEEK = {"q_lora_rank": 8, "index_n_heads": 2, "index_head_dim": 8, "n_routed_experts": 2, "num_experts_per_tok": 1}
+DEEPSEEK |= {"moe_intermediate_size": 8, "intermediate_size": 8, "qk_rope_head_dim": 4}
+V4 = DEEPSEEK | {"head_dim": 8, "o_lora_rank": 4, "o_groups": 2, "sliding_window": 4}
+V4 |= {"layer_types": ["sliding_attention", "compressed_sparse_attention"]}
+V32 = DEEPSEEK | {"num_key_value_heads": 4, "kv_lora_rank": 8, "qk_nope_head_dim": 4, "v_head_dim": 8}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "overrides", "words"),
+    [
+        ("deepseek_v4", V4, {}, r"model\.layers\.1\.self_attn cannot be swapped: it computes with its dense"),
+        ("deepseek_v32", V32, {}, r"model\.layers\.0\.self_attn cannot be swapped.*passed indices"),
+        ("doge", {"intermediate_size": 8}, {}, "computes with its dense attention mask"),
+        ("falcon", {"alibi": True}, {}, "FalconForCausalLM cannot be swapped"),
+        ("llama", {}, {"mask": masks.per_head([NARROW] * 3)}, "3 masks for 4 query heads"),
+    ],
+)
+def test_a_model_that_could_not_run_is_refused_by_the_swap_itself(family, changes, overrides, words):
+    model = build(family, **changes)
+    want, before = model(TOKENS).logits, state(model)
+    with pytest.raises(ValueError, match=words):
+        megattn.swap_attention(model, **overrides)
+    assert state(model) == before and torch.equal(model(TOKENS).logits, want)
+
+
+def test_the_other_layers_of_a_refused_model_can_be_swapped():
+    eager = build("deepseek_v4", **V4)
+    assert_same(logits_and_gradients(swapped(eager, [0])), logits_and_gradients(eager))
+    with pytest.raises(ValueError, match=r"layers\.1\.self_attn cannot be swapped"):
+        build("deepseek_v4", "megattn", **V4)(TOKENS)
+
+
 def test_the_parity_check_passes_on_padding_and_looks_past_overrides():
     batch = {"input_ids": TOKENS, "attention_mask": PADDING, "labels": TOKENS}
     model = swapped(build("gpt2", attn_pdrop=0.5).train(), check=batch, mask=NARROW)
@@ -128,14 +160,6 @@ def test_a_copy_is_swapped_and_independent(duplicate):
     assert_same(logits_and_gradients(twin), want)
     assert state(restore(twin)) == state(eager)
     assert_same(logits_and_gradients(model), want)
-
-
-def test_save_pretrained_writes_what_the_unswapped_model_would(tmp_path):
-    eager = build("gemma2")
-    swapped(eager, [1], mask=NARROW).save_pretrained(tmp_path / "swapped")
-    eager.save_pretrained(tmp_path / "eager")
-    files = [{path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("swapped", "eager")]
-    assert files[0] == files[1] and "model.safetensors" in files[0]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -104,6 +104,40 @@ def test_segment_ids_reach_the_layers_and_last_for_one_call(duplicate):
     assert_same(model(TOKENS)[0], stock(TOKENS)[0])
 
 
+class Positioned(GPT):
+    """Adds absolute positions as nanoGPT does, or from a plain parameter as early minGPT does."""
+
+    def __init__(self, table=True):
+        super().__init__()
+        self.wpe = nn.Embedding(12, 16) if table else nn.Parameter(torch.randn(12, 16))
+
+    def forward(self, idx):
+        index = torch.arange(idx.shape[1])
+        x = self.wte(idx) + (self.wpe(index) if callable(self.wpe) else self.wpe[index])
+        for layer in self.h:
+            x = x + layer(x)
+        return x, x.sin().mean()
+
+
+def test_learned_positions_restart_with_each_document():
+    stock, ids = Positioned(), torch.tensor([[0] * 5 + [1] * 7, [4] * 9 + [2] * 3])
+    model = swapped(stock)
+    got = model(TOKENS, segment_ids=ids)[0]
+    for row, sizes in enumerate(([5, 7], [9, 3])):
+        assert_same(got[row], torch.cat([stock(x[None])[0][0] for x in TOKENS[row].split(sizes)]))
+    assert_same(model(TOKENS)[0], stock(TOKENS)[0])
+    assert not megattn.swap.restore(model).wpe._forward_pre_hooks
+
+
+def test_documents_that_cannot_be_parted_are_refused():
+    convolved = GPT()
+    convolved.wte = nn.Sequential(convolved.wte, nn.Conv1d(12, 12, 3, padding=1))
+    for stock, words in ((Positioned(table=False), "wpe counts positions"), (convolved, r"wte\.1 \(Conv1d\) carries")):
+        with pytest.raises(ValueError, match=words):
+            swapped(stock)(TOKENS, segment_ids=IDS)
+        assert_same(swapped(stock)(TOKENS, segment_ids=IDS * 0)[0], stock(TOKENS)[0])
+
+
 def test_a_copy_uses_its_own_weights():
     model = swapped(GPT())
     twin, want = copy.deepcopy(model), model(TOKENS)[0]

@@ -169,6 +169,20 @@ def test_generate(family, layers, cache):
     assert_same(generate(swapped(eager, layers), cache_implementation=cache), generate(eager))
 
 
+@pytest.mark.parametrize("layers", [None, [0, 2]])
+def test_gemma_4_with_layers_that_share_keys(layers):
+    """Those layers compute only the queries whose logits are kept."""
+    eager = build("gemma4_text")
+    model = swapped(eager, layers)
+    assert_same(logits_and_gradients(model), logits_and_gradients(eager))
+    for cache in (None, "static"):
+        assert_same(generate(model, cache_implementation=cache), generate(eager))
+    alone = torch.cat([eager(part).logits for part in TOKENS.split([4, 6], 1)], 1)
+    assert_same(model(TOKENS, position_ids=POSITIONS, logits_to_keep=7).logits, alone[:, 3:])
+    narrow = swapped(eager, layers, mask=masks.causal() & masks.chunked(3))
+    assert_same(narrow(TOKENS, logits_to_keep=2).logits, narrow(TOKENS).logits[:, 8:])
+
+
 def test_generate_on_pallas_traces_once_for_all_steps_of_a_static_cache():
     eager, before = build("llama"), traced.cache_info().misses
     assert_same(generate(swapped(eager, backend="pallas"), cache_implementation="static"), generate(eager))
@@ -296,7 +310,7 @@ def test_cross_attention_and_position_biases(family):
     for cache in (None, "static"):
         assert_same(generate(model, cache_implementation=cache), generate(eager))
     with pytest.raises(ValueError, match="mask override is for self-attention"):
-        swapped(eager, mask=masks.causal())(TOKENS, **inputs)
+        swapped(eager, mask=masks.causal())
 
 
 class LargestTensor(TorchDispatchMode):

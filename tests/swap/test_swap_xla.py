@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from tiny_models import build, swapped
+from tiny_models import POSITIONS, TOKENS, assert_same, build, swapped
 
 import megattn
 
@@ -55,6 +55,41 @@ def train_on_the_mesh():
     torch.testing.assert_close(
         {name: x.cpu() for name, x in model.state_dict().items()}, eager.state_dict(), atol=1e-4, rtol=0
     )
+
+
+def train_with_checkpointing():
+    """The recomputation must draw the dropout that the forward pass drew, both megattn's and torch's own."""
+    tokens, results = batch(0)[0]["input_ids"].to("xla"), []
+    for reentrant in (None, False, True):
+        model = swapped(build("gpt2", attn_pdrop=0.3, resid_pdrop=0.3), backend="reference").train().to("xla")
+        if reentrant is not None:
+            model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        torch_xla.manual_seed(0)
+        model(tokens, attention_mask=torch.ones_like(tokens), labels=tokens, use_cache=False).loss.backward()
+        torch_xla.sync()
+        results.append({name: x.grad.cpu() for name, x in model.named_parameters()})
+    assert_same(results[1], results[0])
+    assert_same(results[2], results[0])
+
+
+def test_transformers_own_checkpointing_gives_the_same_gradients(spmd):
+    spmd(train_with_checkpointing)
+
+
+def pack_on_xla():
+    real, positions = torch.ones_like(TOKENS).to("xla"), POSITIONS.to("xla")
+    eager = build("gpt2")
+    got = swapped(eager, backend="reference").to("xla")(
+        TOKENS.to("xla"), segment_ids=(POSITIONS == 0).cumsum(1).to("xla")
+    )
+    assert_same(got.logits.cpu(), torch.cat([eager(part).logits for part in TOKENS.split([4, 6], 1)], 1))
+    hybrid = swapped(build("qwen3_next"), backend="reference").to("xla")
+    with pytest.raises(ValueError, match="carries state"):
+        hybrid(TOKENS.to("xla"), attention_mask=real, position_ids=positions)
+
+
+def test_documents_are_parted_or_refused_on_xla_too(spmd):
+    spmd(pack_on_xla)
 
 
 def test_training_on_packed_rows_follows_eager_and_compiles_only_while_warming_up(spmd):

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers.masking_utils import sdpa_mask
 from transformers.utils.output_capturing import _active_collector
 
-from megattn.swap import _dense, _documents, _segments
-from megattn.swap._hf import _ids
+from megattn.swap import _crossings, _dense, _documents, _segments
+from megattn.swap._hf import _adoption, _ids, _temperature
 from megattn.swap._hf._mask import Description, description_of
 from megattn.swap._hf._rules import Rules
 from megattn.swap._layer import Layer, layer_of
@@ -56,6 +56,8 @@ def attention_forward(
     As in eager attention, the mask decides which keys each query sees. `is_causal` and `sliding_window` apply only when
     there is no mask.
     """
+    if not any(inbox.of_transformers for inbox in _segments.inboxes_of(module)):
+        _adoption.adopt_caller(module)
     _check_keywords(module, given)
     layer = layer_of(module) or _UNCHANGED
     description = description_of(attention_mask)
@@ -96,8 +98,15 @@ def with_received(module: nn.Module, given: dict[str, Any], description: Descrip
     The model's position_ids describe its text, so they are added only for causal layers.
     """
     received = _segments.received(module)
+    if description is not None and not torch.compiler.is_compiling():
+        # No hook can bring the ids of a model's first call back for its backward pass, so the mask keeps them.
+        # torch has no public way to tell that checkpointing is running a layer again.
+        if torch._C._current_graph_task_id() >= 0:
+            received = description.memo.get("first call", received)
+        elif any(inbox.came_late for inbox in _segments.inboxes_of(module)):
+            description.memo["first call"] = received
     causal = description is not None and (description.rules is None or description.rules.right == 0)
-    missing = [name for name in received if given.get(name) is None and (causal or name == "segment_ids")]
+    missing = [name for name in received if given.get(name) is None and (causal or name != "position_ids")]
     return {**given, **{name: received[name] for name in missing}}
 
 
@@ -115,8 +124,8 @@ def frame_of(description: Description, module: nn.Module, device: torch.device) 
     else:
         apart = slot + q_len != k_len
     cross = is_cross(module) if rules is None else not rules.banded and (apart or is_cross(module))
-    real = None if real is None else real.to(device)
-    return _ids.Frame(batch, q_len, k_len, device, slot, description.dropped, real, cross)
+    real, whole = (x if x is None else x.to(device).bool() for x in (real, description.arguments["attention_mask"]))
+    return _ids.Frame(batch, q_len, k_len, device, slot, description.dropped, real, cross, whole)
 
 
 def _described(
@@ -124,7 +133,7 @@ def _described(
 ) -> Request:
     """Applies the mask that a Description stands for. If its rules could not be read, a dense mask is built."""
     frame, rules = frame_of(description, module, request.q.device), description.rules or Rules()
-    if (frame.q_len, frame.k_len) != (request.q.shape[2], request.k.shape[2]):
+    if (description.rows or frame.q_len, frame.k_len) != (request.q.shape[2], request.k.shape[2]):
         if rules.banded or frame.real is not None or description.rules is None:
             raise ValueError(
                 f"{type(module).__name__} has {request.q.shape[2]} queries and {request.k.shape[2]} keys, but its "
@@ -132,16 +141,32 @@ def _described(
             )
         return _unmasked(request, module, False, None, given)
 
-    def find_ids() -> _documents.Ids | None:
+    def find_ids() -> tuple[_documents.Ids | None, _documents.Ids | None]:
         ids = _ids.documents(frame, rules, given)
-        return _documents.both(_ids.with_padding(frame, ids), None if overridden else _ids.chunks(frame, rules, ids))
+        refuse_crossings(_segments.crossings_around(module), frame, ids, module)
+        chunks = None if overridden else _ids.chunks(frame, rules, ids, given)
+        return ids, _documents.both(_ids.with_padding(frame, ids), chunks)
 
-    ids = remembered(description, f"ids {frame.device} {frame.cross} {overridden}", given, find_ids)
-    request = replace(request, mask=rules.mask(), ids=ids, slot=frame.slot, dropped=frame.dropped, cross=frame.cross)
+    documents, ids = remembered(description, f"ids {frame.device} {frame.cross} {overridden}", given, find_ids)
+    q, slot = _temperature.per_document(module, request.q, frame, documents), frame.slot
+    if description.rows is not None:
+        ids, slot = ids and (ids[0][:, -description.rows :], ids[1]), slot + (frame.q_len - description.rows)
+    request = replace(request, q=q, mask=rules.mask(), ids=ids, slot=slot, dropped=frame.dropped, cross=frame.cross)
     if description.rules is not None:
         return request
     dense = remembered(description, "dense", {}, lambda: sdpa_mask(**{**description.arguments, **NEVER_SKIP}))
+    if description.rows is not None:
+        dense = dense[:, :, -description.rows :]
     return _dense.with_dense_mask(request, dense.to(frame.device))
+
+
+def refuse_crossings(
+    crossings: list[_crossings.Crossing], frame: _ids.Frame, ids: _documents.Ids | None, module: nn.Module
+) -> None:
+    """Raises an error if the call has documents that the rest of the model would not keep apart."""
+    # A model's default positions hold no documents, and checking them on XLA would read them back in every step.
+    if crossings and ids is not None and not frame.cross and (received := _segments.received(module)):
+        _crossings.refuse_packed(crossings, ids[1], frame.real, received, frame.dropped + frame.k_len)
 
 
 def remembered(description: Description, name: str, given: dict[str, Any], work_out: Any) -> Any:
@@ -175,7 +200,10 @@ def _unmasked(
     side = window - 1 if window else None
     rules = Rules(side, 0 if causal else side)
     frame = _bare_frame(request, not rules.banded and (q_len != k_len or is_cross(module)))
-    return replace(request, mask=rules.mask(), ids=_ids.documents(frame, rules, given), cross=frame.cross)
+    ids = _ids.documents(frame, rules, given)
+    refuse_crossings(_segments.crossings_around(module), frame, ids, module)
+    q = _temperature.per_document(module, request.q, frame, ids)
+    return replace(request, q=q, mask=rules.mask(), ids=ids, cross=frame.cross)
 
 
 def _densely_masked(request: Request, module: nn.Module, dense: Any, given: dict[str, Any], layer: Layer) -> Request:
@@ -192,4 +220,13 @@ def _densely_masked(request: Request, module: nn.Module, dense: Any, given: dict
                 )
     frame = _bare_frame(request, is_cross(module))
     ids = _ids.documents(frame, Rules(), {name: given.get(name) for name in _ids.EXPLICIT})
-    return _dense.with_dense_mask(replace(request, ids=ids, cross=frame.cross), dense)
+    crossings = _segments.crossings_around(module)
+    refuse_crossings(crossings, frame, ids, module)
+    request = _dense.with_dense_mask(replace(request, ids=ids, cross=frame.cross), dense)
+    if frame.cross or request.ids is None:
+        return request
+    # The ids now include the documents that the mask describes. Its hidden keys are padding.
+    frame = replace(frame, real=request.ids[1] >= 0)
+    stateful = [crossing for crossing in crossings if crossing.kind == "state"]
+    _crossings.refuse_packed(stateful, request.ids[1], frame.real, {}, frame.k_len)
+    return replace(request, q=_temperature.per_document(module, request.q, frame, request.ids))

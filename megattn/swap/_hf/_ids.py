@@ -29,6 +29,7 @@ class Frame:
     dropped: int  # the number of earlier keys that a sliding cache has dropped
     real: Tensor | None  # [B, Sk], False for padding
     cross: bool  # whether this is cross-attention, where the queries have no place among the keys
+    whole: Tensor | None = None  # as `real`, for the tokens so far, whether or not the cache still has them
 
     def keys(self) -> Tensor:
         return torch.arange(self.k_len, device=self.device)[None]
@@ -69,7 +70,7 @@ def with_padding(frame: Frame, ids: Ids | None) -> Ids | None:
     return _documents.unless_uniform((q_ids, torch.where(frame.real, k_ids, -1).to(q_ids.dtype)))
 
 
-def chunks(frame: Frame, rules: Rules, ids: Ids | None) -> Ids | None:
+def chunks(frame: Frame, rules: Rules, ids: Ids | None, given: Mapping[str, Any]) -> Ids | None:
     """Returns ids that number the chunks of chunked attention, or None if the rules have no chunks.
 
     Chunks restart at each row's first real token and at each document, so no static mask can describe them.
@@ -77,6 +78,8 @@ def chunks(frame: Frame, rules: Rules, ids: Ids | None) -> Ids | None:
     if rules.chunk_size is None or rules.chunk_start is None:
         return None
     index, start = frame.keys() + frame.dropped, rules.chunk_start.to(frame.device)[:, None]
+    if frame.dropped:
+        start = torch.maximum(start, _start_before_cache(frame, given))
     if rules.positions is not None:
         index = rules.positions.to(frame.device)
     elif ids is not None:
@@ -84,6 +87,20 @@ def chunks(frame: Frame, rules: Rules, ids: Ids | None) -> Ids | None:
         start = torch.maximum(start, _documents.carry_forward(torch.where(begins, index, -1)))
     chunk = ((index - start) // rules.chunk_size % frame.k_len).to(torch.int32)
     return frame.of_queries(chunk), chunk
+
+
+def _start_before_cache(frame: Frame, given: Mapping[str, Any]) -> Tensor:
+    """Returns where the document of the oldest cached key began, [B, 1]. The cache may have dropped that token."""
+    ids = given.get("seq_idx") if given.get("segment_ids") is None else given["segment_ids"]
+    if ids is not None:
+        ids, index = ids[:, : frame.dropped + 1].to(frame.device), torch.arange(frame.dropped + 1, device=frame.device)
+        return torch.where(ids != ids.roll(1, 1), index, 0).amax(1, keepdim=True)
+    if not _counts_tokens(given.get("position_ids"), frame):
+        return frame.keys()[:, :1]
+    start = frame.dropped + frame.slot - given["position_ids"][:, :1].to(frame.device)
+    if frame.whole is not None:  # Padding after a real token also makes positions lag, and starts no document.
+        start = torch.where((frame.whole[:, :-1] & ~frame.whole[:, 1:]).any(1, keepdim=True), 0, start)
+    return start  # type: ignore[no-any-return]
 
 
 def _counts_tokens(positions: Any, frame: Frame) -> bool:

@@ -7,16 +7,15 @@ mask.
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.configuration_utils import PreTrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks, causal_mask_function
 
-from megattn.swap import _documents
-from megattn.swap._hf import _ids
-from megattn.swap._hf._attention import NEVER_SKIP, frame_of, remembered, with_received
+from megattn.swap import _documents, _segments
+from megattn.swap._hf import _ids, _temperature
+from megattn.swap._hf._attention import NEVER_SKIP, frame_of, refuse_crossings, remembered, with_received
+from megattn.swap._hf._configs import copy_configs
 from megattn.swap._hf._mask import Description, description_of
 from megattn.swap._hf._rules import Rules
 from megattn.swap._layer import layer_of
@@ -46,7 +45,7 @@ def install(model: nn.Module, modules: list[Any], swapped: list[Any]) -> None:
     ours = {id(module.config) for module in swapped}
     wanted = {module: IMPLEMENTATION if id(module.config) in ours else stock[module] for module in modules}
     if any(module.config._attn_implementation != name for module, name in wanted.items()):
-        _copy_configs(model)
+        copy_configs(model)
     for module, name in wanted.items():
         module.config._attn_implementation_internal = name  # the public setter would change the sub-configs too
         if name == IMPLEMENTATION:
@@ -66,17 +65,6 @@ def _release(module: Any) -> str:
     return stock if current == IMPLEMENTATION else current
 
 
-def _copy_configs(model: nn.Module) -> None:
-    """Gives the model its own copies of its configs.
-
-    Another model may have been built from the same config object, and must not change along with this one.
-    """
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        configs = {name: value for name, value in vars(module).items() if isinstance(value, PreTrainedConfig)}
-        vars(module).update({name: copy.deepcopy(config, memo) for name, config in configs.items()})
-
-
 def _prepare(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A forward pre-hook that replaces megattn's mask with the stock mask if the layer runs its own attention."""
     name, layer = module.config._attn_implementation, layer_of(module)
@@ -88,27 +76,36 @@ def _prepare(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
             f"{', '.join(layer.overrides)}: call megattn.swap.restore(model), or swap it again"
         )
 
+    if layer is not None and "segment_ids" in _segments.received(module):
+        raise ValueError(f"the model was switched to {name!r} attention, which would ignore segment_ids: swap it again")
+
     def own(value: Any) -> Any:
+        if type(value) is dict and any(description_of(each) for each in value.values()):
+            return {key: own(each) for key, each in value.items()}
         description = description_of(value)
         if description is None:
             return value
         given = with_received(module, kwargs, description)
-        return remembered(description, name, given, lambda: _stock_mask(module, name, description, value, given))
+        frame = frame_of(description, module, value.device)
+        if crossings := _segments.crossings_around(module) + _temperature.crossings(module):
+            refuse_crossings(crossings, frame, _ids.documents(frame, description.rules or Rules(), given), module)
+        return remembered(
+            description, f"{name} {description.rows}", given, lambda: _stock_mask(name, description, frame, given)
+        )
 
     return tuple(own(value) for value in args), {key: own(value) for key, value in kwargs.items()}
 
 
-def _stock_mask(module: nn.Module, name: str, description: Description, carrier: Tensor, given: dict[str, Any]) -> Any:
+def _stock_mask(name: str, description: Description, frame: _ids.Frame, given: dict[str, Any]) -> Any:
     """Builds the mask that the model would have built, but with documents kept apart as in the swapped layers."""
-    arguments, frame = dict(description.arguments), frame_of(description, module, carrier.device)
-    rules = description.rules or Rules()
+    arguments, rules = dict(description.arguments), description.rules or Rules()
     # All implementations except these three find documents from positions and offsets alone.
     if name not in ("eager", "sdpa", "flex_attention"):
         if given.get("segment_ids") is not None:
             raise ValueError(f"segment_ids would not reach the layers that keep {name}: swap those layers too")
     elif (ids := _ids.documents(frame, rules, given)) is not None:
         if rules.chunk_size and (rules.left, rules.right) == (None, 0):  # each document begins its own chunks
-            ids = _documents.both(ids, _ids.chunks(frame, rules, ids)) or ids
+            ids = _documents.both(ids, _ids.chunks(frame, rules, ids, given)) or ids
             arguments["mask_function"] = causal_mask_function
         q_ids, k_ids = (x.expand(frame.batch, -1) for x in ids)
         q_offset, kv_offset = arguments["q_offset"], arguments["kv_offset"]
@@ -118,4 +115,8 @@ def _stock_mask(module: nn.Module, name: str, description: Description, carrier:
 
         arguments["mask_function"] = and_masks(arguments["mask_function"], together)
         arguments.update(NEVER_SKIP)
+    if description.rows is not None:
+        if name not in ("eager", "sdpa"):
+            raise ValueError(f"the layers that keep {name} cannot take only the last queries: swap those layers too")
+        return ALL_MASK_ATTENTION_FUNCTIONS[name](**arguments | NEVER_SKIP)[:, :, -description.rows :]
     return ALL_MASK_ATTENTION_FUNCTIONS[name](**arguments) if name in ALL_MASK_ATTENTION_FUNCTIONS else None

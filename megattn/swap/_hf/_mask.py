@@ -5,14 +5,14 @@ The mask has to be a 4-D tensor, because that is the only kind that `generate()`
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask
 
-from megattn.swap._hf import _rules
+from megattn.swap._hf import _adoption, _rules
 
 
 @dataclass(eq=False)
@@ -23,6 +23,7 @@ class Description:
     slot: int | Tensor  # the first query's index among the keys
     dropped: int  # the number of earlier keys that a sliding cache has dropped
     memo: dict[str, Any] = field(default_factory=dict)  # results that all the layers share, such as the ids
+    rows: int | None = None  # how many of the last queries remain, if the model has cut the others off
 
 
 class _Carrier(Tensor):
@@ -31,6 +32,7 @@ class _Carrier(Tensor):
     The description survives when checkpointing detaches the tensor, or when a hook moves it to another device.
     """
 
+    megattn_description: Description
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def _itself(self, *args: Any, **kwargs: Any) -> _Carrier:
@@ -42,8 +44,22 @@ class _Carrier(Tensor):
             "use megattn.swap.restore(model), or another attn_implementation"
         )
 
+    def __getitem__(self, index: Any) -> Tensor:
+        """Gemma 4 keeps only the last queries for its layers that share keys, and cuts the mask to match."""
+        whole = slice(None)
+        parts = index if isinstance(index, tuple) and all(isinstance(part, slice) for part in index) else ()
+        if len(parts) not in (3, 4) or any(part != whole for part in (*parts[:2], *parts[3:])):
+            self._refuse()
+        if (parts[2].stop, parts[2].step) != (None, None):
+            self._refuse()
+        cut, description = Tensor.__getitem__(self, index).as_subclass(_Carrier), self.megattn_description
+        if cut.shape[2] == self.shape[2]:
+            return self
+        cut.megattn_description = replace(description, rows=cut.shape[2])
+        return cut
+
     to = clone = contiguous = detach = _itself  # type: ignore[assignment]
-    __add__ = __radd__ = __and__ = __rand__ = __invert__ = __getitem__ = _refuse  # type: ignore[assignment]
+    __add__ = __radd__ = __and__ = __rand__ = __invert__ = _refuse  # type: ignore[assignment]
 
 
 def describe_mask(
@@ -57,6 +73,8 @@ def describe_mask(
     **rest: Any,
 ) -> Tensor:
     """Returns an empty tensor that carries the mask's Description. This implements transformers' mask interface."""
+    if rest.get("config") is not None:
+        _adoption.adopt_caller(rest["config"])
     if attention_mask is not None and attention_mask.dim() != 2:
         raise ValueError(f"attention_mask must be [batch, length] or 4-D, got shape {tuple(attention_mask.shape)}")
     if isinstance(q_offset, Tensor):

@@ -1,0 +1,154 @@
+"""A swap goes through `save_pretrained`, and comes back with `attn_implementation="megattn"`."""
+
+import copy
+import json
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from stored_samples import EveryThird, doubled, even_keys
+from tiny_models import TOKENS, assert_same, build, differ, generate, swapped
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+import megattn
+from megattn import masks, mods
+from megattn.swap import report, restore
+
+NARROW = masks.window(1)
+EVERY_MASK = masks.per_head(
+    [NARROW | masks.prefix(1), masks.causal() & ~masks.chunked(2), masks.blocks(np.tri(3), 4), masks.window(2, 1)]
+)
+
+
+def load(folder, auto=AutoModelForCausalLM):
+    return auto.from_pretrained(folder, attn_implementation="megattn")
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_window_is_the_window_of_the_stock_model_after_loading(tmp_path):
+    swapped(build("mistral"), mask=NARROW).save_pretrained(tmp_path)
+    eager = build("mistral", sliding_window=2)
+    assert_same(load(tmp_path)(TOKENS).logits, eager(TOKENS).logits)
+    assert_same(generate(load(tmp_path), cache_implementation="static"), generate(eager))
+    assert_same(load(tmp_path, AutoModel)(TOKENS)[0], eager.model(TOKENS)[0])
+    layer = {"mask": ["window", 1, 0]}
+    stored = {"format": 1, "layers": {"layers.0.self_attn": layer, "layers.1.self_attn": layer}}
+    assert json.loads((tmp_path / "config.json").read_text())["megattn"] == stored
+
+
+def test_each_layer_keeps_its_own_overrides_through_two_saves(tmp_path):
+    model = swapped(build("llama", "sdpa", num_hidden_layers=3), 0, mask=EVERY_MASK)
+    megattn.swap_attention(model, 0, softcap=math.inf, scale=np.float32(0.5), backend="reference", dropout=0.25)
+    megattn.swap_attention(model, 2, score_mod=mods.Alibi(4), softcap=2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        model.save_pretrained(tmp_path / "first")
+        load(tmp_path / "first").save_pretrained(tmp_path / "second")
+        loaded = load(tmp_path / "second")
+        assert report(loaded) == report(model)
+        assert_same(loaded(TOKENS).logits, model(TOKENS).logits)
+    assert report(loaded) == report(model)
+    assert loaded.model.layers[1].self_attn.config._attn_implementation == "sdpa"
+
+
+def test_a_further_swap_adds_to_the_stored_one(tmp_path):
+    tiling = megattn.Tiling(megattn.Tiles(128, 256, 1))
+    swapped(build("llama"), [1], mask=NARROW, tiling=tiling).save_pretrained(tmp_path)
+    layers = report(megattn.swap_attention(load(tmp_path), softcap=3.0)).layers
+    assert [x.overrides for x in layers] == [{"softcap": 3.0}, {"mask": NARROW, "tiling": tiling, "softcap": 3.0}]
+
+
+def test_the_encoder_and_the_decoder_of_t5_are_told_apart(tmp_path):
+    eager = build("t5", auto=AutoModelForSeq2SeqLM, d_kv=8, d_ff=8, num_decoder_layers=2)
+    model, inputs = swapped(eager, "encoder", mask=masks.window(1, 1)), {"decoder_input_ids": TOKENS}
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path, AutoModelForSeq2SeqLM)
+    assert differ(model(TOKENS, **inputs).logits, eager(TOKENS, **inputs).logits)
+    assert_same(loaded(TOKENS, **inputs).logits, model(TOKENS, **inputs).logits)
+    assert report(loaded) == report(model)
+
+
+def test_a_plain_swap_and_an_undone_one_write_what_the_stock_model_would(tmp_path):
+    eager = build("gemma2")
+    twin = type(eager)(eager.config)
+    megattn.swap_attention(twin, mask=NARROW)  # it shares its config with `eager`
+    eager.save_pretrained(tmp_path / "eager")
+    swapped(eager, [1], mask=NARROW).save_pretrained(tmp_path / "narrow")
+    undone = restore(swapped(eager, [1], mask=NARROW, score_mod=doubled))
+    for name, model in (("plain", swapped(eager)), ("undone", undone)):
+        model.save_pretrained(tmp_path / name)
+        assert files(tmp_path / name) == files(tmp_path / "eager")
+    assert b"megattn" not in files(tmp_path / "eager")["config.json"]
+    assert "save_pretrained" not in vars(undone)
+    loaded = restore(load(tmp_path / "narrow"))
+    assert not hasattr(loaded.config, "megattn")
+    assert_same(loaded(TOKENS).logits, eager(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"score_mod": doubled},
+        {"score_mod": mods.RelativeBias(4)},
+        {"mask": masks.causal() & masks.from_mod(even_keys)},
+        {"mask": masks.causal() | EveryThird(0)},
+    ],
+    ids=["function", "weights", "mask_mod", "class"],
+)
+def test_an_override_that_cannot_be_stored_is_named_on_saving_and_on_loading(overrides, tmp_path):
+    eager, (name,) = build("llama"), overrides
+    model = swapped(eager, softcap=1.0, **overrides)
+    with pytest.warns(UserWarning, match=f"cannot hold the override {name}"):
+        copy.deepcopy(model).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=f"was saved with the override {name}"):
+        assert_same(load(tmp_path)(TOKENS).logits, swapped(eager, softcap=1.0)(TOKENS).logits)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert_same(megattn.swap_attention(load(tmp_path), **overrides)(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_swap_that_would_lose_overrides_warns(tmp_path):
+    model = build("llama")
+    with pytest.warns(UserWarning, match="part of a LlamaForCausalLM, whose save_pretrained will not store"):
+        megattn.swap_attention(model.model, mask=NARROW)
+    swapped(build("llama"), mask=NARROW).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="drops the one that the model was saved with"):
+        megattn.swap_attention(AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def entry(layer):
+    return {"format": 1, "layers": {"layers.0.self_attn": layer}}
+
+
+@pytest.mark.parametrize(
+    ("stored", "words"),
+    [
+        ({"format": 2}, "has format 2, but this megattn reads only format 1: upgrade"),
+        ("window", "must hold format 1"),
+        (entry({"score_mod": "math:sin"}), "'math:sin' is no score_mod"),
+        (entry({"mask": ["from_mod", "math:sin"]}), "is no mask"),
+        (entry({"mask": ["window", -1, 0]}), "window's left must be at least 0"),
+        (entry({"soft_cap": 1}), "soft_cap is no setting"),
+        (entry("someone/kernel"), "must be eager or sdpa"),
+        ({"format": 1, "layers": {"h.0.attn": {"softcap": 1}}}, r"describes layers such as h\.0\.attn"),
+    ],
+)
+def test_an_entry_that_cannot_be_read_is_refused(stored, words):
+    model = build("llama", "megattn", megattn=stored)
+    for use in (lambda: model(TOKENS), lambda: model(TOKENS), lambda: megattn.swap_attention(model)):
+        with pytest.raises(ValueError, match=words):
+            use()
+    assert model.config.megattn == stored
+
+
+def test_a_model_that_is_compiled_before_its_first_call_gets_its_overrides(tmp_path):
+    torch.compiler.reset()
+    swapped(build("mistral"), mask=NARROW).save_pretrained(tmp_path)
+    model = load(tmp_path)
+    step = torch.compile(lambda tokens: model(tokens, use_cache=False).logits, backend="eager", fullgraph=True)
+    assert_same(step(TOKENS), build("mistral", sliding_window=2)(TOKENS).logits)
