@@ -92,3 +92,11 @@ def allow_checkpointing() -> None:
         set_rng_state=lambda state, device=None: xm.set_rng_state(state),
     )
     torch._register_device_module("xla", module)
+
+
+def keep_recomputed(x: object) -> None:
+    """Stops XLA from merging what is recomputed from `x` with the forward pass, which would keep all its memory."""
+    if isinstance(x, Tensor) and x.device.type == "xla":
+        import torch_xla.core.xla_model as xm
+
+        xm.optimization_barrier_([x])

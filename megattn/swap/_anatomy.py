@@ -45,7 +45,10 @@ def own_modules(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mo
 
 def parameters_of(module: nn.Module) -> list[str]:
     """Returns the names of the parameters of the module's forward, in order, with ** for other keywords."""
-    parameters = inspect.signature(module.forward).parameters.values()
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+    except (AttributeError, ValueError):  # a TorchScript module has no signature, and may have no forward
+        return []
     return ["**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in parameters]
 
 

@@ -47,10 +47,9 @@ def from_positions(positions: Tensor, real: Tensor | None) -> Tensor:
     """Starts a document where the position fails to rise. Padding, whose positions mean nothing, starts none."""
     if real is not None:
         positions = carry_forward(torch.where(real, positions, -1))
-    restarts = (positions[:, 1:] <= positions[:, :-1]) & (positions[:, :-1] >= 0)
-    if real is not None:
-        restarts = restarts & real[:, 1:]
-    return F.pad(_count(restarts), (1, 0))
+    before = F.pad(positions, (1, 0), value=-1)[:, :-1]  # Slicing first would make torch.export refuse a length of 2.
+    restarts = (positions <= before) & (before >= 0)
+    return _count(restarts if real is None else restarts & real)
 
 
 def carry_forward(x: Tensor) -> Tensor:

@@ -85,10 +85,10 @@ class _Inbox:
         return args, kwargs if self.passes_on else {name: x for name, x in kwargs.items() if name != "segment_ids"}
 
     def keep(self, given: _Given, inputs: Sequence[Any], came_late: bool = False) -> None:
-        self.latest = given
+        self.latest, self.came_late = given, came_late
         if not torch.compiler.is_compiling():
-            self.came_late = came_late
-            self.by_thread[threading.get_ident()] = given
+            if not came_late:
+                self.by_thread[threading.get_ident()] = given
             if any(isinstance(x, Tensor) and x.device.type == "xla" for x in inputs):
                 xla_compat.allow_checkpointing()
 
@@ -122,7 +122,9 @@ def inboxes_of(module: nn.Module) -> Sequence[_Inbox]:
 
 
 def inbox_in(model: nn.Module) -> _Inbox | None:
-    return vars(model).get("_megattn_inbox")
+    """The inbox is found through its hook, because torch.export forbids a new attribute on a model that it traces."""
+    owners = [getattr(hook, "__self__", None) for hook in model._forward_pre_hooks.values()]
+    return next((owner for owner in owners if isinstance(owner, _Inbox)), None)
 
 
 def received(module: nn.Module) -> _Given:
@@ -145,7 +147,8 @@ def listen(model: nn.Module, hearing: list[nn.Module], deaf: dict[str, nn.Module
         deaf: The attention modules that would ignore the ids, by name.
         passes_on: Whether the model's forward gets `segment_ids` as well.
     """
-    if (old := vars(model).pop("_megattn_inbox", None)) is not None:
+    vars(model).pop("_megattn_inbox", None)  # an older pickle has this attribute
+    if (old := inbox_in(model)) is not None:
         for handle in old.handles:
             handle.remove()
         for module in model.modules():
@@ -156,7 +159,7 @@ def listen(model: nn.Module, hearing: list[nn.Module], deaf: dict[str, nn.Module
             outer.deaf.append(name)
     if not hearing:
         return None
-    inbox = vars(model)["_megattn_inbox"] = _Inbox(model, hearing, deaf, passes_on)
+    inbox = _Inbox(model, hearing, deaf, passes_on)
     for module in hearing:
         vars(module)["_megattn_inboxes"] = [*inboxes_of(module), inbox]
     return inbox

@@ -63,9 +63,10 @@ def test_a_further_swap_adds_to_the_stored_one(tmp_path):
     assert [x.overrides for x in layers] == [{"softcap": 3.0}, {"mask": NARROW, "tiling": tiling, "softcap": 3.0}]
 
 
-def test_the_encoder_and_the_decoder_of_t5_are_told_apart(tmp_path):
+@pytest.mark.parametrize("layers", ["encoder", "decoder.block.1.layer.0"])
+def test_the_encoder_and_the_decoder_of_t5_are_told_apart(layers, tmp_path):
     eager = build("t5", auto=AutoModelForSeq2SeqLM, d_kv=8, d_ff=8, num_decoder_layers=2)
-    model, inputs = swapped(eager, "encoder", mask=masks.window(1, 1)), {"decoder_input_ids": TOKENS}
+    model, inputs = swapped(eager, layers, mask=NARROW), {"decoder_input_ids": TOKENS}
     model.save_pretrained(tmp_path)
     loaded = load(tmp_path, AutoModelForSeq2SeqLM)
     assert differ(model(TOKENS, **inputs).logits, eager(TOKENS, **inputs).logits)

@@ -61,11 +61,17 @@ def train_with_checkpointing():
     """The recomputation must draw the dropout that the forward pass drew, both megattn's and torch's own."""
     tokens, results = batch(0)[0]["input_ids"].to("xla"), []
     for reentrant in (None, False, True):
-        model = swapped(build("gpt2", attn_pdrop=0.3, resid_pdrop=0.3), backend="reference").train().to("xla")
+        model = (
+            swapped(build("gpt2", attn_pdrop=0.3, resid_pdrop=0.3, num_hidden_layers=1), backend="reference")
+            .train()
+            .to("xla")
+        )
         if reentrant is not None:
             model.activation_checkpointing_enable({"use_reentrant": reentrant})
         torch_xla.manual_seed(0)
         model(tokens, attention_mask=torch.ones_like(tokens), labels=tokens, use_cache=False).loss.backward()
+        graph = torch_xla._XLAC._get_xla_tensors_hlo([x.grad for x in model.parameters()])
+        assert ("opt-barrier" in graph) == (reentrant is not None)
         torch_xla.sync()
         results.append({name: x.grad.cpu() for name, x in model.named_parameters()})
     assert_same(results[1], results[0])

@@ -85,7 +85,13 @@ def _complete(model: Any) -> bool:
     plan = _plan.of(model, sites)
     if not torch.compiler.is_compiling():
         _trial.rehearse(model, plan)
-    _stored.warn_of_lost(_plan.stored(model, sites), plan)
+    stored = _plan.stored(model, sites)
+    _stored.warn_of_lost(stored, plan)
+    # A config with no swapped layer is changed in place, because the running call has already read which one it has.
+    ours = {id(getattr(site.module, "config", None)) for site in sites if site.name in plan}
+    for site in sites:
+        if isinstance(stored.get(site.name), str) and id(site.module.config) not in ours:
+            site.module.config._attn_implementation_internal = stored[site.name]
     # The running call may have embedded its positions already, and later calls must behave as the first does.
     _plan.apply(model, sites, plan, restart_positions=False)
-    return bool(plan)
+    return bool(plan or stored)

@@ -100,14 +100,18 @@ def with_received(module: nn.Module, given: dict[str, Any], description: Descrip
     received = _segments.received(module)
     if description is not None and not torch.compiler.is_compiling():
         # No hook can bring the ids of a model's first call back for its backward pass, so the mask keeps them.
-        # torch has no public way to tell that checkpointing is running a layer again.
-        if torch._C._current_graph_task_id() >= 0:
+        if is_recomputing():
             received = description.memo.get("first call", received)
         elif any(inbox.came_late for inbox in _segments.inboxes_of(module)):
             description.memo["first call"] = received
     causal = description is not None and (description.rules is None or description.rules.right == 0)
     missing = [name for name in received if given.get(name) is None and (causal or name != "position_ids")]
     return {**given, **{name: received[name] for name in missing}}
+
+
+def is_recomputing() -> bool:
+    """Says whether checkpointing is running a layer again in a backward pass, which torch does not tell in public."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() >= 0
 
 
 def is_cross(module: nn.Module) -> bool:
@@ -124,7 +128,9 @@ def frame_of(description: Description, module: nn.Module, device: torch.device) 
     else:
         apart = slot + q_len != k_len
     cross = is_cross(module) if rules is None else not rules.banded and (apart or is_cross(module))
-    real, whole = (x if x is None else x.to(device).bool() for x in (real, description.arguments["attention_mask"]))
+    # The whole mask grows with each token. Reading it where it is not needed would make torch.compile trace again.
+    whole = description.arguments["attention_mask"] if rules and rules.chunk_size and description.dropped else None
+    real, whole = (x if x is None else x.to(device).bool() for x in (real, whole))
     return _ids.Frame(batch, q_len, k_len, device, slot, description.dropped, real, cross, whole)
 
 
@@ -143,7 +149,7 @@ def _described(
 
     def find_ids() -> tuple[_documents.Ids | None, _documents.Ids | None]:
         ids = _ids.documents(frame, rules, given)
-        refuse_crossings(_segments.crossings_around(module), frame, ids, module)
+        refuse_crossings(module, frame, ids, given)
         chunks = None if overridden else _ids.chunks(frame, rules, ids, given)
         return ids, _documents.both(_ids.with_padding(frame, ids), chunks)
 
@@ -161,12 +167,17 @@ def _described(
 
 
 def refuse_crossings(
-    crossings: list[_crossings.Crossing], frame: _ids.Frame, ids: _documents.Ids | None, module: nn.Module
+    module: nn.Module, frame: _ids.Frame, ids: _documents.Ids | None, given: dict[str, Any], swapped: bool = True
 ) -> None:
     """Raises an error if the call has documents that the rest of the model would not keep apart."""
-    # A model's default positions hold no documents, and checking them on XLA would read them back in every step.
-    if crossings and ids is not None and not frame.cross and (received := _segments.received(module)):
-        _crossings.refuse_packed(crossings, ids[1], frame.real, received, frame.dropped + frame.k_len)
+    crossings = _segments.crossings_around(module) + ([] if swapped else _temperature.crossings(module))
+    if not crossings or ids is None or frame.cross:
+        return
+    # What the model received says whether the caller gave position_ids. `given` may hold the model's default ones,
+    # which have no documents, and checking those on XLA would read them back in every step.
+    received = _segments.received(module)
+    if received or frame.device.type != "xla" or any(given.get(name) is not None for name in _ids.EXPLICIT):
+        _crossings.refuse_packed(crossings, ids[1], frame.real, received or given, frame.dropped + frame.k_len)
 
 
 def remembered(description: Description, name: str, given: dict[str, Any], work_out: Any) -> Any:
@@ -201,7 +212,7 @@ def _unmasked(
     rules = Rules(side, 0 if causal else side)
     frame = _bare_frame(request, not rules.banded and (q_len != k_len or is_cross(module)))
     ids = _ids.documents(frame, rules, given)
-    refuse_crossings(_segments.crossings_around(module), frame, ids, module)
+    refuse_crossings(module, frame, ids, given)
     q = _temperature.per_document(module, request.q, frame, ids)
     return replace(request, q=q, mask=rules.mask(), ids=ids, cross=frame.cross)
 
@@ -220,13 +231,12 @@ def _densely_masked(request: Request, module: nn.Module, dense: Any, given: dict
                 )
     frame = _bare_frame(request, is_cross(module))
     ids = _ids.documents(frame, Rules(), {name: given.get(name) for name in _ids.EXPLICIT})
-    crossings = _segments.crossings_around(module)
-    refuse_crossings(crossings, frame, ids, module)
+    refuse_crossings(module, frame, ids, given)
     request = _dense.with_dense_mask(replace(request, ids=ids, cross=frame.cross), dense)
     if frame.cross or request.ids is None:
         return request
     # The ids now include the documents that the mask describes. Its hidden keys are padding.
     frame = replace(frame, real=request.ids[1] >= 0)
-    stateful = [crossing for crossing in crossings if crossing.kind == "state"]
+    stateful = [crossing for crossing in _segments.crossings_around(module) if crossing.kind == "state"]
     _crossings.refuse_packed(stateful, request.ids[1], frame.real, {}, frame.k_len)
     return replace(request, q=_temperature.per_document(module, request.q, frame, request.ids))

@@ -12,9 +12,17 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks, causal_mask_function
 
+from megattn.hardware import xla_compat
 from megattn.swap import _documents, _segments
 from megattn.swap._hf import _ids, _temperature
-from megattn.swap._hf._attention import NEVER_SKIP, frame_of, refuse_crossings, remembered, with_received
+from megattn.swap._hf._attention import (
+    NEVER_SKIP,
+    frame_of,
+    is_recomputing,
+    refuse_crossings,
+    remembered,
+    with_received,
+)
 from megattn.swap._hf._configs import copy_configs
 from megattn.swap._hf._mask import Description, description_of
 from megattn.swap._hf._rules import Rules
@@ -68,6 +76,8 @@ def _release(module: Any) -> str:
 def _prepare(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A forward pre-hook that replaces megattn's mask with the stock mask if the layer runs its own attention."""
     name, layer = module.config._attn_implementation, layer_of(module)
+    if is_recomputing():
+        xla_compat.keep_recomputed(args[0] if args else kwargs.get("hidden_states"))
     if name == IMPLEMENTATION:
         return args, kwargs
     if layer is not None and layer.overrides:
@@ -87,8 +97,9 @@ def _prepare(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
             return value
         given = with_received(module, kwargs, description)
         frame = frame_of(description, module, value.device)
-        if crossings := _segments.crossings_around(module) + _temperature.crossings(module):
-            refuse_crossings(crossings, frame, _ids.documents(frame, description.rules or Rules(), given), module)
+        if _segments.crossings_around(module) or _temperature.crossings(module):
+            ids = _ids.documents(frame, description.rules or Rules(), given)
+            refuse_crossings(module, frame, ids, given, swapped=False)
         return remembered(
             description, f"{name} {description.rows}", given, lambda: _stock_mask(name, description, frame, given)
         )

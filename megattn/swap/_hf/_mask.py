@@ -5,12 +5,12 @@ The mask has to be a 4-D tensor, because that is the only kind that `generate()`
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, prepare_padding_mask
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, prepare_padding_mask
 
 from megattn.swap._hf import _adoption, _rules
 
@@ -24,6 +24,9 @@ class Description:
     dropped: int  # the number of earlier keys that a sliding cache has dropped
     memo: dict[str, Any] = field(default_factory=dict)  # results that all the layers share, such as the ids
     rows: int | None = None  # how many of the last queries remain, if the model has cut the others off
+
+    def of_last(self, rows: int) -> Description:
+        return Description(self.arguments, self.rules, self.real, self.slot, self.dropped, self.memo, rows)
 
 
 class _Carrier(Tensor):
@@ -44,22 +47,35 @@ class _Carrier(Tensor):
             "use megattn.swap.restore(model), or another attn_implementation"
         )
 
-    def __getitem__(self, index: Any) -> Tensor:
-        """Gemma 4 keeps only the last queries for its layers that share keys, and cuts the mask to match."""
-        whole = slice(None)
-        parts = index if isinstance(index, tuple) and all(isinstance(part, slice) for part in index) else ()
-        if len(parts) not in (3, 4) or any(part != whole for part in (*parts[:2], *parts[3:])):
-            self._refuse()
-        if (parts[2].stop, parts[2].step) != (None, None):
-            self._refuse()
-        cut, description = Tensor.__getitem__(self, index).as_subclass(_Carrier), self.megattn_description
-        if cut.shape[2] == self.shape[2]:
-            return self
-        cut.megattn_description = replace(description, rows=cut.shape[2])
-        return cut
-
     to = clone = contiguous = detach = _itself  # type: ignore[assignment]
-    __add__ = __radd__ = __and__ = __rand__ = __invert__ = _refuse  # type: ignore[assignment]
+    __add__ = __radd__ = __and__ = __rand__ = __invert__ = __getitem__ = _refuse  # type: ignore[assignment]
+
+
+class _Cuttable(_Carrier):
+    """A carrier that can be cut down to its last queries, as Gemma 4 does for its layers that share keys.
+
+    torch.compile ignores a tensor's own `__getitem__`, so this has to be a `__torch_function__`. That makes every use
+    of the tensor slower, and so the other models do without it.
+    """
+
+    __getitem__ = Tensor.__getitem__  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+        if function is not Tensor.__getitem__:
+            return result
+        mask, index = args
+        parts = index if isinstance(index, tuple) and all(isinstance(part, slice) for part in index) else ()
+        limits = [(part.start if axis != 2 else None, part.stop, part.step) for axis, part in enumerate(parts)]
+        if len(parts) < 3 or any(limit is not None for each in limits for limit in each):
+            mask._refuse()
+        if not parts[2].start:
+            return mask
+        cut = result.as_subclass(_Cuttable)
+        cut.megattn_description = mask.megattn_description.of_last(result.shape[2])
+        return cut
 
 
 def describe_mask(
@@ -71,7 +87,7 @@ def describe_mask(
     mask_function: Any = causal_mask_function,
     attention_mask: Tensor | None = None,
     **rest: Any,
-) -> Tensor:
+) -> Any:
     """Returns an empty tensor that carries the mask's Description. This implements transformers' mask interface."""
     if rest.get("config") is not None:
         _adoption.adopt_caller(rest["config"])
@@ -86,9 +102,13 @@ def describe_mask(
     offsets = {"q_offset": q_offset, "kv_offset": kv_offset}
     arguments = {**sizes, **offsets, "mask_function": mask_function, "attention_mask": attention_mask, **rest}
 
+    if (own := getattr(rest.get("config"), "_attn_implementation", None)) in ("eager", "sdpa"):
+        return ALL_MASK_ATTENTION_FUNCTIONS[own](**arguments)  # the stored swap leaves out this part of the model
+
     carrier = torch.empty(batch_size, 0, q_length, kv_length, dtype=rest.get("dtype"), device=rest.get("device"))
-    if not torch.compiler.is_compiling():
-        carrier = carrier.as_subclass(_Carrier)
+    shares_keys = getattr(rest.get("config"), "num_kv_shared_layers", 0)
+    if not torch.compiler.is_compiling() or (shares_keys and torch.compiler.is_dynamo_compiling()):
+        carrier = carrier.as_subclass(_Cuttable if shares_keys else _Carrier)
     description = Description(arguments, _rules.read(mask_function), real, q_offset - kv_offset, kv_offset)
     carrier.megattn_description = description  # type: ignore[attr-defined]
     return carrier
@@ -97,7 +117,15 @@ def describe_mask(
 def description_of(mask: Any) -> Description | None:
     if not isinstance(mask, Tensor) or mask.dim() != 4 or mask.shape[1]:
         return None
-    if not hasattr(mask, "megattn_description"):
+    if hasattr(mask, "megattn_description"):
+        return mask.megattn_description  # type: ignore[no-any-return]
+    # torch.export traces with plain tensors. There, a mask that was cut is a view of the whole one.
+    whole: Any = mask._base
+    if (
+        not torch.compiler.is_compiling()
+        or not hasattr(whole, "megattn_description")
+        or whole.shape[3] != mask.shape[3]
+    ):
         _Carrier._refuse(mask)  # type: ignore[arg-type]
-    description: Description = mask.megattn_description  # type: ignore[attr-defined]
-    return description
+    description: Description = whole.megattn_description
+    return description if mask.shape[2] == whole.shape[2] else description.of_last(mask.shape[2])

@@ -20,6 +20,7 @@ from megattn.swap._layer import Layer, layer_of
 from megattn.swap._request import Request
 
 _LENGTH = 3
+_HARMLESS = ("torch.nn.", "transformers.", "transformers_modules.", "peft.", "__main__")
 
 
 class _Rehearsed(Layer):
@@ -117,6 +118,9 @@ def _without_data(value: Any, memo: dict[int, Any]) -> Any:
         return config
     if not isinstance(value, nn.Module):
         return copy.copy(value) if type(value) in (list, dict) else value
+    # Other libraries' modules may share state with their copies, or hand a tensor with no data to their own kernels.
+    if not type(value).__module__.startswith(_HARMLESS) and not _anatomy.is_pretrained(value):
+        raise TypeError(f"a {type(value).__name__} is not rehearsed")
     if id(value) not in memo:
         twin = memo[id(value)] = object.__new__(type(value))
         for name, x in vars(value).items():
