@@ -32,11 +32,13 @@ class Crossing:
             position_ids. "length" depends on the longest document, and "switch" on whether that exceeds `harmless`.
         cause: The part of the model, and what it does.
         harmless: The most tokens that a row can have without any effect.
+        token: The id of a token without which a row has no such effect.
     """
 
     kind: Literal["state", "unswapped", "count", "positions", "length", "switch"]
     cause: str
     harmless: int = 0
+    token: int | None = None
 
 
 def find(model: nn.Module, hearing: Sequence[nn.Module], deaf: Mapping[str, nn.Module]) -> list[Crossing]:
@@ -62,6 +64,11 @@ def find(model: nn.Module, hearing: Sequence[nn.Module], deaf: Mapping[str, nn.M
             found.append(Crossing("state", f"{name} ({type(module).__name__}) carries state from token to token"))
         if type(capacity := getattr(module, "expert_capacity", None)) is int:
             found.append(Crossing("count", f"{name} shares its experts' capacity among a row's tokens", capacity))
+        if getattr(module, "trigram_input", False):
+            found.append(Crossing("state", f"{name} joins each token with its neighbours"))
+        if getattr(module, "token_dropout", False) is True and hasattr(module, "mask_token_id"):
+            token: Any = module.mask_token_id
+            found.append(Crossing("count", f"token_dropout scales {name} by the row's masked tokens", token=token))
     for name, table in position_tables(model, hearing).items():
         if any("pos" in parameter for parameter in parameters):
             found += [Crossing("positions", f"{name} counts positions from the start of the row")] * pretrained
@@ -70,7 +77,7 @@ def find(model: nn.Module, hearing: Sequence[nn.Module], deaf: Mapping[str, nn.M
     if pretrained:
         found += _of_rope(model.config, getattr(model.config, "rope_parameters", None))
     # Crossings that differ only in their cause refuse the same calls, so the first of them is enough.
-    return list({(x.kind, x.harmless): x for x in reversed(found)}.values())[::-1]
+    return list({(x.kind, x.harmless, x.token): x for x in reversed(found)}.values())[::-1]
 
 
 def _mixes_tokens(module: nn.Module, in_stack: bool, cache_tells: bool) -> bool:
@@ -136,6 +143,8 @@ def refuse_packed(
             wrong = wrong & _lengths_differ(crossing, ids, counted, given.get("position_ids") is not None, length)
         elif crossing.harmless:
             wrong = wrong & (torch.full_like(ids[:, 0], length, dtype=torch.long) > crossing.harmless)
+        if crossing.token is not None:
+            wrong = wrong & ((given["input_ids"] == crossing.token).any(1) if "input_ids" in given else False)
         fix = "give each document a row of its own, with any padding in attention_mask"
         if crossing.kind == "positions":
             fix = "pass position_ids that restart with each document, or call megattn.swap_attention(model) first"

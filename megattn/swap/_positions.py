@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,8 @@ from megattn.swap import _documents
 def first_position(model: nn.Module) -> int:
     """RoBERTa and its relatives keep the positions up to their padding token's id for padding."""
     for module in model.modules():
-        if hasattr(module, "create_position_ids_from_input_ids"):
+        homes = module, sys.modules.get(type(module).__module__)
+        if hasattr(module, "padding_idx") and any(hasattr(x, "create_position_ids_from_input_ids") for x in homes):
             return int(module.padding_idx) + 1  # type: ignore[arg-type]
     return 0
 

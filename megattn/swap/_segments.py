@@ -37,6 +37,10 @@ class _Inbox:
         owned = [{module for _, module in _anatomy.own_modules(each)} for each in inner]
         covered = {module for own in owned if not own.isdisjoint(hearing) for module in own}
         self.deaf = [name for name, module in deaf.items() if module not in covered]
+        if _anatomy.is_pretrained(
+            model
+        ):  # Outside its stacks of layers, such a model has attention only for images, as in a projector.
+            self.deaf = [name for name in self.deaf if any(part.isdigit() for part in name.split("."))]
         self.passes_on, self.layer = passes_on, hearing[0]
         self.parameters, self.of_transformers = _anatomy.parameters_of(model), _anatomy.is_pretrained(model)
         self.crossings = _crossings.find(model, hearing, deaf)
@@ -64,7 +68,8 @@ class _Inbox:
 
     def ids_in(self, args: Any, kwargs: _Given) -> _Given:
         arguments = self._by_name(args, kwargs) if self.of_transformers else kwargs
-        return {name: arguments[name] for name in _CARRIED if arguments.get(name) is not None}
+        names = (*_CARRIED, "input_ids") if any(x.token is not None for x in self.crossings) else _CARRIED
+        return {name: arguments[name] for name in names if arguments.get(name) is not None}
 
     def _by_name(self, args: Any, kwargs: _Given) -> _Given:
         return {**{name: args[place] for place, name in enumerate(self.parameters[: len(args)])}, **kwargs}
@@ -133,6 +138,14 @@ def received(module: nn.Module) -> _Given:
     for inbox in inboxes_of(module):
         given.update(inbox.read())
     return given
+
+
+def own_positions(module: nn.Module) -> bool:
+    """Says whether the innermost transformers model around the module got position_ids for its text."""
+    inner = [inbox for inbox in inboxes_of(module) if inbox.of_transformers][-1:]
+    return any(
+        "input_ids" in x.parameters and "position_ids" in x.parameters and "position_ids" in x.read() for x in inner
+    )
 
 
 def crossings_around(module: nn.Module) -> list[_crossings.Crossing]:

@@ -60,6 +60,36 @@ def test_positions_restart_where_the_model_starts_them_and_skip_padding():
     assert_same(got[:, 1:], torch.cat([eager(part).logits for part in TOKENS[:, 1:].split([3, 6], 1)], 1))
 
 
+def encoder(family, **changes):
+    return build(family, auto=transformers.AutoModelForMaskedLM, **SMALL | changes)
+
+
+def test_an_encoder_that_hands_no_positions_down_parts_its_documents():
+    eager = encoder("modernbert", local_attention=4)
+    assert_same(swapped(eager)(TOKENS, position_ids=POSITIONS, attention_mask=ONES).logits, alone(eager))
+
+
+def test_embeddings_that_look_at_other_tokens_are_refused():
+    with pytest.raises(ValueError, match="joins each token with its neighbours"):
+        swapped(encoder("mobilebert"))(TOKENS, segment_ids=IDS)
+    eager = encoder("esm", token_dropout=True, mask_token_id=2)
+    assert_same(swapped(eager)(TOKENS, segment_ids=IDS).logits, alone(eager))
+    with pytest.raises(ValueError, match="token_dropout scales"):
+        swapped(eager)(TOKENS.index_fill(1, torch.tensor(1), 2), segment_ids=IDS)
+
+
+def test_experts_with_a_capacity_are_refused_once_a_row_can_exceed_it():
+    def run(capacity):
+        sizes = {"d_kv": 8, "d_ff": 8, "num_experts": 2, "num_sparse_encoder_layers": 2, "expert_capacity": capacity}
+        eager = build("switch_transformers", auto=transformers.AutoModel, num_decoder_layers=1, **sizes).encoder
+        want = torch.cat([eager(part)[0] for part in TOKENS.split([4, 6], 1)], 1)
+        return swapped(eager)(TOKENS, segment_ids=IDS)[0], want
+
+    assert_same(*run(10))
+    with pytest.raises(ValueError, match="shares its experts' capacity"):
+        run(9)
+
+
 def test_llama_4_keeps_documents_apart_through_its_inner_model_and_through_a_cache():
     eager = build("llama4_text", **TUNED)
     model, want = swapped(eager), alone(eager)

@@ -95,7 +95,7 @@ def _check_keywords(module: nn.Module, given: dict[str, Any]) -> None:
 def with_received(module: nn.Module, given: dict[str, Any], description: Description | None) -> dict[str, Any]:
     """Returns `given`, plus the ids that the model was called with but did not pass down to this layer.
 
-    The model's position_ids describe its text, so they are added only for causal layers.
+    An outer model's position_ids describe the text of its decoder, so they are added only for causal layers.
     """
     received = _segments.received(module)
     if description is not None and not torch.compiler.is_compiling():
@@ -105,7 +105,8 @@ def with_received(module: nn.Module, given: dict[str, Any], description: Descrip
         elif any(inbox.came_late for inbox in _segments.inboxes_of(module)):
             description.memo["first call"] = received
     causal = description is not None and (description.rules is None or description.rules.right == 0)
-    missing = [name for name in received if given.get(name) is None and (causal or name != "position_ids")]
+    placed = causal or (description is not None and _segments.own_positions(module))
+    missing = [name for name in received if given.get(name) is None and (placed or name != "position_ids")]
     return {**given, **{name: received[name] for name in missing}}
 
 
