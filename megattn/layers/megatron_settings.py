@@ -72,7 +72,8 @@ class _Source:
             if isinstance(source, Mapping) and isinstance(source.get(name), Mapping):
                 self.blocks.insert(1, source := source[name])
         # Only this private method of OmegaConf says under which key a block was found.
-        self.key = self.blocks[-1]._key() if type(self.blocks[-1]).__name__ == "DictConfig" else None
+        key_of = getattr(type(self.blocks[-1]), "_key", None) if isinstance(self.blocks[-1], Mapping) else None
+        self.key = key_of and key_of(self.blocks[-1])
 
     def first_set(self, *names: str) -> str | None:
         return next((name for name in names if self.get(name) is not None), None)

@@ -14,6 +14,8 @@ from megattn.masks.pairs import Pairs
 from megattn.masks.queries import varies_by_head
 from megattn.swap._documents import Ids
 
+_NO_LIBRARY: Any = None
+
 
 @dataclass(frozen=True)
 class Request:
@@ -75,7 +77,8 @@ def _with_mask_in_ids(request: Request, mask: Mask) -> Request:
     """For a single query, the keys that the mask hides can become padding."""
     q_ids, k_ids = request.ids_or_zeros()
     keys = torch.arange(k_ids.shape[1], device=k_ids.device)
-    seen = mask.allows(Pairs(0, 0, request.first_query, keys, 0)) & (keys <= request.first_query)
+    # torch.compile cannot trace the default library, which is numpy's. Masks that depend only on distance use none.
+    seen = mask.allows(Pairs(0, 0, request.first_query, keys, 0, library=_NO_LIBRARY)) & (keys <= request.first_query)
     return replace(request, mask=None, ids=(q_ids, torch.where(seen, k_ids, -1)))
 
 

@@ -20,6 +20,16 @@ _CARRIED = ("segment_ids", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "se
 _CURED = ("positions", "length", "switch")  # the crossings that depend on position_ids
 
 
+class _Slot:
+    def __init__(self) -> None:
+        self.given: _Given = {}
+
+
+# The latest ids of a model whose position table has a hook. torch.compile fixes the shape of any tensor that it reaches
+# through one of torch's own modules, such as that table, so the hook must find the ids somewhere else.
+_for_tables = _Slot()
+
+
 class _Inbox:
     """Holds the ids of a model's current call. Two hooks on the model fill it, and the attention layers read it."""
 
@@ -27,6 +37,7 @@ class _Inbox:
     parameters: Sequence[str] = ()
     crossings: Sequence[_crossings.Crossing] = ()
     of_transformers = False
+    has_tables = False
     came_late = False  # The hooks were added while the current call ran, so `release` will not run for it.
     first_position: int | None = None  # None if this inbox does not fill in missing position_ids
 
@@ -61,10 +72,12 @@ class _Inbox:
         elif not any(name == "segment_ids" or "pos" in name for name in self.parameters):
             for name, table in _crossings.position_tables(model, hearing).items():
                 if type(table) is nn.Embedding:
+                    self.has_tables = True
                     self.handles.append(table.register_forward_pre_hook(functools.partial(self._restart, name)))
 
     def _restart(self, name: str, table: nn.Module, args: Any) -> Any:
-        return (_positions.restarted(args[0], self.read().get("segment_ids"), name), *args[1:])
+        given = _for_tables.given if torch.compiler.is_dynamo_compiling() else self.read()
+        return (_positions.restarted(args[0], given.get("segment_ids"), name), *args[1:])
 
     def ids_in(self, args: Any, kwargs: _Given) -> _Given:
         arguments = self._by_name(args, kwargs) if self.of_transformers else kwargs
@@ -91,6 +104,8 @@ class _Inbox:
 
     def keep(self, given: _Given, inputs: Sequence[Any], came_late: bool = False) -> None:
         self.latest, self.came_late = given, came_late
+        if self.has_tables:
+            _for_tables.given = given
         if not torch.compiler.is_compiling():
             if not came_late:
                 self.by_thread[threading.get_ident()] = given

@@ -129,6 +129,16 @@ def test_learned_positions_restart_with_each_document():
     assert not megattn.swap.restore(model).wpe._forward_pre_hooks
 
 
+def test_torch_compile_restarts_positions_in_two_graphs_for_all_lengths():
+    torch.compiler.reset()
+    stock, graphs = Positioned(), []
+    model = torch.compile(swapped(stock), backend=lambda graph, _: graphs.append(1) or graph, fullgraph=True)
+    for length in (6, 7, 9, 12):
+        tokens, ids = TOKENS[:, :length].clone(), (torch.arange(length) // 4).repeat(2, 1)
+        assert_same(model(tokens, segment_ids=ids)[0], torch.cat([stock(x)[0] for x in tokens.split(4, 1)], 1))
+    assert len(graphs) <= 2
+
+
 def test_documents_that_cannot_be_parted_are_refused():
     convolved = GPT()
     convolved.wte = nn.Sequential(convolved.wte, nn.Conv1d(12, 12, 3, padding=1))

@@ -71,7 +71,7 @@ def test_an_encoder_that_hands_no_positions_down_parts_its_documents():
 
 def test_embeddings_that_look_at_other_tokens_are_refused():
     with pytest.raises(ValueError, match="joins each token with its neighbours"):
-        swapped(encoder("mobilebert"))(TOKENS, segment_ids=IDS)
+        swapped(encoder("mobilebert", embedding_size=16, intra_bottleneck_size=16))(TOKENS, segment_ids=IDS)
     eager = encoder("esm", token_dropout=True, mask_token_id=2)
     assert_same(swapped(eager)(TOKENS, segment_ids=IDS).logits, alone(eager))
     with pytest.raises(ValueError, match="token_dropout scales"):
@@ -147,6 +147,7 @@ def test_a_recurrent_layer_also_ignores_a_dense_mask_and_negative_ids_and_a_new_
     cache = model(TOKENS).cache
     for inputs in (
         {"attention_mask": causal & (IDS == IDS.T)},
+        {"attention_mask": causal.triu(-2) & (IDS == IDS.T)},
         {"segment_ids": IDS - 1},
         {"position_ids": torch.arange(10)[None], "cache": cache},
     ):

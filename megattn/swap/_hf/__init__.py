@@ -1,7 +1,8 @@
 """Hugging Face transformers, through its attention and mask interfaces. Importing this registers both.
 
 `_mask` stands in for the dense mask, `_rules` reads what it would have held, `_ids` finds the documents, `_attention`
-makes the call, and `_install` switches a model's layers over.
+makes the call, and `_install` switches a model's layers over. `_trial` rehearses a swap, `_stored` keeps it in the
+config, and `_adoption` completes it for a model that was only loaded as "megattn".
 """
 
 from transformers.masking_utils import AttentionMaskInterface

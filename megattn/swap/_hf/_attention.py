@@ -13,6 +13,7 @@ from transformers.utils.output_capturing import _active_collector
 
 from megattn.swap import _crossings, _dense, _documents, _segments
 from megattn.swap._hf import _adoption, _ids, _temperature
+from megattn.swap._hf._call import NEVER_SKIP, frame_of, is_cross, refuse_crossings, remembered, with_received
 from megattn.swap._hf._mask import Description, description_of
 from megattn.swap._hf._rules import Rules
 from megattn.swap._layer import Layer, layer_of
@@ -33,7 +34,6 @@ _IDLE = (
     "use_cache",
 )
 _UNCHANGED = Layer()
-NEVER_SKIP: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
 def attention_forward(
@@ -92,49 +92,6 @@ def _check_keywords(module: nn.Module, given: dict[str, Any]) -> None:
             )
 
 
-def with_received(module: nn.Module, given: dict[str, Any], description: Description | None) -> dict[str, Any]:
-    """Returns `given`, plus the ids that the model was called with but did not pass down to this layer.
-
-    An outer model's position_ids describe the text of its decoder, so they are added only for causal layers.
-    """
-    received = _segments.received(module)
-    if description is not None and not torch.compiler.is_compiling():
-        # No hook can bring the ids of a model's first call back for its backward pass, so the mask keeps them.
-        if is_recomputing():
-            received = description.memo.get("first call", received)
-        elif any(inbox.came_late for inbox in _segments.inboxes_of(module)):
-            description.memo["first call"] = received
-    causal = description is not None and (description.rules is None or description.rules.right == 0)
-    placed = causal or (description is not None and _segments.own_positions(module))
-    missing = [name for name in received if given.get(name) is None and (placed or name != "position_ids")]
-    return {**given, **{name: received[name] for name in missing}}
-
-
-def is_recomputing() -> bool:
-    """Says whether checkpointing is running a layer again in a backward pass, which torch does not tell in public."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() >= 0
-
-
-def is_cross(module: nn.Module) -> bool:
-    """Returns whether the module is cross-attention. No single attribute says so in every model family."""
-    in_decoder = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
-    return bool(getattr(module, "is_cross_attention", False) or in_decoder or "CrossAtt" in type(module).__name__)
-
-
-def frame_of(description: Description, module: nn.Module, device: torch.device) -> _ids.Frame:
-    batch, q_len, k_len = (description.arguments[name] for name in ("batch_size", "q_length", "kv_length"))
-    rules, slot, real = description.rules, description.slot, description.real
-    if isinstance(slot, Tensor):
-        slot, apart = slot.to(device), False
-    else:
-        apart = slot + q_len != k_len
-    cross = is_cross(module) if rules is None else not rules.banded and (apart or is_cross(module))
-    # The whole mask grows with each token. Reading it where it is not needed would make torch.compile trace again.
-    whole = description.arguments["attention_mask"] if rules and rules.chunk_size and description.dropped else None
-    real, whole = (x if x is None else x.to(device).bool() for x in (real, whole))
-    return _ids.Frame(batch, q_len, k_len, device, slot, description.dropped, real, cross, whole)
-
-
 def _described(
     request: Request, module: nn.Module, description: Description, given: dict[str, Any], overridden: bool
 ) -> Request:
@@ -165,33 +122,6 @@ def _described(
     if description.rows is not None:
         dense = dense[:, :, -description.rows :]
     return _dense.with_dense_mask(request, dense.to(frame.device))
-
-
-def refuse_crossings(
-    module: nn.Module, frame: _ids.Frame, ids: _documents.Ids | None, given: dict[str, Any], swapped: bool = True
-) -> None:
-    """Raises an error if the call has documents that the rest of the model would not keep apart."""
-    crossings = _segments.crossings_around(module) + ([] if swapped else _temperature.crossings(module))
-    if not crossings or ids is None or frame.cross:
-        return
-    # What the model received says whether the caller gave position_ids. `given` may hold the model's default ones,
-    # which have no documents, and checking those on XLA would read them back in every step.
-    received = _segments.received(module)
-    if received or frame.device.type != "xla" or any(given.get(name) is not None for name in _ids.EXPLICIT):
-        _crossings.refuse_packed(crossings, ids[1], frame.real, received or given, frame.dropped + frame.k_len)
-
-
-def remembered(description: Description, name: str, given: dict[str, Any], work_out: Any) -> Any:
-    """Returns `work_out()`, cached in the description under `name`.
-
-    The first layer computes the value. A later layer computes it again only if it was given different id tensors.
-    """
-    if torch.compiler.is_compiling():
-        return work_out()
-    sources, known = [given.get(source) for source in _ids.SOURCES], description.memo.get(name)
-    if known is None or any(old is not new for old, new in zip(known[0], sources, strict=True)):
-        known = description.memo[name] = sources, work_out()
-    return known[1]
 
 
 def _bare_frame(request: Request, cross: bool) -> _ids.Frame:
@@ -234,10 +164,16 @@ def _densely_masked(request: Request, module: nn.Module, dense: Any, given: dict
     ids = _ids.documents(frame, Rules(), {name: given.get(name) for name in _ids.EXPLICIT})
     refuse_crossings(module, frame, ids, given)
     request = _dense.with_dense_mask(replace(request, ids=ids, cross=frame.cross), dense)
+    stateful = [crossing for crossing in _segments.crossings_around(module) if crossing.kind == "state"]
+    if stateful and request.visible is not None and not frame.cross and frame.q_len == frame.k_len:
+        # In an irregular mask, a document starts at each real token that does not see the real token before it.
+        visible = request.visible.expand(-1, -1, frame.q_len, frame.k_len)
+        real, linked = (visible.diagonal(offset, 2, 3).any(1) for offset in (0, -1))
+        starts = torch.nn.functional.pad((real[:, 1:] & real[:, :-1] & ~linked).int(), (1, 0))
+        _crossings.refuse_packed(stateful, starts, None, {}, frame.k_len)
     if frame.cross or request.ids is None:
         return request
     # The ids now include the documents that the mask describes. Its hidden keys are padding.
     frame = replace(frame, real=request.ids[1] >= 0)
-    stateful = [crossing for crossing in _segments.crossings_around(module) if crossing.kind == "state"]
     _crossings.refuse_packed(stateful, request.ids[1], frame.real, {}, frame.k_len)
     return replace(request, q=_temperature.per_document(module, request.q, frame, request.ids))

@@ -15,7 +15,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks, 
 from megattn.hardware import xla_compat
 from megattn.swap import _documents, _segments
 from megattn.swap._hf import _ids, _temperature
-from megattn.swap._hf._attention import (
+from megattn.swap._hf._call import (
     NEVER_SKIP,
     frame_of,
     is_recomputing,

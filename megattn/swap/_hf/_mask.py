@@ -120,7 +120,7 @@ def description_of(mask: Any) -> Description | None:
     if hasattr(mask, "megattn_description"):
         return mask.megattn_description  # type: ignore[no-any-return]
     # torch.export traces with plain tensors. There, a mask that was cut is a view of the whole one.
-    whole: Any = mask._base
+    whole: Any = getattr(mask, "_base", None)
     if (
         not torch.compiler.is_compiling()
         or not hasattr(whole, "megattn_description")
