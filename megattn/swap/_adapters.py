@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from megattn.core.operands import check_shapes, split_segment_ids
 from megattn.masks import Mask
@@ -55,7 +56,7 @@ def attend(
     dropout: float = 0.0,
     score_mod: Any = None,
 ) -> Tensor:
-    check_shapes(q.shape, k.shape, v.shape)
+    check_shapes(q.shape, k.shape, v.shape, statically_known_true)
     ids = None if segment_ids is None else split_segment_ids(segment_ids, q.shape, k.shape)
     request = Request(q, k, v, mask, ids, scale, softcap, sinks, dropout, score_mod, cross=q.shape[2] > k.shape[2])
     return answer(module, request)

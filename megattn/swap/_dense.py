@@ -54,6 +54,11 @@ def with_dense_mask(request: Request, dense: Any, true_hides: bool = False) -> R
     return replace(request, mask=_both(request.mask, reading.mask), ids=ids, visible=reading.visible)
 
 
+def visible_in(dense: Tensor) -> Tensor:
+    """Returns what an additive mask leaves visible, or a boolean one in which True means visible."""
+    return ~(dense <= _HIDDEN) if dense.is_floating_point() else dense.bool()
+
+
 def check_shape(name: str, dense: Any, request: Request) -> None:
     whole = (*request.q.shape[:3], request.k.shape[2])
     shape = tuple(dense.shape) if isinstance(dense, Tensor) else ()
@@ -100,7 +105,7 @@ def _reading(dense: Tensor, question: _Question) -> _Reading:
 def _read(dense: Tensor, question: _Question) -> _Reading:
     if not dense.is_floating_point():
         return _read_visible(dense != question.true_hides, question)
-    visible = ~(dense <= _HIDDEN)
+    visible = visible_in(dense)
     is_bias = dense.requires_grad or bool((visible & (dense != 0)).any())
     return _read_visible(visible, question)._replace(is_bias=is_bias)
 

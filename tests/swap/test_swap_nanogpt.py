@@ -129,6 +129,7 @@ def test_learned_positions_restart_with_each_document():
     assert not megattn.swap.restore(model).wpe._forward_pre_hooks
 
 
+@torch._dynamo.config.patch(automatic_dynamic_shapes=True)  # importing torch_xla turns this off
 def test_torch_compile_restarts_positions_in_two_graphs_for_all_lengths():
     torch.compiler.reset()
     stock, graphs = Positioned(), []

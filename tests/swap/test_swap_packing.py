@@ -64,9 +64,12 @@ def encoder(family, **changes):
     return build(family, auto=transformers.AutoModelForMaskedLM, **SMALL | changes)
 
 
-def test_an_encoder_that_hands_no_positions_down_parts_its_documents():
-    eager = encoder("modernbert", local_attention=4)
+@pytest.mark.parametrize(("family", "changes"), [("modernbert", {"local_attention": 4}), ("layoutlm", {})])
+def test_an_encoder_that_hands_no_positions_down_parts_its_documents(family, changes):
+    eager = encoder(family, **changes)
     assert_same(swapped(eager)(TOKENS, position_ids=POSITIONS, attention_mask=ONES).logits, alone(eager))
+    inputs = {"position_ids": torch.arange(10) * PADDING, "attention_mask": PADDING}
+    assert_same(*(x(TOKENS, **inputs).logits[PADDING.bool()] for x in (swapped(eager), eager)))
 
 
 def test_embeddings_that_look_at_other_tokens_are_refused():

@@ -47,6 +47,7 @@ def check(traced, eager, name, lengths):
 
 
 @pytest.mark.parametrize("case", CASES)
+@torch._dynamo.config.patch(automatic_dynamic_shapes=True)  # importing torch_xla turns this off
 def test_torch_compile_makes_two_graphs_for_all_lengths(case):
     torch.compiler.reset()
     family, changes, make, name = CASES[case]
@@ -59,7 +60,7 @@ def test_torch_compile_makes_two_graphs_for_all_lengths(case):
 @pytest.mark.parametrize("case", CASES)
 def test_torch_export_takes_any_length(case):
     family, changes, make, name = CASES[case]
-    eager, length = build(family, **changes), torch.export.Dim("length", min=2, max=1000)
+    eager, length = build(family, **changes), torch.export.Dim("length", min=2)
     model = Logits(make(eager), name)
     program = torch.export.export(model, batch(10, name), dynamic_shapes=[{1: length}] * 3)
     check(program.module(), eager, name, (2, 10, 130))

@@ -148,10 +148,15 @@ def _unmasked(
     return replace(request, q=q, mask=rules.mask(), ids=ids, cross=frame.cross)
 
 
+def _hides_only_keys(dense: Any, frame: _ids.Frame) -> bool:
+    return isinstance(dense, Tensor) and frame.q_len == frame.k_len and dense.shape[1:] == (1, 1, frame.k_len)
+
+
 def _densely_masked(request: Request, module: nn.Module, dense: Any, given: dict[str, Any], layer: Layer) -> Request:
     """Applies a 4-D mask that the caller supplied.
 
     Positions may repeat under such a mask, as in a tree of speculative drafts, so they are not used to find documents.
+    The exception is a mask that holds only padding, which some encoders build from a [batch, length] mask.
     """
     if request.q.shape[2] != request.k.shape[2]:
         for name in ("mask", "score_mod"):
@@ -161,7 +166,11 @@ def _densely_masked(request: Request, module: nn.Module, dense: Any, given: dict
                     "must know: pass a [batch, length] mask, and swap the whole model"
                 )
     frame = _bare_frame(request, is_cross(module))
-    ids = _ids.documents(frame, Rules(), {name: given.get(name) for name in _ids.EXPLICIT})
+    sources = {name: given.get(name) for name in _ids.EXPLICIT}
+    if _hides_only_keys(dense, frame) and _segments.own_positions(module):
+        sources["position_ids"] = _segments.received(module)["position_ids"]
+        frame = replace(frame, real=_dense.visible_in(dense)[:, 0, 0])
+    ids = _ids.documents(frame, Rules(), sources)
     refuse_crossings(module, frame, ids, given)
     request = _dense.with_dense_mask(replace(request, ids=ids, cross=frame.cross), dense)
     stateful = [crossing for crossing in _segments.crossings_around(module) if crossing.kind == "state"]
