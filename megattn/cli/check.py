@@ -18,7 +18,7 @@ from megattn.training.schema import RunConfig
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--topology", required=True, help="one slice, as CHIP:SHAPE, such as v6e:8x8 or v5p:4x4x4")
+    parser.add_argument("--topology", required=True, help="one slice, by its name or shape, such as v6e-64 or v6e:8x8")
 
 
 def run(arguments: argparse.Namespace) -> int:

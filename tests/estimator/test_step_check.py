@@ -80,7 +80,7 @@ def test_a_step_that_the_compiler_cannot_fit_is_refused_with_remedies(check):
             marks=pytest.mark.libtpu,
         ),
         (["v5e:2x2", "device=cpu"], "set device=xla"),
-        (["v6e-64"], "must be CHIP:SHAPE"),
+        (["v6e"], "must be a slice"),
         (["v3:2x2"], "names the chip v3"),
         pytest.param(["v5e:3x5"], "v5e:3x5 is no slice", marks=pytest.mark.libtpu),
         (["v6e:64x64"], "4096 devices; at most 1024"),
