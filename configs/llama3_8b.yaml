@@ -30,6 +30,7 @@ train:
   steps: 100000
   batch_size: 256
   accumulation_steps: 4
+  balance_rows: true
   precision: bfloat16
   lr: 3e-4
   warmup_steps: 2000

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megattn.backends.derivatives import refuse
+from megattn.backends.kept import is_keeping, run_or_replay
 from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.serialization import deserialize, serialize
@@ -81,7 +82,7 @@ class TwoPasses:
         job = OpJob(call.settings, names, backend, chip)
         if is_transformed():
             return self._run_transformed(job, tensors)
-        if torch.compiler.is_compiling() or type(call.q) not in _PLAIN_TENSORS:
+        if torch.compiler.is_compiling() or (type(call.q) not in _PLAIN_TENSORS and not is_keeping()):
             return self.forward_op(serialize(job), tensors)
         return _Eager.apply(self, job, *tensors)
 
@@ -132,12 +133,13 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, passes: TwoPasses, job: OpJob, *tensors: Tensor) -> tuple[Tensor, ...]:
-        if passes.eager is not None and not is_watched():
-            output = passes.eager[0](job, tensors)
-        else:
+        def run() -> Sequence[Tensor]:
+            if passes.eager is not None and not is_watched():
+                return passes.eager[0](job, tensors)
             with below_autograd():
-                output = passes.forward_op(serialize(job), tensors)
-        ctx.passes = passes
+                return passes.forward_op(serialize(job), tensors)
+
+        output, ctx.passes = run_or_replay(run), passes
         _save(ctx, (job, tensors), output)
         return tuple(output)
 

@@ -28,6 +28,7 @@ class ModelConfig(Checked):
     init_std: Positive = 0.02
     recompute: bool = False  # use activation checkpointing, one block at a time
     scan_layers: bool = False
+    keep_attention: bool = False  # recomputation keeps attention's output and lse, and so runs its forward pass once
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,6 +44,10 @@ class ModelConfig(Checked):
                     f"layer_pattern.{index}.hidden_size is {layer.hidden_size}, "
                     f"but all layers share model.attention.hidden_size, {self.hidden_size}"
                 )
+        if self.keep_attention and not self.recompute:
+            raise ValueError(
+                "keep_attention is true, but recompute is false, which keeps everything: change one of them"
+            )
         if self.scan_layers:
             self._check_scan()
 

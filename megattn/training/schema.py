@@ -49,6 +49,7 @@ class TrainConfig(Checked):
     checkpoint_every: Count | None = None  # None saves on SIGTERM only
     checkpoint_dir: Name | None = None  # a folder or an fsspec URL; None is output_dir/checkpoints
     keep_checkpoints: Count = 2
+    balance_rows: bool = False  # order a step's rows so that devices wait less for each other
 
     @property
     def part_size(self) -> int:

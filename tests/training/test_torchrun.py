@@ -32,7 +32,8 @@ def assert_same_run(got, want):
 
 def test_two_ranks_give_one_processs_losses_and_log_once(run, tmp_path):
     assert run(*RUN, "output_dir=one") == 0
-    output = torchrun(2, "-m", "megattn", "train", "tiny", *FIXED, *RUN, "mesh.fsdp=2", "model.recompute=true")
+    faster = "model.recompute=true", "model.keep_attention=true", "train.balance_rows=true"
+    output = torchrun(2, "-m", "megattn", "train", "tiny", *FIXED, *RUN, "mesh.fsdp=2", *faster)
     assert output.count("Training") == output.count("Sample:") == 1
     assert_same_run(tmp_path / "out", tmp_path / "one")
 
@@ -42,7 +43,7 @@ def test_four_ranks_hand_one_run_from_mesh_to_mesh(run, tmp_path):
     settings = [*RUN, "data.seq_length=512", "train.steps=5"]
     meshes = [
         "mesh.tensor=2 mesh.context=2 mesh.sequence_parallel=true",
-        "mesh.fsdp=2 mesh.tensor=2",
+        "mesh.fsdp=2 mesh.tensor=2 model.recompute=true model.keep_attention=true",
         "mesh.data=2 mesh.fsdp=2 train.accumulation_steps=1",
         "mesh.tensor=4",  # more than the KV heads
         "mesh.data=2 mesh.context=2",

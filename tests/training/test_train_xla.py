@@ -13,8 +13,10 @@ import pytest
 import torch
 
 from megattn import AttentionConfig, Sharding, SparseSelfAttention
+from megattn.backends.pallas import bridges
 from megattn.cli import main
 from megattn.common.errors import InputError
+from megattn.core.serialization import deserialize
 from megattn.estimator.step.absent_slice import placed_like
 from megattn.estimator.step.compiler import topology_devices
 from megattn.hardware import xla_compat
@@ -141,6 +143,31 @@ def test_one_run_passes_from_mesh_to_mesh(run, spmd, tmp_path):
     for step, mesh in enumerate(meshes, 2):
         assert spmd(train, tmp_path, *shared, *mesh, stop_at=step)[0] == 143, mesh
     assert run(*shared) == run(*shared, "output_dir=cpu") == 0
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
+
+
+def count_forward_kernels(folder, *overrides):
+    """Trains, and returns how many forward kernels went into torch_xla's graph. scan traces its body several times."""
+    call, is_forward = bridges._call, []
+
+    def counted(job, tensors):  # A Mock would keep scan's placeholder tensors alive, and torch_xla would then crash.
+        is_forward.append(len(tensors) == len(deserialize(job).names))
+        return call(job, tensors)
+
+    with mock.patch.object(bridges, "_call", counted):
+        assert train(folder, *overrides)[0] == 0
+    return sum(is_forward)
+
+
+@pytest.mark.parametrize("scan", ["true", "false"])
+def test_keeping_attention_runs_the_forward_kernel_once(run, spmd, tmp_path, scan):
+    shared = [*RUN, "model.num_layers=2", "train.steps=1", "train.batch_size=16", "train.checkpoint_every=null"]
+    assert run(*shared, "output_dir=cpu") == 0
+    shared += [*XLA, "mesh.fsdp=4", "mesh.tensor=2", f"model.scan_layers={scan}"]
+    plain = spmd(count_forward_kernels, tmp_path, *shared, "output_dir=plain")
+    shared += ["model.recompute=true"]
+    kept = spmd(count_forward_kernels, tmp_path, *shared, "model.keep_attention=true", "train.balance_rows=true")
+    assert kept == plain > 0
     assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
 
 

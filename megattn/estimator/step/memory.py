@@ -35,6 +35,7 @@ def refusal(reason: str, config: RunConfig, target: Slice) -> InputError:
     mesh, rows = config.mesh, config.train.part_size // config.mesh.row_shards
     remedies = {
         "set model.recompute=true": not config.model.recompute,
+        "set model.keep_attention=false": config.model.keep_attention,
         "set train.precision=bfloat16": config.train.precision != "bfloat16",
         f"raise train.accumulation_steps, since a chip takes {rows} rows at once": rows > 1,
         "move chips from mesh.data to mesh.fsdp": mesh.shape["data"] > mesh.slices,

@@ -6,6 +6,7 @@ Each row is a pure function of the seed and the row's index, and building a row 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -41,11 +42,22 @@ class PackedRows:
 
     def batch(self, first: int, count: int, *, held: np.ndarray | None = None) -> Batch[np.ndarray]:
         """Returns `count` rows, starting at row `first`. Rows for which `held` is false are left as padding, unread."""
-        fills = (self.store.separator, NO_TARGET, -1, 0)
+        return self.gather(range(first, first + count), held)
+
+    def gather(self, indices: Sequence[int], held: np.ndarray | None = None) -> Batch[np.ndarray]:
+        """Like `batch`, for rows in any order."""
+        count, fills = len(indices), (self.store.separator, NO_TARGET, -1, 0)
         batch = Batch(*(np.full((count, self.length), fill, np.int32) for fill in fills))
         for row in range(count) if held is None else np.flatnonzero(held).tolist():
-            self._fill(Batch(*(field[row] for field in batch)), first + row)
+            self._fill(Batch(*(field[row] for field in batch)), indices[row])
         return batch
+
+    def document_lengths(self, index: int) -> np.ndarray:
+        """Returns the lengths of the pieces of documents in a row, without reading the row."""
+        ends, start = self._epoch(index // self.per_epoch).ends, self._start(index)
+        stop = min(start + self.length, self.store.size)
+        inside = ends[np.searchsorted(ends, start, side="right") : np.searchsorted(ends, stop)]
+        return np.diff([start, *inside, stop])
 
     def count_targets(self, first: int, count: int) -> int:
         """Returns the number of target tokens in `batch(first, count)`, without reading the batch."""

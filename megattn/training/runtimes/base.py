@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.utils.checkpoint import checkpoint
 
+from megattn.backends.kept import Kept
 from megattn.common.errors import InputError
 from megattn.models.gpt import GPT, Block
 from megattn.training.data.rows import NO_TARGET
@@ -54,8 +55,11 @@ class Runtime:
             model.get_parameter(name).detach().copy_(values)
 
     def recomputed(self, block: Block, *inputs: Tensor) -> Tensor:
-        """Runs the block with activation checkpointing, which keeps only its inputs for the backward pass."""
-        return checkpoint(block, *inputs, use_reentrant=False)
+        """Runs the block with activation checkpointing, which keeps its inputs and perhaps attention's results."""
+        if not self.config.model.keep_attention:
+            return checkpoint(block, *inputs, use_reentrant=False)
+        kept = Kept()
+        return checkpoint(block, *inputs, use_reentrant=False, context_fn=lambda: (kept.recording(), kept.replaying()))
 
     def zeros_like(self, parameter: Tensor) -> Tensor:
         return torch.zeros_like(parameter)

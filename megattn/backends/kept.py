@@ -1,0 +1,65 @@
+"""Keeps the results of attention's forward passes, so that a recomputed block need not run them again.
+
+Selective checkpointing can do the same, but it is not offered by torch_xla's checkpoint, and it slows every operator.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+
+from torch import Tensor
+
+from megattn.common.errors import InputError
+
+Forward = Callable[[], Sequence[Tensor]]
+_through: ContextVar[Callable[[Forward], Sequence[Tensor]] | None] = ContextVar("megattn_kept", default=None)
+
+
+class Kept:
+    """The results of one block's attention. The block runs once under `recording`, and then once under `replaying`."""
+
+    def __init__(self) -> None:
+        self._results: deque[list[Tensor]] = deque()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with _passing_through(self._record):
+            yield
+        if not self._results:
+            raise nothing_to_keep()
+
+    def replaying(self) -> contextlib.AbstractContextManager[None]:
+        return _passing_through(lambda _: self._results.popleft())
+
+    def _record(self, forward: Forward) -> Sequence[Tensor]:
+        results = forward()
+        self._results.append([x.detach() for x in results])
+        return results
+
+
+def nothing_to_keep() -> InputError:
+    return InputError(
+        "model.keep_attention needs the back end pallas or blockwise: "
+        "name one in model.attention.backend, or set model.keep_attention=false"
+    )
+
+
+def is_keeping() -> bool:
+    return _through.get() is not None
+
+
+def run_or_replay(forward: Forward) -> Sequence[Tensor]:
+    through = _through.get()
+    return forward() if through is None else through(forward)
+
+
+@contextlib.contextmanager
+def _passing_through(through: Callable[[Forward], Sequence[Tensor]]) -> Iterator[None]:
+    token = _through.set(through)
+    try:
+        yield
+    finally:
+        _through.reset(token)
