@@ -34,7 +34,7 @@ failed=0
 # Runs the tests that are marked `stacks` for the given stack, and the TPU compiler's cases for tpu7x, which needs the
 # newer JAX.
 test_stack() {
-  "$venv-$1/bin/python" -m pytest --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
+  "$venv-$1/bin/python" -m pytest --numprocesses 2 --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
     tests/backends tests/cli tests/functional tests/training/test_train_on_torch_tpu.py tests/pallas/test_tpu_compiler.py
 }
 

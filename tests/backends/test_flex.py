@@ -20,7 +20,7 @@ from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.serialization import serialize
 from megattn.core.settings import Settings, Shard
-from megattn.functional import _with_mods
+from megattn.core.traced_call import with_mods
 
 
 def attend(case, function=megattn.attention):
@@ -207,7 +207,7 @@ def test_a_shard_sees_the_indices_of_the_whole_call():
     )
     mask_mod, score_mod = case.mods(**case.captured)
     q, k, v = case.tensors()[:3]
-    whole = _with_mods(Call(Settings(case.mask & masks.from_mod(mask_mod), 0.25, 5.0), Operands(q, k, v)), score_mod)
+    whole = with_mods(Call(Settings(case.mask & masks.from_mod(mask_mod), 0.25, 5.0), Operands(q, k, v)), score_mod)
     captured = tuple(x[len(x) // 2 :, x.shape[1] // 2 :] for x in whole.operands.captured)
     settings = whole.settings._replace(shard=Shard(1, 2, 100, 4, 300), needs_lse=True)
     call = Call(settings, Operands(q[1:, 2:, 100:], k[1:, 1:], v[1:, 1:], captured=captured))

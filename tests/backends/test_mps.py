@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import megattn
 from megattn import masks, mods
+from megattn.backends import two_passes
 from megattn.backends.flex import kernel, limits
 from megattn.backends.flex.mods import _for_metal
 
@@ -65,7 +66,8 @@ def test_the_recorder_notices_a_missing_kernel_and_float64():
     assert recorder.refused() == {"geqrf", "_to_copy"}
 
 
-def test_blockwise_and_the_layer_use_no_float64_and_no_operator_that_mps_lacks(as_on_mps):
+def test_blockwise_and_the_layer_use_no_float64_and_no_operator_that_mps_lacks(as_on_mps, monkeypatch):
+    monkeypatch.setattr(two_passes, "is_watched", lambda: False)  # or the recorder would see only the custom ops
     cases = [every_lookup(), odd_lengths_and_every_mask(), oracle.causal_case(stats=False, dtype=torch.bfloat16)]
     cases += [oracle.Case(1, 1, 1, 8, 4500, mods=lambda: (None, mods.Alibi(1))), *map(oracle.random_case, range(6))]
     config = megattn.AttentionConfig(hidden_size=32, num_attention_heads=2, attention_dropout=0.1, qk_layernorm=True)
