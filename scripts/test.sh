@@ -32,9 +32,10 @@ failed=0
 "$venv/bin/pytest" --numprocesses 2 --junitxml "$scratch/xla.xml" "$@" || failed=1
 
 # Runs the tests that are marked `stacks` for the given stack, and the TPU compiler's cases for tpu7x, which needs the
-# newer JAX.
+# newer JAX. The ignored file has neither, and would count as skipped where torch_xla is absent.
 test_stack() {
   "$venv-$1/bin/python" -m pytest --numprocesses 2 --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
+    --ignore tests/backends/test_xla_bridge.py \
     tests/backends tests/cli tests/functional tests/training/test_train_on_torch_tpu.py tests/pallas/test_tpu_compiler.py
 }
 
