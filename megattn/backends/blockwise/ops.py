@@ -26,9 +26,6 @@ def attend(call: Call) -> Result:
 
 
 def _forward(job: OpJob, operands: Sequence[Tensor]) -> list[Tensor]:
-    check_shapes(
-        operands[0].shape, operands[1].shape, operands[2].shape
-    )  # the lengths may have been symbolic until now
     return list(passes.forward(job.call(operands)))
 
 
@@ -46,9 +43,11 @@ def _shapes(job: str, operands: list[Tensor]) -> list[Tensor]:
 
 
 def _as_op(one_pass: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
-    def run(job: str, *tensors: Any) -> list[Tensor]:
+    def run(job: str, operands: list[Tensor], *rest: Any) -> list[Tensor]:
+        q, k, v, *_ = operands
+        check_shapes(q.shape, k.shape, v.shape)  # In a traced call, the lengths may have been symbolic until now.
         with torch.no_grad():
-            return one_pass(deserialize(job), *tensors)
+            return one_pass(deserialize(job), operands, *rest)
 
     return keeping_views(run)
 

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 
 from megattn.core.narrowing import KEY_BLOCK
 from megattn.pallas.kernel.launch import Keys, Ref
-from megattn.pallas.kernel.tile import Tile, loop
+from megattn.pallas.kernel.tile import Tile, as_columns, loop
 
 
 def clear_queries(tile: Tile, *refs: Ref) -> None:
@@ -57,10 +57,7 @@ def _clear(tile: Tile, refs: tuple[Ref, ...], ids: Ref, first_held: Any, block: 
     def clear_head(ref: Ref, head: Any) -> None:
         where = tile.launch.oriented(head, span, slice(None))
         x = ref[where].astype(jnp.float32)  # not every chip can select among 16-bit numbers
-        if tile.config.length_last:
-            own = jnp.broadcast_to(row, x.shape)
-        else:
-            own = jnp.concatenate([jnp.broadcast_to(row, (KEY_BLOCK, KEY_BLOCK)).T] * (x.shape[1] // KEY_BLOCK), axis=1)
+        own = jnp.broadcast_to(row, x.shape) if tile.config.length_last else as_columns(row, x.shape[1])
         ref[where] = jnp.where(own < 0, 0.0, x).astype(ref.dtype)
 
     for ref in refs:

@@ -23,7 +23,7 @@ from megattn.pallas.jax_formulas import JAX
 from megattn.pallas.kernel import diagonals
 from megattn.pallas.kernel.block_layouts import KeyBlockPairs
 from megattn.pallas.kernel.launch import Ref
-from megattn.pallas.kernel.tile import KeySlice, SubTile, Tile, assemble, dot
+from megattn.pallas.kernel.tile import KeySlice, SubTile, Tile, as_columns, assemble, dot
 
 
 class Logits(NamedTuple):
@@ -129,7 +129,7 @@ class TileScores:
             if along == "query":
                 return ref[head, :, self.tile.columns]
             if along == "key":
-                return self._column(ref[head, :, self._own_keys(start)])
+                return as_columns(ref[head, :, self._own_keys(start)], self.config.tile)
             if along == "pair":
                 return ref[head, self.tile.columns, self._own_keys(start)].T
             parts = [ref[head, :, span] for span in self._diagonal_spans(start)]
@@ -174,7 +174,7 @@ class TileScores:
         tests = [] if mask is None else [mask.allows(self._pairs(start, head))]
         if ids is not None:
             for word in (slice(n, n + 1) for n in range(ids.shape[0])):
-                key_ids = self._column(ids[word, self._span(start, KEY_BLOCK)])
+                key_ids = as_columns(ids[word, self._span(start, KEY_BLOCK)], self.config.tile)
                 tests.append(key_ids == self.tile.queries.ids[word, self.tile.columns])
         # A mask may ignore the queries or the keys, and so return a single row or column.
         return jnp.broadcast_to(reduce(operator.and_, tests), (KEY_BLOCK, self.config.tile))
@@ -204,11 +204,6 @@ class TileScores:
     def _query_indices(self) -> jax.Array:
         lane = lax.broadcasted_iota(jnp.int32, (1, KEY_BLOCK), 1)
         return jnp.concatenate([first + lane for first in self._first_queries], axis=1)
-
-    def _column(self, row: jax.Array) -> jax.Array:
-        """Turns a key block's [1, keys] into [keys, queries]."""
-        square = jnp.broadcast_to(row, (KEY_BLOCK, KEY_BLOCK)).T
-        return jnp.concatenate([square] * (self.config.tile // KEY_BLOCK), axis=1)
 
     def _span(self, start: int, size: int) -> Any:
         return pl.ds(pl.multiple_of(self.key_slice.at + start, KEY_BLOCK), size)

@@ -45,6 +45,12 @@ def dot(left: jax.Array, right: jax.Array, right_axis: int = 0) -> jax.Array:
     return lax.dot_general(left, right, dimensions, precision=precision, preferred_element_type=jnp.float32)
 
 
+def as_columns(row: jax.Array, width: int) -> jax.Array:
+    """Turns a block's [1, 128] into [128, width], where every column holds that row. `width` is whole blocks."""
+    square = jnp.broadcast_to(row, (KEY_BLOCK, KEY_BLOCK)).T
+    return jnp.concatenate([square] * (width // KEY_BLOCK), axis=1)
+
+
 def loop(start: Any, stop: Any, body: Callable[[Any], None]) -> None:
     if isinstance(start, int) and isinstance(stop, int) and stop == start + 1:
         body(start)
