@@ -13,6 +13,7 @@ from megattn.backends import check_backend, dispatch
 from megattn.core.call import Call
 from megattn.core.dropout_seed import draw_seed
 from megattn.core.operands import Operands, Result
+from megattn.core.placement import with_offset
 from megattn.core.settings import Settings, check_dropout, check_mask, check_scale, check_softcap, check_tiling
 from megattn.core.tensor_checks import checked_operands, without_autocast
 from megattn.core.tiling import Tiling
@@ -37,6 +38,7 @@ def attention(
     dropout: float = 0.0,
     score_mod: ScoreMod | None = None,
     *,
+    q_offset: int | Tensor | None = None,
     sharding: Sharding | None = None,
     backend: str = "auto",
     tiling: Tiling | None = None,
@@ -56,6 +58,8 @@ def attention(
         dropout: The share of attention weights to drop, drawn from torch's generator for the device.
         score_mod: FlexAttention's `score_mod(score, b, h, q_idx, kv_idx)`, applied after the softcap. Tensors that it
             captured get gradients.
+        q_offset: The first query's position among the keys, for the mask and the score_mod. It is an integer, or a
+            tensor of one integer or of one for each row. By default the last query sits at the last key.
         sharding: How to split the work over a device mesh. The result equals the unsharded one.
         backend: "auto", "pallas", "pallas_call_jax", "flex", "blockwise" or "reference". One that is named never falls
             back. "auto" takes pallas on a TPU, flex on a GPU where it can, and blockwise elsewhere.
@@ -63,7 +67,7 @@ def attention(
     """
     operands = checked_operands(q, k, v, segment_ids, sinks)
     settings = _settings(operands, mask, scale, softcap, dropout, tiling, stats=False)
-    return _attend(settings, operands, score_mod, sharding, backend).out
+    return _attend(settings, operands, score_mod, q_offset, sharding, backend).out
 
 
 def attention_with_stats(
@@ -78,6 +82,7 @@ def attention_with_stats(
     dropout: float = 0.0,
     score_mod: ScoreMod | None = None,
     *,
+    q_offset: int | Tensor | None = None,
     sharding: Sharding | None = None,
     backend: str = "auto",
     tiling: Tiling | None = None,
@@ -89,7 +94,7 @@ def attention_with_stats(
     """
     operands = checked_operands(q, k, v, segment_ids, sinks)
     settings = _settings(operands, mask, scale, softcap, dropout, tiling, stats=True)
-    result = _attend(settings, operands, score_mod, sharding, backend)
+    result = _attend(settings, operands, score_mod, q_offset, sharding, backend)
     return result.out, result.lse, result.max_logit
 
 
@@ -107,10 +112,15 @@ def _settings(
     )
 
 
-def _attend(settings: Settings, operands: Operands, score_mod: Any, sharding: Sharding | None, backend: str) -> Result:
+def _attend(
+    settings: Settings, operands: Operands, score_mod: Any, q_offset: Any, sharding: Sharding | None, backend: str
+) -> Result:
     q = operands.q
     check_backend(backend)
     _check_sharding(sharding, q)
+    if q_offset is not None:
+        mask, score_mod = with_offset(settings.mask, score_mod, q, operands.k, q_offset)
+        settings = settings._replace(mask=mask)
     if sharding is not None:
         settings = settings._replace(split=split_of(sharding))
     if settings.dropout:

@@ -56,11 +56,15 @@ class Checked:
 
     def __post_init__(self) -> None:
         for name, hint in hints(self.__class__).items():  # type: ignore[arg-type]
-            value = getattr(self, name)
-            try:
-                object.__setattr__(self, name, _convert(value, hint))
-            except _Mismatch:
-                raise ValueError(f"{name} must be {_describe(hint)}, got {reprlib.repr(value)}") from None
+            object.__setattr__(self, name, checked(name, getattr(self, name), hint))
+
+
+def checked(name: str, value: Any, hint: Any) -> Any:
+    """Returns the value in its plain form, or raises an error that says what the annotation asks for."""
+    try:
+        return _convert(value, hint)
+    except _Mismatch:
+        raise ValueError(f"{name} must be {_describe(hint)}, got {reprlib.repr(value)}") from None
 
 
 def _convert(value: Any, hint: Any) -> Any:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from megattn import masks
 from megattn.backends import check_backend
-from megattn.common.fields import Checked, Count, Positive, Rate, Rule, Share
+from megattn.common.fields import Checked, Count, Natural, Positive, Rate, Rule, Share, checked, hints
 from megattn.common.imports import FORMS, is_reference, load_function
 from megattn.core.tiling import Tiles, Tiling
 from megattn.layers import megatron_settings
+from megattn.layers.rope_scaling import FIELD_OF, check_channels, read_scaling, yarn_gain
 from megattn.masks.bands import band
 from megattn.masks.queries import check_fits
 
@@ -21,6 +22,8 @@ _Reference = Annotated[str, Rule(is_reference, f"a function named as {FORMS}")]
 _Window = Annotated[
     tuple[int, int], Rule(lambda x: min(x) >= -1, "a pair [left, right] of key counts, -1 for no limit")
 ]
+# These are Megatron's defaults, which are DeepSeek's sizes.
+_LATENT_SIZES = {"kv_lora_rank": 512, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64, "v_head_dim": 128}
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,35 @@ class AttentionConfig(Checked):
     backend: str = "auto"
     tiling: Tiling | None = None  # of the Pallas kernel; a mapping of its fields serves too
 
+    # A new field goes last, and its default leaves the layer as it was. An older pickle then reads that default.
+    rope_scaling: Mapping[str, Any] | None = None  # Hugging Face's mapping
+    chunk_by_document: bool = False  # chunks count a token's position in its document, and not its index in the row
+    attention_output_gate: bool = False  # a sigmoid gate on each channel of attention's output
+
+    qk_l2_norm: bool = False  # like qk_layernorm, with no weights
+    qk_norm_across_heads: bool = False  # one norm over all of a token's query heads, and one over its key heads
+    qk_norm_after_rope: bool = False
+    layernorm_zero_centered_gamma: bool = False  # a norm multiplies by 1 + weight
+
+    query_temperature: float | None = None  # q grows by 1 + this * log(1 + (position + offset) // interval)
+    query_temperature_interval: Count | None = None  # None is 8192
+    query_temperature_offset: Natural | None = None  # None is 1
+
+    multi_latent_attention: bool = False
+    q_lora_rank: Count | None = None  # None projects the queries directly
+    kv_lora_rank: Count | None = None  # None is 512
+    qk_head_dim: Count | None = None  # the channels of a head that RoPE leaves alone; None is 128
+    qk_pos_emb_head_dim: Count | None = None  # None is 64
+    v_head_dim: Count | None = None  # None is 128
+
     def __post_init__(self) -> None:
         if isinstance(self.tiling, dict):
             object.__setattr__(self, "tiling", _tiling_from(self.tiling))
         super().__post_init__()
         check_backend(self.backend, self.tiling)
+        self._read_rope_scaling()
+        self._check_parents()
+        self._check_latent()
         self._check_heads()
         self._check_buckets()
         if self.is_causal and self.window_size and self.window_size[1] > 0:
@@ -76,9 +103,11 @@ class AttentionConfig(Checked):
             )
         if self.rotary_percent and (self.rotary_channels % 2 or not self.rotary_channels):
             raise ValueError(
-                f"rotary_percent {self.rotary_percent} of head size {self.head_size} is {self.rotary_channels} "
+                f"rotary_percent {self.rotary_percent} of head size {self._rotary_width} is {self.rotary_channels} "
                 "channels, but RoPE turns pairs: make it even and at least 2, or set rotary_percent to 0"
             )
+        if self.rope_scaling is not None and self.rotary_channels:
+            check_channels(self.rope_scaling, self.rotary_channels, self.rotary_base)
         if self.mask is not None:
             check_fits(self.mask, self.num_attention_heads)
 
@@ -92,6 +121,54 @@ class AttentionConfig(Checked):
             **changes: Fields of this class, and `position_embedding_type`, which a TransformerConfig lacks.
         """
         return cls(**megatron_settings.fields(settings, layer_number, changes))
+
+    def _read_rope_scaling(self) -> None:
+        if (given := self.rope_scaling) is None:
+            return
+        for key, name in FIELD_OF.items():
+            if given.get(key) is not None:
+                value = checked(f"rope_scaling.{key}", given[key], hints(AttentionConfig)[name])
+                if getattr(self, name) not in (value, getattr(AttentionConfig, name)):
+                    raise ValueError(f"rope_scaling.{key} is {value}, but {name} is {getattr(self, name)}: remove one")
+                object.__setattr__(self, name, value)
+        plain = {key: list(x) if isinstance(x, Sequence) and not isinstance(x, str) else x for key, x in given.items()}
+        object.__setattr__(self, "rope_scaling", read_scaling(plain))
+
+    def _check_parents(self) -> None:
+        """Refuses a setting that only adjusts a feature which is off."""
+        if self.qk_layernorm and self.qk_l2_norm:
+            raise ValueError("qk_layernorm and qk_l2_norm are both true: keep the first for a norm with weights")
+        for parent, is_on, names in (
+            ("chunk_size", self.chunk_size, ["chunk_by_document"]),
+            (
+                "qk_layernorm or qk_l2_norm",
+                self.qk_layernorm or self.qk_l2_norm,
+                ["qk_norm_across_heads", "qk_norm_after_rope"],
+            ),
+            (
+                "query_temperature",
+                self.query_temperature is not None,
+                ["query_temperature_interval", "query_temperature_offset"],
+            ),
+            ("multi_latent_attention", self.multi_latent_attention, ["q_lora_rank", *_LATENT_SIZES]),
+        ):
+            if not is_on and (name := self._first_set(names)):
+                raise ValueError(f"{name} is {getattr(self, name)}, which needs {parent}: set that, or remove {name}")
+
+    def _check_latent(self) -> None:
+        if not self.multi_latent_attention:
+            return
+        foreign = ["kv_channels", "attention_output_gate", "qk_l2_norm", "qk_norm_across_heads", "qk_norm_after_rope"]
+        if self.kv_heads != self.num_attention_heads:
+            foreign.append("num_query_groups")
+        if name := self._first_set(foreign):
+            raise ValueError(
+                f"{name} is {getattr(self, name)}, but multi_latent_attention has no such setting: "
+                f"set it to {'null' if getattr(AttentionConfig, name) is None else 'false'}"
+            )
+
+    def _first_set(self, names: Sequence[str]) -> str | None:
+        return next((name for name in names if getattr(self, name) is not getattr(AttentionConfig, name)), None)
 
     def _check_buckets(self) -> None:
         buckets, distance = self.relative_attention_num_buckets, self.relative_attention_max_distance
@@ -112,7 +189,7 @@ class AttentionConfig(Checked):
         return self.relative_attention_num_buckets or 32, self.relative_attention_max_distance or 128
 
     def _check_heads(self) -> None:
-        if self.kv_channels is None and self.hidden_size % self.num_attention_heads:
+        if not (self.kv_channels or self.multi_latent_attention) and self.hidden_size % self.num_attention_heads:
             raise ValueError(
                 f"num_attention_heads {self.num_attention_heads} must divide hidden_size {self.hidden_size}, "
                 "unless kv_channels sets the head size"
@@ -128,29 +205,57 @@ class AttentionConfig(Checked):
 
     @property
     def head_size(self) -> int:
+        """The channels of a query head, and of a key head."""
+        if self.multi_latent_attention:
+            return self._latent("qk_head_dim") + self._latent("qk_pos_emb_head_dim")
         return self.kv_channels or self.hidden_size // self.num_attention_heads
 
     @property
+    def value_size(self) -> int:
+        """The channels of a value head."""
+        return self._latent("v_head_dim") if self.multi_latent_attention else self.head_size
+
+    @property
+    def _rotary_width(self) -> int:
+        return self._latent("qk_pos_emb_head_dim") if self.multi_latent_attention else self.head_size
+
+    def _latent(self, name: str) -> int:
+        return int(getattr(self, name) or _LATENT_SIZES[name])
+
+    @property
+    def scale(self) -> float:
+        """The factor on the scores. DeepSeek's YaRN enlarges the default one, for all channels alike."""
+        if self.softmax_scale is not None:
+            return self.softmax_scale
+        scaling = self.rope_scaling if self.multi_latent_attention and self.rope_scaling else {}
+        return float(self.head_size**-0.5 * yarn_gain(scaling.get("factor", 1), scaling.get("mscale_all_dim", 0)) ** 2)
+
+    @property
     def qkv_size(self) -> int:
-        return (self.num_attention_heads + 2 * self.kv_heads) * self.head_size
+        return (self.num_attention_heads * (1 + self.attention_output_gate) + 2 * self.kv_heads) * self.head_size
 
     @property
     def rotary_channels(self) -> int:
-        return int(self.head_size * self.rotary_percent)
+        return int(self._rotary_width * self.rotary_percent)
 
     @property
     def is_causal(self) -> bool:
         return self.mask is None if self.causal is None else self.causal
 
     def build_mask(self) -> masks.Mask | None:
-        """The layer's whole mask, or None when every query sees every key."""
+        """The layer's whole mask, or None when every query sees every key.
+
+        Chunks that count within documents depend on each call's tokens. This gives the window that they lie in.
+        """
         parts = [] if self.mask is None else [self.mask]
         left, right = self.window_size or (-1, -1)
         if self.is_causal:
             right = 0
         if (window := band(left, right)) is not None:
             parts.append(window)
-        if self.chunk_size:
+        if self.chunk_size and self.chunk_by_document:
+            parts.append(masks.window(self.chunk_size - 1, self.chunk_size - 1))
+        elif self.chunk_size:
             parts.append(masks.chunked(self.chunk_size))
         if self.mask_mod:
             parts.append(masks.from_mod(load_function("mask_mod", self.mask_mod)))

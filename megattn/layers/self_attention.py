@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -13,9 +12,10 @@ from torch import Tensor, nn
 from megattn import mods
 from megattn.common.imports import load_function
 from megattn.core.tensor_checks import check_token_ids
-from megattn.functional import attention
-from megattn.layers import rotary
+from megattn.layers.cache import KVCache
 from megattn.layers.config import AttentionConfig
+from megattn.layers.heads import PARALLELISM, heads_of
+from megattn.layers.passes import in_one_pass, through_cache
 from megattn.parallel import Sharding, is_on_xla
 from megattn.parallel.layout import Layout, PartitionSpec, layout_for
 
@@ -23,7 +23,7 @@ from megattn.parallel.layout import Layout, PartitionSpec, layout_for
 class SparseSelfAttention(nn.Module):
     """Self-attention from [B, S, hidden] to [B, S, hidden].
 
-    `linear_qkv`'s rows run q..q k v for each KV group, as in Megatron, so a tensor shard holds whole groups.
+    The parameters have the names and the layout of Megatron's.
 
     Args:
         config: The layer's sizes, mask and options.
@@ -33,6 +33,8 @@ class SparseSelfAttention(nn.Module):
         fsdp: The axis or axes of a torch_xla mesh over which the weights' hidden dimension is split as well.
         sequence_parallel: Leaves the output's tokens split over `sharding.heads` too, as Megatron's option does.
     """
+
+    linear_proj: nn.Linear
 
     def __init__(
         self,
@@ -48,17 +50,26 @@ class SparseSelfAttention(nn.Module):
         self.config, self.sharding, self.mask = config, sharding, config.build_mask()
         self.layout = layout_for(sharding, fsdp, sequence_parallel)
 
-        heads, size = config.num_attention_heads, config.head_size
-        qkv_bias = config.add_qkv_bias or config.add_bias_linear
-        self.linear_qkv = self.layout.projection("column", config.hidden_size, config.qkv_size, qkv_bias)
-        self.linear_proj = self.layout.projection("row", heads * size, config.hidden_size, config.add_bias_linear)
-        self.q_layernorm = nn.RMSNorm(size, config.layernorm_epsilon) if config.qk_layernorm else None
-        self.k_layernorm = nn.RMSNorm(size, config.layernorm_epsilon) if config.qk_layernorm else None
-        self.sinks = nn.Parameter(torch.zeros(heads)) if config.learnable_sinks else None
+        heads_of(self).build()
+        self.sinks = nn.Parameter(torch.zeros(config.num_attention_heads)) if config.learnable_sinks else None
         self.score_mod = build_score_mod(config)
         self.layout.shard(self, attention_weight_specs(self.layout))
 
-    def forward(self, hidden: Tensor, segment_ids: Tensor | None = None, position_ids: Tensor | None = None) -> Tensor:
+    def new_cache(self, batch_size: int, max_length: int, dtype: torch.dtype | None = None) -> KVCache:
+        """Returns an empty cache for this layer, on its device, for rows of up to `max_length` tokens.
+
+        The default dtype is autocast's if that is on, and otherwise the weights'.
+        """
+        return KVCache(self, batch_size, max_length, dtype)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        segment_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        *,
+        cache: KVCache | None = None,
+    ) -> Tensor:
         """Attends within each document. Both kinds of ids are integers [B, S] or [1, S].
 
         Either kind is worked out from the other if it is absent. A balanced sharding needs both kinds, or neither.
@@ -68,34 +79,16 @@ class SparseSelfAttention(nn.Module):
             segment_ids: Only tokens with equal ids attend, and a negative id is padding. When absent, a new document
                 starts wherever `position_ids` fails to rise.
             position_ids: RoPE's positions. When absent, they count from 0 within each document.
+            cache: Holds the earlier tokens of each row, and takes these too, apart from padding.
         """
         config, layout = self.config, self.layout
-        self._check_inputs(hidden, segment_ids, position_ids)
+        self._check_inputs(hidden, segment_ids, position_ids, cache)
         segment_ids, position_ids = (ids if ids is None else layout.whole(ids) for ids in (segment_ids, position_ids))
-        if segment_ids is None and position_ids is not None:
-            segment_ids = rotary.segments_from_positions(position_ids)
-
-        q, k, v = self._project(hidden if segment_ids is None else layout.without_padding(hidden, segment_ids))
-        if config.rotary_channels:
-            positions = self._positions(hidden, segment_ids) if position_ids is None else position_ids
-            q, k = layout.rotate(functools.partial(rotary.rotate, config=config), q, k, positions)
-        q, k, v = (rearrange(x, "b s h d -> b h s d") for x in (q, k, v))
-        out = attention(
-            q,
-            k,
-            v,
-            mask=self.mask,
-            segment_ids=segment_ids,
-            scale=config.softmax_scale,
-            softcap=config.softcap,
-            sinks=self.sinks,
-            dropout=config.attention_dropout if self.training else 0.0,
-            score_mod=self.score_mod,
-            sharding=self.sharding,
-            backend=config.backend,
-            tiling=config.tiling,
-        )
-        out = self.linear_proj(rearrange(out, "b h s d -> b s (h d)"))
+        if cache is not None and hidden.shape[1]:
+            out = through_cache(self, cache, hidden, segment_ids, position_ids)
+        else:
+            out = in_one_pass(self, hidden, segment_ids, position_ids)
+        out = self.linear_proj(rearrange(out, "b s h d -> b s (h d)"))
         if self.training and config.output_dropout:
             out = layout.dropout(out, config.output_dropout)
         return layout.like(hidden, out)
@@ -109,21 +102,9 @@ class SparseSelfAttention(nn.Module):
         config = self.config
         return f"heads={config.num_attention_heads}, kv_heads={config.kv_heads}, mask={self.mask}"
 
-    def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns q as [B, S, H, D], and k and v as [B, S, G, D]."""
-        qkv = self.layout.whole_groups(self.linear_qkv(hidden), self.config.kv_heads)
-        groups = qkv.unflatten(-1, (self.config.kv_heads, -1, self.config.head_size))
-        q, k, v = groups[..., :-2, :].flatten(2, 3), groups[..., -2, :], groups[..., -1, :]
-        return _normalize(q, self.q_layernorm), _normalize(k, self.k_layernorm), v
-
-    def _positions(self, hidden: Tensor, segment_ids: Tensor | None) -> Tensor:
-        if segment_ids is not None:
-            return rotary.positions_from_segments(segment_ids)
-        if self.sharding is not None and self.sharding.balanced:
-            return torch.tensor(self.sharding.token_order(hidden.shape[1]), device=hidden.device)[None]
-        return torch.arange(hidden.shape[1], device=hidden.device)[None]
-
-    def _check_inputs(self, hidden: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None) -> None:
+    def _check_inputs(
+        self, hidden: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None, cache: KVCache | None
+    ) -> None:
         if hidden.dim() != 3 or hidden.shape[2] != self.config.hidden_size:
             raise ValueError(f"hidden must be [batch, length, {self.config.hidden_size}], got {tuple(hidden.shape)}")
         if self.sharding is not None and self.sharding.balanced and (segment_ids is None) != (position_ids is None):
@@ -131,6 +112,10 @@ class SparseSelfAttention(nn.Module):
                 "with balanced=True the tokens are reordered, so neither of segment_ids and position_ids implies "
                 "the other: pass both in sharding.token_order, or neither"
             )
+        if cache is not None:
+            if not isinstance(cache, KVCache):
+                raise TypeError(f"cache must come from layer.new_cache(...), got {type(cache).__name__}")
+            cache._check(self, hidden)
         batch, length = hidden.shape[:2]
         for name, ids in (("segment_ids", segment_ids), ("position_ids", position_ids)):
             if ids is None:
@@ -141,16 +126,16 @@ class SparseSelfAttention(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every `.to()` passes through here. Only XLA tensors hold a sharding, so the weights get theirs on arrival."""
-        before = self.linear_qkv.weight.device
+        before = next(self.parameters()).device
         super()._apply(fn, recurse)
-        if self.linear_qkv.weight.device != before:
+        if next(self.parameters()).device != before:
             self.layout.shard(self, attention_weight_specs(self.layout))
         return self
 
 
 def attention_weight_specs(layout: Layout) -> dict[str, PartitionSpec]:
     """Returns how the parameters of a SparseSelfAttention are split over the mesh."""
-    return layout.specs(linear_qkv="column", linear_proj="row")
+    return layout.specs(**PARALLELISM)
 
 
 def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: tuple[str, ...]) -> None:
@@ -178,8 +163,3 @@ def build_score_mod(config: AttentionConfig) -> Callable[..., Any] | None:
     if config.score_mod == "relative_bias":
         return mods.RelativeBias(config.num_attention_heads, *config.relative_buckets, not config.is_causal)
     return load_function("score_mod", config.score_mod) if isinstance(config.score_mod, str) else config.score_mod
-
-
-def _normalize(x: Tensor, norm: nn.RMSNorm | None) -> Tensor:
-    """Applies the norm in its weight's dtype, since under autocast x has a narrower one."""
-    return x if norm is None else norm(x.to(norm.weight.dtype)).to(x.dtype)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +12,10 @@ from megattn.formulas.graph import Formula
 from megattn.masks.bands import Causal, Chunked, Window
 from megattn.masks.base import Both, Either, Mask, Not, Trace
 from megattn.masks.block_layout import Blocks
+from megattn.masks.flex_block_mask import PerRow
 from megattn.masks.heads import PerHead
-from megattn.masks.mask_mod import Traced
-from megattn.masks.pairs import Bounds, Rectangles
+from megattn.masks.mask_mod import Mod, Traced
+from megattn.masks.pairs import Bounds, Pairs, Rectangles
 
 
 def check_fits(mask: Mask, heads: int, q_len: int = 0, k_len: int = 0, batch: int = 0) -> None:
@@ -46,6 +49,26 @@ def mods_in(mask: Mask | None) -> list[Callable[..., Any]]:
 def with_traced_mods(mask: Mask, trace: Trace) -> Mask:
     """Returns the mask with a formula in place of each mask_mod."""
     return mask._traced(trace)
+
+
+def as_mod(mask: Mask, asarray: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Returns the mask as one mask_mod, whose `q_idx` is a position among the keys. `asarray` makes its tables."""
+
+    def allows(part: Mask, pairs: Pairs) -> Any:
+        if isinstance(part, Mod):
+            return part.function(pairs.batch, pairs.head, pairs.query, pairs.key)
+        each = [allows(child, pairs) for child in part._children()]
+        if isinstance(part, (Both, Either)):
+            return part._join(*each)
+        if isinstance(part, Not):
+            return ~each[0]
+        if isinstance(part, (PerHead, PerRow)):
+            index = pairs.head if isinstance(part, PerHead) else pairs.batch
+            chosen = [(index == place) & own for place, own in enumerate(each)]
+            return each[0] if len(each) == 1 else functools.reduce(operator.or_, chosen)
+        return part.allows(pairs)
+
+    return lambda b, h, q_idx, kv_idx: allows(mask, Pairs(b, h, q_idx, kv_idx, 0, asarray))
 
 
 def varies_by_head(mask: Mask | None) -> bool:
@@ -94,3 +117,10 @@ def reach(mask: Mask | None) -> float:
         reaches = [reach(child) for child in mask._children()]
         return min(reaches) if isinstance(mask, Both) else max(reaches)
     return math.inf
+
+
+def is_causal(mask: Mask | None) -> bool:
+    """Says whether the mask is known to hide every later key."""
+    if isinstance(mask, (Both, Either, PerHead)):
+        return (any if isinstance(mask, Both) else all)([is_causal(child) for child in mask._children()])
+    return isinstance(mask, Causal) or (isinstance(mask, Window) and mask.right == 0)

@@ -132,3 +132,8 @@ def split_of(sharding: Sharding) -> Split:
 def is_on_xla(sharding: Sharding) -> bool:
     """Says whether the mesh is torch_xla's. Otherwise it is a torch DeviceMesh."""
     return sharding._on_xla
+
+
+def without_sequence(sharding: Sharding) -> Sharding:
+    """Returns the sharding with every device holding all the tokens of its rows and heads."""
+    return Sharding(sharding.mesh, sharding.batch, sharding.heads) if sharding.sequence else sharding

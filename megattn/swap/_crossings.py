@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from megattn.layers.rotary import positions_from_segments
+from megattn.layers.positions import positions_from_segments
 from megattn.swap import _anatomy, _documents
 
 _MIXES = re.compile(r"Mamba|Recurrent|DeltaNet|LinearAttention|ShortConv|Hyena|N[Gg]ram|Engram|TokenShift")

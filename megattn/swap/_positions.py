@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megattn.layers.rotary import positions_from_segments
+from megattn.layers.positions import positions_from_segments
 from megattn.swap import _documents
 
 

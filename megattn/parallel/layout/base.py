@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+if TYPE_CHECKING:
+    from megattn.parallel import Sharding
+
 PartitionSpec = tuple[tuple[str, ...], ...]  # for each dimension, the mesh axes that split it
-Parallelism = Literal["column", "row"]  # whether the tensor axes split a projection's outputs or its inputs
-Rotation = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+Parallelism = Literal["column", "row", "whole"]  # the tensor axes split a projection's outputs, its inputs or neither
 
 
 class Layout:
@@ -29,6 +31,8 @@ class Layout:
         for name, kind in kinds.items():
             if kind == "column":
                 specs |= {f"{name}.weight": (self.heads, self.fsdp), f"{name}.bias": (self.heads,)}
+            elif kind == "whole":
+                specs[f"{name}.weight"] = ((), self.fsdp)
             else:
                 specs[f"{name}.weight"] = (self.fsdp, self.heads)
         return specs
@@ -54,8 +58,25 @@ class Layout:
         """Makes sure that no shard of the features cuts one of `groups` equal parts."""
         return qkv
 
-    def rotate(self, rotation: Rotation, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return rotation(q, k, positions)
+    def map_heads(self, function: Callable[..., Tensor], x: Tensor, *shared: Tensor) -> Tensor:
+        """Returns `function(x, *shared)`, which must treat each token and head of x, [B, S, heads, D], on its own.
+
+        All heads share the other tensors, which are [B or 1, S, 1, size].
+        """
+        return function(x, *shared)
+
+    def cache_buffer(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Returns zeros of [B, heads, slots, D]. Each device holds all the slots of its rows and heads."""
+        if device.type == "xla":  # Zeros that were made on the device would be one more program to compile.
+            return torch.zeros(shape, dtype=dtype).to(device)
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    def map_cache(self, function: Callable[..., Tensor], buffer: Tensor, new: Tensor, *by_row: Tensor) -> Tensor:
+        """Returns `function(buffer, new, *by_row)`, which must treat each row and head on its own.
+
+        The first two and the result are [B, heads, tokens, D]. The others are [B, ...], and need no gradient.
+        """
+        return function(buffer, new, *by_row)
 
     def dropout(self, hidden: Tensor, rate: float) -> Tensor:
         return F.dropout(hidden, rate)
@@ -79,5 +100,10 @@ class ParallelLinear(nn.Linear):
 
 
 class MeshLayout(Layout):
+    sharding: Sharding
+
+    def cache_spec(self, shape: Sequence[int]) -> PartitionSpec:
+        return self.sharding.batch, () if shape[1] % self.sharding.head_shards else self.heads, (), ()
+
     def projection(self, kind: Parallelism, inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
         return ParallelLinear(self, kind, inputs, outputs, bias)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
+import torch.distributed.tensor as dtensor
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from megattn.parallel.layout.base import MeshLayout, Parallelism, PartitionSpec, Rotation
+from megattn.parallel.layout.base import MeshLayout, Parallelism, PartitionSpec
 from megattn.parallel.placements import from_local_parts, local_part, placements, redistributed
 
 if TYPE_CHECKING:
@@ -40,6 +41,11 @@ class DTensorLayout(MeshLayout):
             bias = None if bias is None else self._local_weight(bias, (self.heads,))
             out = F.linear(self.local(x, self._tokens, self.heads), self._local_weight(weight, (self.heads,)), bias)
             return from_local_parts(out, shape, self.sharding, wide)
+        if kind == "whole":
+            summed = sum(self._stream, ())
+            bias = None if bias is None else self.local(bias, (), summed)
+            out = F.linear(self.local(x, self._stream), self.local(weight, (), summed), bias)
+            return from_local_parts(out, shape, self.sharding, self._stream)
         out = F.linear(self.local(x, wide), self._local_weight(weight, ((), self.heads)))
         out = self.stream(from_local_parts(out, shape, self.sharding, self._tokens, summed=self.heads))
         return out if bias is None else out + bias.to(out.dtype)
@@ -68,13 +74,21 @@ class DTensorLayout(MeshLayout):
             else qkv
         )
 
-    def rotate(self, rotation: Rotation, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        spec = self._tokens if k.shape[2] % self.sharding.head_shards else (*self._tokens, self.heads)
-        positions = self.local(positions.expand(q.shape[0], -1), self._tokens)
-        turned_q, turned_k = rotation(self.local(q, spec), self.local(k, spec), positions)
-        return from_local_parts(turned_q, q.shape, self.sharding, spec), from_local_parts(
-            turned_k, k.shape, self.sharding, spec
-        )
+    def map_heads(self, function: Callable[..., Tensor], x: Tensor, *shared: Tensor) -> Tensor:
+        heads = () if x.shape[2] % self.sharding.head_shards else self.heads
+        shared = tuple(each.expand(len(x), -1, -1, -1) if len(each) < len(x) else each for each in shared)
+        spec = (*self._tokens, heads)
+        out = function(self.local(x, spec), *(self.local(each, self._tokens, heads) for each in shared))
+        return from_local_parts(out, (*x.shape[:3], out.shape[3]), self.sharding, spec)
+
+    def cache_buffer(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        where = placements(self.sharding, self.cache_spec(shape))
+        return dtensor.zeros(shape, dtype=dtype, device_mesh=self.sharding.mesh, placements=where)
+
+    def map_cache(self, function: Callable[..., Tensor], buffer: Tensor, new: Tensor, *by_row: Tensor) -> Tensor:
+        spec = self.cache_spec(buffer.shape)
+        out = function(self.local(buffer, spec), self.local(new, spec), *(self.local(x, spec[:1]) for x in by_row))
+        return from_local_parts(out, (*buffer.shape[:2], *out.shape[2:]), self.sharding, spec)
 
     def dropout(self, hidden: Tensor, rate: float) -> Tensor:
         """Draws the same mask on ranks that hold the same token, and different masks for different shards. All ranks

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch_xla.distributed.spmd as xs
 from torch import Tensor, nn
 from torch_xla.distributed.spmd.xla_sharding import XLAPatchedLinear
@@ -46,7 +47,16 @@ class XlaLayout(MeshLayout):
         tokens = (self.sharding.batch, self.sharding.sequence)
         if kind == "column":
             return self.pin(XLAPatchedLinear.apply(self.pin(x, (*tokens, ())), weight, bias), (*tokens, self.heads))
+        if kind == "whole":
+            return self.stream(XLAPatchedLinear.apply(self.stream(x), weight, bias))
         return self.stream(XLAPatchedLinear.apply(self.pin(x, (*tokens, self.heads)), weight, bias))
+
+    def cache_buffer(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        buffer = super().cache_buffer(shape, dtype, device)
+        return self.mark(buffer, self.cache_spec(shape)) if device.type == "xla" else buffer
+
+    def map_cache(self, function: Callable[..., Tensor], buffer: Tensor, new: Tensor, *by_row: Tensor) -> Tensor:
+        return self.pin(function(buffer, new, *by_row), self.cache_spec(buffer.shape))
 
     def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
         """Gathers the table, which is smaller than all chips' activations. Indexing keeps rows and tokens apart."""

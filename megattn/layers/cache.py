@@ -1,0 +1,214 @@
+"""What a layer keeps of earlier tokens, so that it can take a sequence a few tokens at a time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megattn.common.fields import Count, checked
+from megattn.layers.heads import heads_of
+from megattn.layers.positions import Places, positions_from_segments
+from megattn.masks.base import MAX_LENGTH
+from megattn.masks.queries import is_causal, reach
+
+if TYPE_CHECKING:
+    from megattn.layers.self_attention import SparseSelfAttention
+
+_COMPARED_AT_ONCE = 256  # new tokens whose ids meet all the cached ones in one array
+
+
+class Cached(NamedTuple):
+    """The keys that one call attends to. An index counts a row's tokens from its first one, padding aside."""
+
+    key: Tensor  # [B, slots, heads, D]
+    value: Tensor
+    tokens: Places  # An empty slot has a negative segment id.
+    query_indices: Tensor  # [B, S]
+    key_indices: Tensor | None  # [B, slots], or None if each token lies in the slot of its index
+
+
+class _State(NamedTuple):
+    key: Tensor  # [B, heads, slots, D]. The token of index i lies in slot i % slots.
+    value: Tensor
+    notes: Tensor  # [B, slots, 2]: each token's segment id and position
+    lengths: Tensor  # [B]
+    last: Tensor  # [B, 2]: the notes of each row's last token
+
+
+class _Owner:
+    """Points to a cache's layer. A copy of the cache, as a beam search makes, belongs to the same layer."""
+
+    def __init__(self, layer: SparseSelfAttention) -> None:
+        self.layer = layer
+
+    def __deepcopy__(self, memo: dict[int, object]) -> _Owner:
+        return self
+
+
+class KVCache:
+    """One layer's keys and values, in tensors whose shapes never change. `SparseSelfAttention.new_cache` makes it."""
+
+    def __init__(
+        self, layer: SparseSelfAttention, batch_size: int, max_length: int, dtype: torch.dtype | None = None
+    ) -> None:
+        self.batch_size, self.max_length = (
+            checked("batch_size", batch_size, Count),
+            checked("max_length", max_length, Count),
+        )
+        if self.max_length > MAX_LENGTH:
+            raise ValueError(f"max_length may be at most {MAX_LENGTH}, got {max_length}")
+        if not is_causal(layer.mask):
+            raise ValueError(
+                f"a cache needs a causal layer, but the mask {layer.mask} may let a token see later ones: "
+                "set causal=True, or run the whole sequence without a cache"
+            )
+        weight = next(layer.linear_proj.parameters())
+        if dtype is None:
+            casts = weight.dtype != torch.float64 and torch.amp.is_autocast_available(weight.device.type)
+            casts = casts and torch.is_autocast_enabled(weight.device.type)
+            dtype = torch.get_autocast_dtype(weight.device.type) if casts else weight.dtype
+        elif not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise TypeError(f"a cache's dtype must be a floating-point torch.dtype, got {dtype!r}")
+        self._owner, self._layout = _Owner(layer), layer.layout
+        self._slots = int(min(self.max_length, reach(layer.mask) + 1))
+        self._bound = 0  # No row is longer. The host knows this without asking the device.
+        key, value = (
+            layer.layout.cache_buffer((self.batch_size, heads, self._slots, size), dtype, weight.device)
+            for heads, size in heads_of(layer).cached_shapes()
+        )
+        notes, lengths = (
+            torch.full((self.batch_size, self._slots, 2), -1),
+            torch.zeros(self.batch_size, dtype=torch.long),
+        )
+        last = torch.tensor([0, -1]).repeat(self.batch_size, 1)
+        self._state = _State(key, value, *(x.to(weight.device) for x in (notes, lengths, last)))
+
+    @property
+    def lengths(self) -> Tensor:
+        """How many tokens each row has taken, padding aside. This is an integer tensor [B] on the device."""
+        return self._state.lengths
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the keys and values, over all devices."""
+        return sum(x.numel() * x.element_size() for x in self._state[:2])
+
+    def __repr__(self) -> str:
+        return f"KVCache(batch_size={self.batch_size}, max_length={self.max_length}, slots={self._slots})"
+
+    def _check(self, layer: SparseSelfAttention, hidden: Tensor) -> None:
+        if self._owner.layer is not layer:
+            raise ValueError("this cache belongs to another layer: give each layer its own, from layer.new_cache")
+        if len(hidden) != self.batch_size:
+            raise ValueError(f"the cache has {self.batch_size} rows, but hidden has {len(hidden)}: make a new cache")
+        if hidden.device != self.lengths.device:
+            raise ValueError(
+                f"the cache is on {self.lengths.device} but hidden is on {hidden.device}: "
+                "make the cache after moving the layer"
+            )
+
+    def _tokens(self, count: int, segment_ids: Tensor | None, position_ids: Tensor | None) -> Places:
+        """Returns the ids that the next tokens would have if they came in one call with all the earlier ones."""
+        state, shape = self._state, (self.batch_size, count)
+        last_id, last_position = state.last[:, :1], state.last[:, 1:]
+        ids, positions = (x if x is None else x.long().expand(shape) for x in (segment_ids, position_ids))
+        if ids is None and positions is None:
+            return Places(last_id.expand(shape), last_position + 1 + torch.arange(count, device=last_id.device))
+        if positions is None:
+            assert ids is not None
+            earlier = [
+                torch.where(part[:, :, None] == state.notes[:, None, :, 0], state.notes[:, None, :, 1] + 1, 0).amax(2)
+                for part in ids.split(_COMPARED_AT_ONCE, 1)
+            ]
+            positions = torch.cat(earlier, 1) + positions_from_segments(ids)
+        elif ids is None:
+            restarts = (positions <= torch.cat([last_position, positions[:, :-1]], 1)).long().cumsum(1)
+            ids = torch.where(restarts > 0, state.notes[..., 0].amax(1, keepdim=True) + restarts, last_id)
+        return Places(ids, positions)
+
+    def _extended(self, key: Tensor, value: Tensor, tokens: Places, has_padding: bool) -> tuple[Cached, _State, int]:
+        """Returns the keys for this call, and what to hand to `_commit` once it has succeeded.
+
+        Until then the cache has changed only in slots that hold nothing which a later call may see.
+        """
+        state, slots, count, device = self._state, self._slots, key.shape[1], self.lengths.device
+        assert tokens.segment_ids is not None
+        real = tokens.segment_ids >= 0
+        taken = real.long().cumsum(1)
+        lengths, indices = state.lengths + taken[:, -1], state.lengths[:, None] + taken - 1
+        bound = self._checked_bound(count, lengths)
+
+        # Each row's last real tokens go to consecutive slots. Where it has too few, a slot keeps what it has.
+        ranks = (taken[:, -1:] - slots).clamp(min=0) + torch.arange(min(count, slots), device=device)
+        sources = _at((~real).int().sort(dim=1, stable=True).indices, ranks) if has_padding and count > 1 else ranks
+        where = sources, (state.lengths[:, None] + ranks) % slots, ranks < taken[:, -1:]
+        new = [x.transpose(1, 2).to(state.key.dtype) for x in (key, value)]
+        notes = torch.stack([tokens.segment_ids, tokens.positions], -1)
+        newest = _at(notes, (real * torch.arange(count, device=device)).amax(1, keepdim=True))[:, 0]
+
+        # A window's new tokens would overwrite keys that the earlier ones among them still need.
+        overwrites = slots < self.max_length and count > 1
+        write = _written_in_place if not overwrites and _may_change(*state[:2], *new) else _written
+        after = _State(
+            self._layout.map_cache(write, state.key, new[0], *where),
+            self._layout.map_cache(write, state.value, new[1], *where),
+            _written(state.notes[:, None], notes[:, None], *where)[:, 0],
+            lengths,
+            torch.where(taken[:, -1:] > 0, newest, state.last),
+        )
+        held: Tensor | None
+        if overwrites:
+            key, value = (self._layout.map_cache(_joined, old, x) for old, x in zip(state[:2], new, strict=True))
+            notes, held = torch.cat([state.notes, notes], 1), torch.cat([self._indices(state.lengths), indices], 1)
+        else:
+            key, value, notes, held = *after[:3], self._indices(lengths) if slots < self.max_length else None
+        keys = Places(notes[..., 0], notes[..., 1])
+        return Cached(key.transpose(1, 2), value.transpose(1, 2), keys, indices.clamp(min=0), held), after, bound
+
+    def _commit(self, state: _State, bound: int) -> None:
+        self._state, self._bound = state, bound
+
+    def _indices(self, lengths: Tensor) -> Tensor:
+        """Returns the index of the token in each slot, and 0 for an empty one."""
+        last = lengths[:, None] - 1
+        return (last - (last + self._slots - torch.arange(self._slots, device=last.device)) % self._slots).clamp(min=0)
+
+    def _checked_bound(self, count: int, lengths: Tensor) -> int:
+        """Asks the device only if the tokens would not fit with their padding counted."""
+        if self._bound + count <= self.max_length:
+            return self._bound + count
+        if (longest := int(lengths.max())) > self.max_length:
+            raise ValueError(
+                f"these tokens would make a row {longest} long, but the cache's max_length is {self.max_length}: "
+                "make a longer one with layer.new_cache. This cache is unchanged"
+            )
+        return longest
+
+
+def _at(x: Tensor, places: Tensor) -> Tensor:
+    """Returns `x[b, places[b]]` for each row b."""
+    return x[torch.arange(len(x), device=x.device)[:, None], places]
+
+
+def _may_change(*tensors: Tensor) -> bool:
+    """Autograd needs the keys of each earlier call as they were. XLA has no writes in place."""
+    needs_gradient = any(x.requires_grad for x in tensors)
+    return not needs_gradient and tensors[0].device.type != "xla"
+
+
+def _written_in_place(buffer: Tensor, new: Tensor, sources: Tensor, slots: Tensor, wanted: Tensor) -> Tensor:
+    by_slot, rows = buffer.transpose(1, 2), torch.arange(len(buffer), device=buffer.device)[:, None]
+    by_slot[rows, slots] = torch.where(
+        wanted[..., None, None], new.transpose(1, 2)[rows, sources], by_slot[rows, slots]
+    )
+    return buffer
+
+
+def _written(buffer: Tensor, *rest: Tensor) -> Tensor:
+    return _written_in_place(buffer.clone(), *rest)
+
+
+def _joined(buffer: Tensor, new: Tensor) -> Tensor:
+    return torch.cat([buffer, new], 2)

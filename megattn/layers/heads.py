@@ -1,0 +1,215 @@
+"""The two ways in which a layer makes its heads: from one fused projection, or from a low-rank latent.
+
+The weights are submodules of the layer itself, so that they have Megatron's names. These classes hold no state.
+"""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megattn.layers.norms import RMSNorm, normalize
+from megattn.layers.rotary import rotate
+from megattn.parallel.layout.base import Parallelism, ParallelLinear
+
+if TYPE_CHECKING:
+    from megattn.layers.self_attention import SparseSelfAttention
+
+Angles = tuple[Tensor, Tensor] | None  # RoPE's cosines and sines
+
+
+class Projected(NamedTuple):
+    """A call's tokens before RoPE, each as [B, S, heads, D]. `key` and `value` are all that a cache needs."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    gate: Tensor | None = None
+
+
+class Heads(ABC):
+    def __init__(self, layer: SparseSelfAttention) -> None:
+        self.layer: Any = layer
+        self.config, self.layout = layer.config, layer.layout
+
+    @abstractmethod
+    def build(self) -> None:
+        """Gives the layer all its projections and norms."""
+
+    @abstractmethod
+    def cached_shapes(self) -> list[tuple[int, int]]:
+        """Returns the heads and the channels of `Projected.key`, and of `Projected.value`."""
+
+    @abstractmethod
+    def project(self, hidden: Tensor) -> Projected: ...
+
+    @abstractmethod
+    def turn_query(self, query: Tensor, angles: Angles) -> Tensor: ...
+
+    @abstractmethod
+    def turn_key(self, key: Tensor, angles: Angles) -> Tensor: ...
+
+    def for_attention(self, query: Tensor, key: Tensor, value: Tensor, cached: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns q, k and v."""
+        return query, key, value
+
+    def from_attention(self, out: Tensor, cached: bool) -> Tensor:
+        """Returns each head's output, [B, S, H, Dv]."""
+        return out
+
+    def _add_projection(self, name: str, inputs: int, outputs: int, bias: bool = False) -> None:
+        self.layer.add_module(name, self.layout.projection(PARALLELISM[name], inputs, outputs, bias))
+
+    def _add_output(self) -> None:
+        config = self.config
+        width = config.num_attention_heads * config.value_size
+        self._add_projection("linear_proj", width, config.hidden_size, config.add_bias_linear)
+
+    def _norm(self, size: int) -> nn.Module | None:
+        config = self.config
+        if config.qk_l2_norm:
+            return nn.RMSNorm(size, config.layernorm_epsilon, elementwise_affine=False)
+        if config.qk_layernorm:
+            return RMSNorm(size, config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
+        return None
+
+    def _rotate(self, x: Tensor, angles: Angles, interleaved: bool, start: int = 0) -> Tensor:
+        if angles is None:
+            return x
+        return self.layout.map_heads(functools.partial(rotate, interleaved=interleaved, start=start), x, *angles)
+
+
+class GroupedHeads(Heads):
+    """`linear_qkv`'s rows hold one KV group after another, so a tensor shard holds whole groups. As in Megatron, a
+    group's rows are its queries, their gates if there are any, its key and its value.
+    """
+
+    def build(self) -> None:
+        config, bias = self.config, self.config.add_qkv_bias or self.config.add_bias_linear
+        self._add_projection("linear_qkv", config.hidden_size, config.qkv_size, bias)
+        self._add_output()
+        for name, heads in (("q_layernorm", config.num_attention_heads), ("k_layernorm", config.kv_heads)):
+            setattr(self.layer, name, self._norm(config.head_size * (heads if config.qk_norm_across_heads else 1)))
+
+    def cached_shapes(self) -> list[tuple[int, int]]:
+        return [(self.config.kv_heads, self.config.head_size)] * 2
+
+    def project(self, hidden: Tensor) -> Projected:
+        config, size = self.config, self.config.num_attention_heads // self.config.kv_heads
+        qkv = self.layout.whole_groups(self.layer.linear_qkv(hidden), config.kv_heads)
+        groups = qkv.unflatten(-1, (config.kv_heads, -1, config.head_size))
+        gate = groups[..., size:-2, :].flatten(2, 3) if config.attention_output_gate else None
+        return Projected(groups[..., :size, :].flatten(2, 3), groups[..., -2, :], groups[..., -1, :], gate)
+
+    def turn_query(self, query: Tensor, angles: Angles) -> Tensor:
+        return self._turn(query, angles, self.layer.q_layernorm)
+
+    def turn_key(self, key: Tensor, angles: Angles) -> Tensor:
+        return self._turn(key, angles, self.layer.k_layernorm)
+
+    def _turn(self, x: Tensor, angles: Angles, norm: nn.Module | None) -> Tensor:
+        if self.config.qk_norm_after_rope:
+            return self._normalize(self._rotate(x, angles, self.config.rotary_interleaved), norm)
+        return self._rotate(self._normalize(x, norm), angles, self.config.rotary_interleaved)
+
+    def _normalize(self, x: Tensor, norm: nn.Module | None) -> Tensor:
+        if not self.config.qk_norm_across_heads:
+            return normalize(x, norm)
+        joined = self.layout.whole_groups(x.flatten(2), 1)
+        return normalize(joined, norm).unflatten(2, x.shape[2:])  # type: ignore[no-any-return]
+
+
+class LatentHeads(Heads):
+    """Multi-head latent attention (DeepSeek-AI, 2024). `Projected.value` is the latent that each head's key and value
+    grow from, and `Projected.key` is the one RoPE key that all heads share. RoPE pairs adjacent channels.
+    """
+
+    def __init__(self, layer: SparseSelfAttention) -> None:
+        super().__init__(layer)
+        self.rank, self.plain = self.config._latent("kv_lora_rank"), self.config._latent("qk_head_dim")
+
+    def build(self) -> None:
+        config, heads, rank = self.config, self.config.num_attention_heads, self.config.q_lora_rank
+        if rank is None:
+            self._add_projection("linear_q_proj", config.hidden_size, heads * config.head_size)
+        else:
+            self._add_projection("linear_q_down_proj", config.hidden_size, rank, config.add_qkv_bias)
+            self.layer.q_layernorm = self._norm(rank)
+            self._add_projection("linear_q_up_proj", rank, heads * config.head_size)
+        width = self.rank + config.head_size - self.plain
+        self._add_projection("linear_kv_down_proj", config.hidden_size, width, config.add_qkv_bias)
+        self.layer.kv_layernorm = self._norm(self.rank)
+        self._add_projection("linear_kv_up_proj", self.rank, heads * (self.plain + config.value_size))
+        self._add_output()
+
+    def cached_shapes(self) -> list[tuple[int, int]]:
+        return [(1, self.config.head_size - self.plain), (1, self.rank)]
+
+    def project(self, hidden: Tensor) -> Projected:
+        layer = self.layer
+        if self.config.q_lora_rank is None:
+            query = layer.linear_q_proj(hidden)
+        else:
+            query = layer.linear_q_up_proj(normalize(layer.linear_q_down_proj(hidden), layer.q_layernorm))
+        latent, key = layer.linear_kv_down_proj(hidden).split([self.rank, self.config.head_size - self.plain], -1)
+        latent = normalize(latent, layer.kv_layernorm)
+        return Projected(self._by_head(query), key.unsqueeze(2), latent.unsqueeze(2))
+
+    def turn_query(self, query: Tensor, angles: Angles) -> Tensor:
+        return self._rotate(query, angles, True, self.plain)
+
+    def turn_key(self, key: Tensor, angles: Angles) -> Tensor:
+        return self._rotate(key, angles, True)
+
+    def for_attention(self, query: Tensor, key: Tensor, value: Tensor, cached: bool) -> tuple[Tensor, Tensor, Tensor]:
+        if cached and self._absorbs(query):
+            plain = torch.einsum("bshd,hdr->bshr", query[..., : self.plain], self._up()[:, : self.plain])
+            return torch.cat([plain, query[..., self.plain :]], -1), torch.cat([value, key], -1), value
+
+        def keys(grown: Tensor, shared: Tensor) -> Tensor:
+            return torch.cat([grown[..., : self.plain], shared.expand(-1, -1, grown.shape[2], -1)], -1)
+
+        grown = self._by_head(self.layer.linear_kv_up_proj(value.squeeze(2)))
+        values = self.layout.map_heads(lambda x: x[..., self.plain :], grown)
+        return query, self.layout.map_heads(keys, grown, key), values
+
+    def from_attention(self, out: Tensor, cached: bool) -> Tensor:
+        if cached and self._absorbs(out):
+            return torch.einsum("bshr,hdr->bshd", out, self._up()[:, self.plain :])
+        return out
+
+    def _absorbs(self, x: Tensor) -> bool:
+        """Says whether to multiply the few queries by the up-projection, and attend to the latent itself.
+
+        That saves growing the whole cache into heads, but makes each score dearer. It reads the weight directly, so it
+        is not for a module that an adapter or a hook has changed.
+        """
+        up, per_head = self.layer.linear_kv_up_proj, self.plain + self.config.value_size
+        is_plain = type(up) in (nn.Linear, ParallelLinear) and not (up._forward_hooks or up._forward_pre_hooks)
+        is_cheaper = x.shape[1] * (2 * self.rank - per_head) < self.rank * per_head
+        return is_plain and is_cheaper and not hasattr(x, "device_mesh")
+
+    def _up(self) -> Tensor:
+        return self.layer.linear_kv_up_proj.weight.unflatten(0, (self.config.num_attention_heads, -1))  # type: ignore[no-any-return]
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.config.num_attention_heads, -1))  # type: ignore[no-any-return]
+
+
+PARALLELISM: dict[str, Parallelism] = {
+    "linear_qkv": "column",
+    "linear_q_proj": "column",
+    "linear_q_down_proj": "whole",
+    "linear_q_up_proj": "column",
+    "linear_kv_down_proj": "whole",
+    "linear_kv_up_proj": "column",
+    "linear_proj": "row",
+}
+
+
+def heads_of(layer: SparseSelfAttention) -> Heads:
+    return LatentHeads(layer) if layer.config.multi_latent_attention else GroupedHeads(layer)

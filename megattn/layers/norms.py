@@ -1,0 +1,31 @@
+"""RMSNorm in the forms that models use."""
+
+from __future__ import annotations
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class RMSNorm(nn.RMSNorm):
+    """A zero-centred norm multiplies by 1 + weight, and so its weight starts at 0."""
+
+    def __init__(self, size: int, eps: float, zero_centered: bool = False) -> None:
+        self.zero_centered = zero_centered
+        super().__init__(size, eps)
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.weight, 0.0 if self.zero_centered else 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.zero_centered:
+            return super().forward(x)
+        wide = x if x.element_size() >= 4 else x.float()  # In bfloat16, 1 + weight would lose a small weight.
+        return F.rms_norm(wide, self.normalized_shape, 1 + self.weight.to(wide.dtype), self.eps).to(x.dtype)
+
+
+def normalize(x: Tensor, norm: nn.Module | None) -> Tensor:
+    """Applies the norm in its weight's dtype, since under autocast x has a narrower one."""
+    if norm is None:
+        return x
+    weight = getattr(norm, "weight", None)
+    return norm(x if weight is None else x.to(weight.dtype)).to(x.dtype)  # type: ignore[no-any-return]

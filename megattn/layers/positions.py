@@ -1,0 +1,78 @@
+"""Works out where each token stands in its document. Shapes are static, and nothing is read to the host."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_SPAN = 1 << 31  # Two numbers share one int64 as high * _SPAN + low, so that one sort carries both.
+
+
+class Places(NamedTuple):
+    """Describes some queries or keys. Each member is integers [B or 1, S]."""
+
+    segment_ids: Tensor | None
+    positions: Tensor  # within the document
+    lengths: Tensor | None = None  # of each token's document, if RoPE needs them
+
+
+def segments_from_positions(positions: Tensor) -> Tensor:
+    """Starts a new document wherever the position fails to rise."""
+    restarts = (positions <= positions.roll(1, 1)).to(torch.int32)  # A slice would make torch.export refuse length 2.
+    return restarts.cumsum(1, dtype=torch.int32) - restarts[:, :1]
+
+
+def positions_from_segments(segment_ids: Tensor) -> Tensor:
+    """For each token, how many earlier ones have its id. So a document in several pieces keeps counting.
+
+    This sorts each document's tokens together, counts along the runs, and puts the counts back.
+    """
+    ids, order = segment_ids.sort(dim=1, stable=True)
+    return _put_back(torch.arange(ids.shape[1], device=ids.device) - _run_starts(ids), order)
+
+
+def document_lengths(segment_ids: Tensor | None, positions: Tensor) -> Tensor:
+    """For each token, one more than the greatest position in its document."""
+    if segment_ids is None:
+        return positions.amax(1, keepdim=True).expand_as(positions) + 1
+    ids, order = segment_ids.sort(dim=1, stable=True)
+    labels = _put_back(_run_starts(ids), order)  # Unlike the ids, these leave room for a position beside them.
+    # In this order each document's greatest position comes first, and is below no earlier token's key.
+    top = _SPAN - 1
+    keys, order = (labels * _SPAN + (top - positions.long().clamp(0, top))).sort(dim=1)
+    firsts = torch.where(keys | top != keys.roll(1, 1) | top, keys, 0)
+    firsts = torch.cat([keys[:, :1], firsts[:, 1:]], 1)
+    return _put_back(top - (_running_max(firsts) & top), order) + 1
+
+
+def _is_static(x: Tensor) -> bool:
+    """torch_xla lowers gather, scatter and cummax to S x S work. Elsewhere the length may be symbolic."""
+    return x.device.type in ("xla", "tpu")
+
+
+def _run_starts(ids: Tensor) -> Tensor:
+    """For sorted ids, returns the index at which each one's run of equal ids starts."""
+    if not _is_static(ids):
+        return torch.searchsorted(ids.contiguous(), ids.contiguous())
+    return _running_max(torch.where(ids != ids.roll(1, 1), torch.arange(ids.shape[1], device=ids.device), 0))
+
+
+def _put_back(values: Tensor, order: Tensor) -> Tensor:
+    """Undoes a sort. The values must be from 0 to _SPAN - 1."""
+    if not _is_static(order):
+        return torch.empty_like(order).scatter(1, order, values)
+    return (order * _SPAN + values).sort(dim=1).values & (_SPAN - 1)
+
+
+def _running_max(x: Tensor) -> Tensor:
+    """Returns `x.cummax(1)` for x >= 0, in log2(S) steps."""
+    if not _is_static(x):
+        return x.cummax(1).values
+    shift = 1
+    while shift < x.shape[1]:
+        x = torch.maximum(x, F.pad(x[:, :-shift], (shift, 0)))
+        shift *= 2
+    return x
