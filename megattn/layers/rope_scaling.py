@@ -98,7 +98,7 @@ def _check_values(kind: str, values: dict[str, Any]) -> None:
         raise ValueError(f"rope_scaling.{_ORIGINAL} must be at least 2 for longrope, got {values[_ORIGINAL]}")
 
 
-def check_channels(scaling: RopeScaling, channels: int, base: float) -> None:
+def check_channels(scaling: Mapping[str, Any], channels: int, base: float) -> None:
     for key in ("short_factor", "long_factor"):
         if key in scaling and len(scaling[key]) != channels // 2:
             raise ValueError(
@@ -111,12 +111,12 @@ def check_channels(scaling: RopeScaling, channels: int, base: float) -> None:
         raise ValueError(f"rope_scaling of type yarn needs a rotary_base above 1, got {base}")
 
 
-def follows_length(scaling: RopeScaling | None) -> bool:
+def follows_length(scaling: Mapping[str, Any] | None) -> bool:
     """Says whether the frequencies depend on the document's length."""
     return scaling is not None and scaling["rope_type"] in ("longrope", "dynamic")
 
 
-def magnitude(scaling: RopeScaling | None) -> float:
+def magnitude(scaling: Mapping[str, Any] | None) -> float:
     """Returns the factor on the rotated channels of both q and k."""
     if scaling is None or scaling["rope_type"] not in ("yarn", "longrope"):
         return 1.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, start: int = 
     return torch.cat(parts, -1) if len(parts) > 1 else turned
 
 
-def _scaled_frequencies(scaling: dict[str, Any], base: float, steps: Tensor, lengths: Any) -> Tensor:
+def _scaled_frequencies(scaling: Mapping[str, Any], base: float, steps: Tensor, lengths: Any) -> Tensor:
     """A frequency's last bit turns position 100,000 by 0.01 radians. So the fast ones are rounded as they were when
     the published models were trained: the reciprocal comes after the power.
     """
@@ -64,7 +65,7 @@ def _scaled_frequencies(scaling: dict[str, Any], base: float, steps: Tensor, len
     return plain * (1 - slowed) + plain / factor * slowed  # type: ignore[no-any-return]
 
 
-def _yarn_ramp(scaling: dict[str, Any], base: float, channels: int) -> tuple[float, float]:
+def _yarn_ramp(scaling: Mapping[str, Any], base: float, channels: int) -> tuple[float, float]:
     """Returns the pairs at which the slowing begins, and at which it is complete."""
     first, last = (
         channels / 2 * math.log(scaling["original_max_position_embeddings"] / (math.tau * turns)) / math.log(base)
