@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -54,6 +55,30 @@ class SparseSelfAttention(nn.Module):
         self.sinks = nn.Parameter(torch.zeros(config.num_attention_heads)) if config.learnable_sinks else None
         self.score_mod = build_score_mod(config)
         self.layout.shard(self, attention_weight_specs(self.layout))
+
+    @classmethod
+    def from_transformers(
+        cls,
+        module: nn.Module,
+        sharding: Sharding | None = None,
+        *,
+        fsdp: str | Sequence[str] | None = None,
+        sequence_parallel: bool = False,
+        **changes: Any,
+    ) -> Self:
+        """Returns a layer with the settings of a Hugging Face attention module, and with a copy of its weights.
+
+        The layer is first run beside the module. If they differ, this raises a ValueError that names the cause.
+
+        Args:
+            module: One layer's self-attention, such as `model.model.layers[0].self_attn`. It is left unchanged.
+            sharding, fsdp, sequence_parallel: As for the constructor.
+            **changes: Fields of AttentionConfig to change after the comparison, such as `backend`.
+        """
+        from megattn.layers.hf import convert  # it loads transformers
+
+        make = functools.partial(cls, sharding=sharding, fsdp=fsdp, sequence_parallel=sequence_parallel)
+        return convert(module, make, changes)
 
     def new_cache(self, batch_size: int, max_length: int, dtype: torch.dtype | None = None) -> KVCache:
         """Returns an empty cache for this layer, on its device, for rows of up to `max_length` tokens.

@@ -1,0 +1,151 @@
+"""Tries `SparseSelfAttention.from_transformers` on a tiny model of every text decoder that transformers has.
+
+    python scripts/survey_transformers.py [FAMILY ...]
+
+The reference is the whole model at work: each attention module's input and output are recorded while it runs one
+document. The layer gets two such documents packed into one row, and then one of them token by token through its cache.
+The exit status is 1 if any module was accepted and then gave another output.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import sys
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from megattn import SparseSelfAttention
+from megattn.masks.queries import is_causal
+
+TOLERANCE = 2e-4
+LENGTHS = (19, 26)
+SIZES: dict[tuple[str, ...], Any] = {
+    ("hidden_size", "d_model", "n_embd", "embedding_size", "word_embed_proj_dim", "lru_width", "hidden_dim"): 64,
+    ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", "encoder_attention_heads"): 4,
+    ("num_key_value_heads", "num_global_key_value_heads"): 2,
+    ("head_dim", "global_head_dim", "v_head_dim", "qk_nope_head_dim", "index_head_dim", "kv_channels"): 16,
+    ("qk_rope_head_dim", "rotary_dim"): 8,
+    ("q_lora_rank", "kv_lora_rank"): 24,
+    ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers"): 4,
+    ("sliding_window", "attention_chunk_size", "floor_scale"): 7,
+    ("intermediate_size", "moe_intermediate_size", "intermediate_size_mlp", "ffn_dim", "decoder_ffn_dim"): 32,
+    ("shared_expert_intermediate_size", "shared_intermediate_size", "expert_ffn_hidden_size", "ffn_hidden_size"): 32,
+    ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"): 4,
+    ("num_experts_per_tok", "moe_k", "moe_topk"): 2,
+    ("n_group", "topk_group", "first_k_dense_replace"): 1,
+    ("vocab_size", "vocab_size_per_layer_input"): 128,
+    ("pad_token_id", "bos_token_id", "eos_token_id"): 0,
+}
+# These families need more than SIZES to be tiny and still have attention.
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+EXTRAS: dict[str, dict[str, Any]] = {
+    "bamba": MAMBA | {"attn_layer_indices": [1, 3]},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 128},
+    "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "num_heads": 4},
+    "nemotron": {"num_key_value_heads": 2},
+}
+EXTRAS |= {name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")}
+
+
+def tiny_model(family: str) -> nn.Module:
+    """Returns the family's text decoder, with weights that are large enough for every part to matter."""
+    default = transformers.AutoConfig.for_model(family).get_text_config(decoder=True)
+    given = default.to_dict()
+    sizes = {name: size for names, size in SIZES.items() for name in names if type(given.get(name)) is int}
+    if "kv_lora_rank" in sizes:
+        sizes = {name: size for name, size in sizes.items() if name != "head_dim"} | {"num_key_value_heads": 4}
+    if "is_decoder" in given:
+        sizes["is_decoder"] = True
+    config = type(default)(**sizes | EXTRAS.get(family, {}))
+    auto = transformers.AutoModelForCausalLM if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
+    auto = auto or transformers.AutoModel
+    with torch.device("meta"):
+        count = sum(
+            x.numel() for x in auto.from_config(copy.deepcopy(config), attn_implementation="eager").parameters()
+        )
+    if count > 1e8:
+        raise ValueError(f"it still has {count} parameters")
+    torch.manual_seed(0)
+    model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    for module in attention_modules(model):
+        for x in module.parameters():
+            x.data += torch.randn_like(x) * (0.15 if x.dim() > 1 else 0.3)
+    return model  # type: ignore[no-any-return]
+
+
+def attention_modules(model: nn.Module) -> list[nn.Module]:
+    return [each for each in model.modules() if type(each).__name__.endswith(("Attention", "MLA", "Attn"))]
+
+
+def recorded(model: nn.Module, length: int) -> dict[nn.Module, tuple[Tensor, Tensor]]:
+    """Runs one document, and returns the input and the output of each attention module that took part."""
+    found = {}
+
+    def note(module: nn.Module, args: Any, kwargs: Any, out: Any) -> None:
+        hidden = kwargs["hidden_states"] if "hidden_states" in kwargs else next(iter((*args, *kwargs.values())))
+        found[module] = hidden.clone(), (out if isinstance(out, Tensor) else out[0]).clone()
+
+    hooks = [each.register_forward_hook(note, with_kwargs=True) for each in attention_modules(model)]
+    model(torch.randint(3, 100, (1, length)), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return found
+
+
+def error_of(layer: SparseSelfAttention, documents: list[tuple[Tensor, Tensor]]) -> float:
+    hidden, wanted = (torch.cat(each, 1) for each in zip(*documents, strict=True))
+    segment_ids = torch.repeat_interleave(torch.tensor(LENGTHS))[None]
+    errors = [(layer(hidden, segment_ids) - wanted).abs().max()]
+    if is_causal(layer.mask):
+        cache = layer.new_cache(1, LENGTHS[1])
+        steps = [layer(token, cache=cache) for token in documents[1][0].split(1, 1)]
+        errors.append((torch.cat(steps, 1) - documents[1][1]).abs().max())
+    return float(torch.stack(errors).max() / wanted.abs().max())
+
+
+def verdict(family: str) -> tuple[str, str]:
+    try:
+        model = tiny_model(family)
+        runs = [recorded(model, length) for length in LENGTHS]
+    except Exception as error:
+        return "not built", repr(error)
+    errors, refusals = [], []
+    for module in runs[0]:
+        try:
+            layer = SparseSelfAttention.from_transformers(module)
+        except ValueError as error:
+            refusals.append(str(error))
+        else:
+            errors.append(error_of(layer, [run[module] for run in runs]))
+    if not all(error <= TOLERANCE for error in errors):
+        return "WRONG", f"{errors}"
+    if refusals:
+        return "partly right" if errors else "refused", refusals[0]
+    return ("right", f"{max(errors):.1e}") if errors else ("no attention", "")
+
+
+def main(families: list[str]) -> int:
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    counts: collections.Counter[str] = collections.Counter()
+    for family in families or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        with torch.no_grad():
+            result, detail = verdict(family)
+        counts[result] += 1
+        print(f"{family:28} {result:13} {' '.join(detail.split())}", flush=True)
+    print(f"transformers {transformers.__version__}: {dict(counts)}")
+    return int("WRONG" in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
