@@ -50,6 +50,14 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
+    "gemma3n": {"num_kv_shared_layers": 0},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 64},
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "num_heads": 4},
     "nemotron": {"num_key_value_heads": 2},
@@ -67,16 +75,16 @@ def tiny_model(family: str) -> nn.Module:
     if "is_decoder" in given:
         sizes["is_decoder"] = True
     config = type(default)(**sizes | EXTRAS.get(family, {}))
-    auto = transformers.AutoModelForCausalLM if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
-    auto = auto or transformers.AutoModel
+    kind = transformers.MODEL_MAPPING.get(type(config), None)
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), kind)
+    kind = kind or getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family])
+    config._attn_implementation = "eager"
     with torch.device("meta"):
-        count = sum(
-            x.numel() for x in auto.from_config(copy.deepcopy(config), attn_implementation="eager").parameters()
-        )
+        count = sum(x.numel() for x in kind(copy.deepcopy(config)).parameters())
     if count > 1e8:
         raise ValueError(f"it still has {count} parameters")
     torch.manual_seed(0)
-    model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    model = kind(config).float().eval()
     for module in attention_modules(model):
         for x in module.parameters():
             x.data += torch.randn_like(x) * (0.15 if x.dim() > 1 else 0.3)

@@ -13,7 +13,7 @@ from megattn.backends import check_backend
 from megattn.common.fields import Checked, Count, Natural, Positive, Rate, Rule, Share, checked, hints
 from megattn.common.imports import FORMS, is_reference, load_function
 from megattn.core.tiling import Tiles, Tiling
-from megattn.layers import megatron_settings
+from megattn.layers import megatron
 from megattn.layers.rope_scaling import FIELD_OF, check_channels, read_scaling, yarn_gain
 from megattn.masks.bands import band
 from megattn.masks.queries import check_fits
@@ -118,9 +118,9 @@ class AttentionConfig(Checked):
         Args:
             settings: The config object, a mapping, or a file's path.
             layer_number: Counted from 1. Needed when only some layers have a window or RoPE.
-            **changes: Fields of this class, and `position_embedding_type`, which a TransformerConfig lacks.
+            **changes: Fields of this class, and GPTModel's arguments for RoPE, which a TransformerConfig lacks.
         """
-        return cls(**megatron_settings.fields(settings, layer_number, changes))
+        return cls(**megatron.fields(settings, layer_number, changes))
 
     def _read_rope_scaling(self) -> None:
         if (given := self.rope_scaling) is None:

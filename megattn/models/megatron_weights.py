@@ -7,7 +7,12 @@ from typing import Any
 
 from megattn.layers.self_attention import SparseSelfAttention
 
-_RENAMED = {"core_attention.softmax_offset": "sinks"}
+_RENAMED = {
+    "core_attention.softmax_offset": "sinks",
+    # Transformer Engine fuses each latent's norm into the projection that follows it.
+    "linear_q_up_proj.layer_norm_weight": "q_layernorm.weight",
+    "linear_kv_up_proj.layer_norm_weight": "kv_layernorm.weight",
+}
 
 
 def load_megatron_weights(layer: SparseSelfAttention, state_dict: Mapping[str, Any], prefix: str = "") -> None:
@@ -25,9 +30,9 @@ def load_megatron_weights(layer: SparseSelfAttention, state_dict: Mapping[str, A
     given = {_RENAMED.get(name, name): state_dict[prefix + name] for name in names if "_extra_state" not in name}
     given = {name: x for name, x in given.items() if x is not None}
     own = layer.state_dict()
-    if fused := [name for name in given if name.startswith("linear_qkv.layer_norm_")]:
+    if fused := [name for name in given if ".layer_norm_" in name and "_up_proj" not in name]:
         raise ValueError(
-            f"{prefix}{fused[0]} is the block's input norm, which Transformer Engine fuses into linear_qkv: load it "
+            f"{prefix}{fused[0]} is the block's input norm, which Transformer Engine fuses into a projection: load it "
             "into a norm before the layer, and take it out of state_dict"
         )
     if missing := [name for name in own if name not in given]:

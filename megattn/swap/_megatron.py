@@ -10,7 +10,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from megattn.layers import megatron_settings
+from megattn.layers.megatron import window_of
 from megattn.masks.bands import band
 from megattn.swap import _adapters, _dense, _documents, _overrides
 from megattn.swap._family import Wanted
@@ -135,7 +135,7 @@ def _scale(module: Any) -> float | None:
 
 def _masked(request: Request, module: Any, dense: Tensor | None, kind: Any) -> Request:
     """As in Megatron, a mask that has a row for each query replaces the causal one, even in a causal layer."""
-    left, right = megatron_settings.window_of(module.config, module.layer_number) or (-1, -1)
+    left, right = window_of(module.config, module.layer_number) or (-1, -1)
     causal = "causal" in kind.name
     if causal and right > 0:
         raise ValueError(f"window_size {[left, right]} looks ahead, which a causal layer cannot: use [{left}, 0]")

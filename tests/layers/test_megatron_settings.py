@@ -58,21 +58,22 @@ def test_layers_that_differ():
     [
         ({"hidden_size": None}, "found no hidden_size"),
         ({"position_embedding_type": None}, "position_embedding_type.*pass it as a keyword"),
-        ({"position_embedding_type": "yarn"}, "got 'yarn'"),
-        ({"multi_latent_attention": True}, "multi_latent_attention"),
-        ({"seq_len_interpolation_factor": 2}, "seq_len_interpolation_factor is 2"),
+        ({"position_embedding_type": "yarn"}, "no yarn_rotary_scaling_factor"),
+        ({"position_embedding_type": "mrope"}, "got 'mrope'"),
+        ({"yarn_rotary_scaling_factor": 4}, "position_embedding_type is rope"),
+        ({"multi_latent_attention": True, "rotary_interleaved": True}, "rotary_interleaved"),
+        ({"multi_latent_attention": True, "attention_output_gate": True}, "attention_output_gate"),
+        ({"seq_len_interpolation_factor": 2, "use_rope_scaling": True}, "both scale RoPE"),
         ({"softmax_type": "off-by-one"}, "off-by-one"),
         ({"qk_layernorm": True}, "needs normalization RMSNorm"),
         ({"window_size": 4}, r"\[W - 1, 0\]"),
         ({"window_size": [3, 0], "window_attn_skip_freq": 2}, "layer_number"),
         ({"window_size": [3, 0], "query_pre_attn_scalar": 16}, "Gemma 2.*layer_number"),
         ({"hidden_size": None, "encoder": SIZES, "decoder": SIZES}, "pass one of those blocks"),
-        ({"scale_factor": 8.0}, "scale_factor is 8"),
-        ({"nope_layer_interval": 4}, "nope_layer_interval is 4"),
+        ({"nope_layer_interval": 4}, "nope_layer_interval.*layer_number"),
         ({"megatron_legacy": True}, "megatron_legacy"),
         ({"heterogeneous_block_specs": True}, "heterogeneous_block_specs"),
         ({"arch": "perceiver"}, "perceiver"),
-        ({"qk_layernorm": True, "normalization": "RMSNorm", "apply_layernorm_1p": True}, "zero-centred"),
         ({"normalize_attention_scores": False, "apply_query_key_layer_scaling": True}, "pass softmax_scale"),
     ],
 )
@@ -138,6 +139,19 @@ def test_nemos_gemma_2_keeps_its_settings_in_a_block_and_its_window_in_even_laye
     assert [(x.softmax_scale, x.softcap, x.window_size) for x in layers] == [(0.25, 50, None), (0.25, 50, (7, 0))]
 
 
+def test_nemos_llama_4_drops_rope_and_the_norm_in_the_same_layers():
+    settings = SIZES | {"nope_layer_interval": 2, "qk_l2_norm": True, "attention_chunk_size": 16}
+    layers = [AttentionConfig.from_megatron(settings, number) for number in (1, 2)]
+    assert [(x.rotary_percent, x.qk_l2_norm, x.chunk_size) for x in layers] == [(1, True, 16), (0, False, 16)]
+    assert layers[0].chunk_by_document
+    assert AttentionConfig.from_megatron(settings, 2, chunk_size=None).build_mask() == masks.causal()
+
+
+NORMED = {"qk_layernorm": True, "normalization": "RMSNorm"}
+LLAMA_3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+LLAMA_3 |= {"original_max_position_embeddings": 8192}
+
+
 @pytest.mark.parametrize(
     ("source", "keywords", "field", "want"),
     [
@@ -149,6 +163,16 @@ def test_nemos_gemma_2_keeps_its_settings_in_a_block_and_its_window_in_even_laye
         ({"query_pre_attn_scalar": 16}, {"softmax_scale": 0.5}, "softmax_scale", 0.5),
         ({"group_query_attention": False}, {"num_query_groups": 2}, "num_query_groups", 2),
         ({}, {"learnable_sinks": True}, "learnable_sinks", True),
+        (NORMED | {"apply_layernorm_1p": True}, {}, "layernorm_zero_centered_gamma", True),
+        ({"scale_factor": 32}, {}, "rope_scaling", LLAMA_3 | {"factor": 32}),
+        ({"scale_positional_embedding": True}, {}, "rope_scaling", LLAMA_3),
+        ({"scale_positional_embedding": False, "scale_factor": 8}, {}, "rope_scaling", None),
+        ({"use_rope_scaling": False, "rope_scaling_factor": 8}, {}, "rope_scaling", None),
+        ({"use_rope_scaling": True}, {"rope_scaling": None}, "rope_scaling", None),
+        ({"seq_len_interpolation_factor": 2}, {"rope_scaling": LLAMA_3}, "rope_scaling", LLAMA_3),
+        ({"multi_latent_attention": True}, {}, "q_lora_rank", 512),
+        ({"multi_latent_attention": True, "q_lora_rank": None}, {}, "q_lora_rank", None),
+        ({"multi_latent_attention": False, "kv_lora_rank": 32}, {}, "kv_lora_rank", None),
     ],
 )
 def test_other_spellings_are_read_and_keywords_win(source, keywords, field, want):

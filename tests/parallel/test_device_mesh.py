@@ -2,6 +2,7 @@
 
 import itertools
 
+import layer_kinds
 import oracle
 import pytest
 import torch
@@ -53,12 +54,20 @@ def check_dtensors(mesh):
         megattn.Sharding(mesh, sequence="b", strategy="ring")
 
 
+def check_layers(mesh):
+    for kind in layer_kinds.SHARDED:
+        layer_kinds.check_sharded(kind, megattn.Sharding(mesh, heads="a", sequence="b"), sequence_parallel=True)
+        layer_kinds.check_sharded(kind, megattn.Sharding(mesh, batch="a", heads="b"))
+    layer_kinds.check_sharded("llama 4", megattn.Sharding(mesh, heads="a", sequence="b", balanced=True), length=512)
+
+
 def run_rank(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=4)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
     check_dtensors(mesh)
     check_against_the_oracle(mesh)
+    check_layers(mesh)
     dist.destroy_process_group()
 
 

@@ -9,7 +9,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
 from tiny_models import assert_same, differ
 
@@ -30,6 +30,8 @@ def one_rank_without_cuda():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "current_device", lambda: "cpu")
         patch.setattr(type(tensor_parallel.get_cuda_rng_tracker()), "fork", lambda *_: contextlib.nullcontext())
+        # Without Transformer Engine, this module takes Megatron's mock of it for the real one.
+        patch.setattr("megatron.core.transformer.multi_latent_attention.HAVE_TE", False)
         # Importing torch_xla's SPMD package, as other tests do, puts a new_group here that Megatron cannot call.
         patch.setattr(torch.distributed, "new_group", torch.distributed.distributed_c10d.new_group)
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -39,15 +41,19 @@ def one_rank_without_cuda():
         torch.distributed.destroy_process_group()
 
 
-def build(core=None, **changes):
+def build(core=None, rope=ROPE, **changes):
     settings = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "num_query_groups": 2}
     settings |= {"attention_dropout": 0.0, "hidden_dropout": 0.0, "init_method_std": 0.2, "normalization": "RMSNorm"}
-    config = TransformerConfig(**settings | changes, use_cpu_initialization=True)
-    spec = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
+    yarn = {name: changes.pop(name) for name in list(changes) if name.startswith("yarn_")}
+    kind = MLATransformerConfig if changes.get("multi_latent_attention") else TransformerConfig
+    config = kind(**settings | changes, use_cpu_initialization=True)
+    vars(config).update(yarn)
+    parts = {name: getattr(config, name) for name in ("qk_layernorm", "qk_l2_norm", "multi_latent_attention")}
+    spec = get_gpt_layer_local_spec(**parts, normalization="RMSNorm")
     if core is not None:
         spec.submodules.self_attention.submodules.core_attention = core
     torch.manual_seed(0)
-    return GPTModel(config, spec, vocab_size=64, max_sequence_length=16, **ROPE)
+    return GPTModel(config, spec, vocab_size=64, max_sequence_length=16, **rope)
 
 
 def logits(model, tokens=TOKENS, hidden=FUTURE, **inputs):
@@ -165,25 +171,64 @@ def test_what_core_attention_cannot_honour_is_refused():
             core(x, x, x, None, packed_seq_params=params)
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"add_bias_linear": False, "add_qkv_bias": True, "qk_layernorm": True, "kv_channels": 16},
-        {"rotary_interleaved": True, "softmax_type": "learnable", "softmax_scale": 0.2},
-    ],
-    ids=["plain", "norms", "sinks"],
-)
-def test_megatrons_weights_run_in_sparse_self_attention(changes):
-    model, hidden = build(**changes), torch.randn(16, 2, 32)
+class LatentCore(torch.nn.Module):
+    """Megatron's own core attention needs Transformer Engine for values that are narrower than the keys."""
+
+    def __init__(self, softmax_scale, **_):
+        super().__init__()
+        self.scale = softmax_scale
+
+    def forward(self, q, k, v, mask, **_):
+        scores = torch.einsum("qbhd,kbhd->bhqk", q, k) * self.scale
+        return torch.einsum("bhqk,kbhd->qbhd", scores.masked_fill(mask, -torch.inf).softmax(-1), v).flatten(2)
+
+
+YARN = {"rotary_scaling_factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 4.0, "beta_slow": 0.5}
+YARN |= {"mscale": 0.7, "mscale_all_dim": 0.0}
+LATENT = {"core": LatentCore, "multi_latent_attention": True, "num_query_groups": 4, "rotary_base": 500}
+LATENT |= {"q_lora_rank": 12, "kv_lora_rank": 10, "qk_head_dim": 6, "qk_pos_emb_head_dim": 8, "v_head_dim": 4}
+LAYERS = {
+    "plain": {},
+    "norms": {"add_bias_linear": False, "add_qkv_bias": True, "qk_layernorm": True, "kv_channels": 16},
+    "sinks": {"rotary_interleaved": True, "softmax_type": "learnable", "softmax_scale": 0.2},
+    "gate and L2 norm": {"attention_output_gate": True, "qk_l2_norm": True},
+    "llama3": {"rope": ROPE | {"rotary_base": 5e5, "rope_scaling": True, "rope_scaling_factor": 16}, "kv_channels": 32},
+    "linear": {"rope": ROPE | {"seq_len_interpolation_factor": 3}},
+    "yarn": {"rope": {"position_embedding_type": "yarn", "rotary_base": 500}}
+    | {f"yarn_{name}": x for name, x in (YARN | {"correction_range_round_to_int": False}).items()},
+    "latent": LATENT | {"qk_layernorm": True, "rope": {"position_embedding_type": "rope"}},
+    "latent with YaRN": LATENT | YARN | {"mscale_all_dim": 1.2, "q_lora_rank": None, "rope": {}},
+    "latent with RoPE": LATENT | {"rope_type": "rope", "rotary_percent": 0.5, "mscale_all_dim": 1.0, "rope": {}},
+}
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_megatrons_weights_run_in_sparse_self_attention(kind):
+    model, hidden = build(**LAYERS[kind]), torch.randn(16, 2, 32, requires_grad=True)
     stock = model.decoder.layers[1].self_attention
     for parameter in stock.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
-    out, bias = stock(hidden, FUTURE[None, None], rotary_pos_emb=model.rotary_pos_emb(16))
+    angles = None if kind.startswith("latent") else model.rotary_pos_emb(16)
+    with torch.compiler.set_stance("force_eager"):
+        out, bias = stock(hidden, FUTURE[None, None], rotary_pos_emb=angles[0] if kind == "yarn" else angles)
+    want = out if bias is None else out + bias
 
-    layer = megattn.SparseSelfAttention(AttentionConfig.from_megatron(model.config, **ROPE))
+    layer = megattn.SparseSelfAttention(AttentionConfig.from_megatron(model.config, **LAYERS[kind].get("rope", ROPE)))
     load_megatron_weights(layer, model.state_dict(), "decoder.layers.1.self_attention")
-    assert_same(layer(hidden.transpose(0, 1)).transpose(0, 1), out if bias is None else out + bias)
+    got = layer(hidden.transpose(0, 1)).transpose(0, 1)
+    assert_same(got, want)
+    assert_same(*(torch.autograd.grad(x.sin().sum(), hidden)[0] for x in (got, want)))
+
+
+def test_latent_norms_that_transformer_engine_fused_are_loaded():
+    model = build(**LAYERS["latent"])
+    weights = model.decoder.layers[0].self_attention.state_dict()
+    for name in ("q", "kv"):
+        weights[f"linear_{name}_up_proj.layer_norm_weight"] = weights.pop(f"{name}_layernorm.weight").normal_()
+    layer = megattn.SparseSelfAttention(AttentionConfig.from_megatron(model.config))
+    load_megatron_weights(layer, weights)
+    assert torch.equal(layer.q_layernorm.weight, weights["linear_q_up_proj.layer_norm_weight"])
+    assert torch.equal(layer.kv_layernorm.weight, weights["linear_kv_up_proj.layer_norm_weight"])
 
 
 @pytest.mark.parametrize(

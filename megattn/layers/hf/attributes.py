@@ -17,9 +17,9 @@ Run = Callable[[], Tensor]
 
 @contextlib.contextmanager
 def changed(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
-    """Changes those of the attributes that are set, on both the module and its config."""
+    """Changes those of the attributes that the module or its config has set."""
     owners = (module, module.config)
-    old = [(owner, name, x) for owner in owners for name in values if (x := getattr(owner, name, None)) is not None]
+    old = [(owner, name, x) for owner in owners for name in values if (x := vars(owner).get(name)) is not None]
     for owner, name, value in old:
         vars(owner)[name] = type(value)(values[name])
     try:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from megattn.layers.config import AttentionConfig
-from megattn.layers.hf.parts import Arrangement, Parts
+from megattn.layers.hf.parts import Arrangement, Parts, attribute
 from megattn.layers.rope_scaling import KINDS
 
 SOFTCAP = ("attn_logit_softcapping", "attention_logit_softcapping", "softcap")
@@ -42,16 +42,13 @@ def guesses(module: nn.Module, parts: Parts, known: Fields) -> Iterator[Guess]:
 
 def number(module: nn.Module, *names: str) -> float | None:
     """Returns the first of these attributes that the module, or else its config, has as a number."""
-    for owner in (module, module.config):
-        for name in names:
-            if type(value := getattr(owner, name, None)) in (int, float):
-                return value
-    return None
+    values = (attribute(owner, name) for owner in (module, module.config) for name in names)
+    return next((value for value in values if type(value) in (int, float)), None)
 
 
 def rope_mappings(module: Any) -> list[Mapping[str, Any]]:
     """Returns the config's rope_parameters. If each type of layer has its own, the module's type comes first."""
-    given = getattr(module.config, "rope_parameters", None) or {}
+    given = attribute(module.config, "rope_parameters") or {}
     if not any(isinstance(value, Mapping) for value in given.values()):
         return [given]
     own = _of_layer(module, "layer_types")
@@ -59,7 +56,7 @@ def rope_mappings(module: Any) -> list[Mapping[str, Any]]:
 
 
 def _of_layer(module: Any, name: str) -> Any:
-    values, index = getattr(module.config, name, None), getattr(module, "layer_idx", -1)
+    values, index = attribute(module.config, name), getattr(module, "layer_idx", -1)
     return values[index] if isinstance(values, list | tuple) and index in range(len(values)) else None
 
 

@@ -5,17 +5,16 @@ The model is rebuilt from the module's config with no weights, and runs only as 
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_MAPPING, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import eager_mask
 
 from megattn.layers.hf.parts import KEEP_IT
@@ -56,17 +55,19 @@ class Host:
         if config._attn_implementation == "megattn":
             raise ValueError("it may carry overrides from megattn.swap_attention: convert it before the swap")
         AttentionMaskInterface.register(_IMPLEMENTATION, _labelled_mask)
-        self._width = config.hidden_size
-        reason = f"no model of {type(config).__name__} has such a module with layer_idx {_identity(module)[0]}"
+        failures = []
         for kind in _model_classes(module):
-            try:
-                for self._model in _skeletons(kind, module):
-                    with contextlib.suppress(_WrongForm):
-                        self.arguments(torch.arange(2))
-                        return
-            except Exception as error:
-                reason = f"{kind.__name__} does not reach it without weights ({type(error).__name__}: {error})"
-        raise ValueError(f"{reason}, so its mask and RoPE are unknown: {KEEP_IT}")
+            for as_tuple in (False, True):
+                try:
+                    if (model := _skeleton(kind, module, as_tuple)) is None:
+                        break
+                    self._model = model
+                    self.arguments(torch.arange(2))
+                    return
+                except Exception as error:
+                    failures.append(f"{kind.__name__} does not reach it without weights ({error!r})")
+        failures.append(f"no model of {type(config).__name__} has such a module with layer_idx {_identity(module)[0]}")
+        raise ValueError(f"{failures[0]}, so its mask and RoPE are unknown: {KEEP_IT}")
 
     def arguments(self, positions: Tensor) -> Arguments:
         """Returns the module's arguments for one document with these positions.
@@ -76,7 +77,7 @@ class Host:
         shape = (1, len(positions))
         try:
             self._model(
-                inputs_embeds=torch.full((*shape, self._width), math.nan, dtype=torch.float32),
+                input_ids=torch.ones(shape, dtype=torch.long),
                 attention_mask=torch.ones(shape, dtype=torch.long),  # Without it, a jump would start a new document.
                 position_ids=positions[None],
                 use_cache=False,
@@ -84,10 +85,6 @@ class Host:
         except _Arrived as arrived:
             return Arguments(*arrived.args)
         raise ValueError("the module is not called for plain text")
-
-
-class _WrongForm(Exception):
-    """The model wanted a tuple from the skipped blocks, and got a tensor."""
 
 
 def eager_copy(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -108,7 +105,7 @@ def _identity(module: nn.Module) -> list[Any]:
 
 
 def _model_classes(module: Any) -> list[type[PreTrainedModel]]:
-    """Returns the models that are defined beside the module's class or its bases, with the barest first."""
+    """Returns the models for the module's config, with the barest first. Remote code defines its own beside it."""
     homes = [sys.modules[kind.__module__] for kind in type(module).__mro__ if kind.__module__ in sys.modules]
     kinds = [
         kind
@@ -117,11 +114,14 @@ def _model_classes(module: Any) -> list[type[PreTrainedModel]]:
         if isinstance(kind, type) and issubclass(kind, PreTrainedModel) and kind.forward is not nn.Module.forward
     ]
     fitting = [kind for kind in kinds if isinstance(module.config, kind.config_class or ())]
-    return sorted(fitting, key=lambda kind: ("For" in kind.__name__, not kind.__name__.endswith("Model")))
+    fitting += [named] if isinstance(named := MODEL_MAPPING.get(type(module.config), None), type) else []
+    return sorted(
+        dict.fromkeys(fitting), key=lambda kind: ("For" in kind.__name__, not kind.__name__.endswith("Model"))
+    )
 
 
-def _skeletons(kind: type[PreTrainedModel], module: Any) -> Iterator[nn.Module]:
-    """Yields the model twice if it has a twin of the module: its other blocks return first tensors, and then tuples."""
+def _skeleton(kind: type[PreTrainedModel], module: Any, as_tuple: bool) -> nn.Module | None:
+    """Returns the model, or None if it has no twin of the module. Its other blocks only hand their input on."""
     with torch.device("meta"):
         model = kind(eager_copy(module.config)).eval()
     twins = [
@@ -130,7 +130,7 @@ def _skeletons(kind: type[PreTrainedModel], module: Any) -> Iterator[nn.Module]:
         if type(each) is not nn.Module and isinstance(module, type(each)) and _identity(each) == _identity(module)
     ]
     if not twins:
-        return
+        return None
     if len(twins) > 1 and _identity(module)[0] is None:
         raise ValueError("the module has no layer_idx to say which layer it is")
     twin = model.get_submodule(twins[0])
@@ -141,20 +141,18 @@ def _skeletons(kind: type[PreTrainedModel], module: Any) -> Iterator[nn.Module]:
         if isinstance(config := getattr(each, "config", None), PreTrainedConfig):
             config._attn_implementation = _IMPLEMENTATION
     twin.forward = _arrive
-    for as_tuple in (False, True):
-        for block in skipped:
-            block.forward = functools.partial(_skip, as_tuple)
-        yield model
+    for block in skipped:
+        block.forward = functools.partial(_skip, as_tuple)
+    return model
 
 
 def _arrive(*args: Any, **kwargs: Any) -> None:
-    hidden = kwargs.get("hidden_states", args[0] if args else None)
-    raise _Arrived(args, kwargs) if isinstance(hidden, Tensor) and hidden.dim() == 3 else _WrongForm
+    if (kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]).dim() != 3:
+        raise ValueError("the hidden states are not [batch, length, hidden]")
+    raise _Arrived(args, kwargs)
 
 
 def _skip(as_tuple: bool, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if hidden_states.dim() != 3:
-        raise _WrongForm
     return (hidden_states, None) if as_tuple else hidden_states
 
 

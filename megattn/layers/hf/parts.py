@@ -215,10 +215,18 @@ class Parts:
         }
 
 
+def attribute(owner: Any, name: str) -> Any:
+    """Returns None if there is no such attribute, or if a config holds a different value for each layer."""
+    try:
+        return getattr(owner, name, None)
+    except RuntimeError:
+        return None
+
+
 def _size(module: nn.Module, *names: str) -> int:
     for owner in (module, getattr(module, "config", None)):
         for name in names:
-            if isinstance(size := getattr(owner, name, None), int) and size > 0:
+            if isinstance(size := attribute(owner, name), int) and size > 0:
                 return size
     raise ValueError(f"neither it nor its config has a {names[0]} above 0: {KEEP_IT}")
 

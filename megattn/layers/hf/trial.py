@@ -69,7 +69,9 @@ def proven_guess(module: nn.Module, parts: Parts) -> Guess:
             if not error <= first.tolerance:
                 raise ValueError(f"with its own weights, the outputs differ by {error:.1e} of the largest: {KEEP_IT}")
             return guess
-    suspects = parts.others + [_listed({name: x}) for name, x in active.items() if name not in (*SCALE, *SOFTCAP)]
+    suspects = parts.others + [
+        _listed({name: x}) for name, x in active.items() if isinstance(x, float) and name not in SCALE + SOFTCAP
+    ]
     if closest[0] or not suspects:
         suspects += [f"rope_parameters {dict(mapping)}" for mapping in rope_mappings(module) if mapping]
     raise ValueError(

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
+
+from megattn.layers.megatron.rope import KEYWORDS, is_nope_layer, latent_rope_fields, rope_fields
+from megattn.layers.megatron.source import STAY, Source, entry, lookup
 
 _SAME_NAME = (
     "hidden_size",
     "num_attention_heads",
     "num_query_groups",
     "kv_channels",
-    "qk_layernorm",
+    "attention_output_gate",
     "rotary_base",
     "rotary_interleaved",
 )
@@ -27,8 +29,6 @@ _ALIASES: dict[str, tuple[tuple[str, ...], Any]] = {
 }
 # These settings change attention in ways that SparseSelfAttention cannot reproduce, so setting any of them is an error.
 _REFUSED = (
-    "attention_chunk_size",
-    "attention_output_gate",
     "experimental_attention_variant",
     "headscale",
     "heterogeneous_block_specs",
@@ -38,64 +38,23 @@ _REFUSED = (
     "interleaved_attn_pattern",
     "megatron_legacy",
     "mrope_section",
-    "multi_latent_attention",
     "multi_query_attention",
-    "nope_layer_interval",
     "qk_clip",
-    "qk_l2_norm",
-    "rope_scaling",
-    "rotary_seq_len_interpolation_factor",
-    "scale_factor",
-    "scale_positional_embedding",
-    "seq_len_interpolation_factor",
-    "use_rope_scaling",
 )
+_LATENT_SIZES = {"kv_lora_rank": 512, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64, "v_head_dim": 128}
 _CHOICES = {"softmax_type": ("vanilla", "learnable"), "attention_type": ("multihead",), "arch": ("transformer",)}
 _IS_CAUSAL = {"causal": True, "padding_causal": True, "causal_bottom_right": True, "padding": False, "no_mask": False}
 # Only Megatron-LM's arguments have these. Those arguments hold BERT's and T5's settings too, whatever the model is.
 _OF_MEGATRON_LM = ("language_model", "tokenizer_type", "bert_load", "group_query_attention", "add_position_embedding")
 _WINDOW = ("window_size", "window_attn_skip_freq")
-_STAY = "keep Megatron's layer, and swap its core attention"
-_ROPE_FREE = ("learned_absolute", "none")
-
-
-class _Source:
-    """Gives uniform access to settings held in an object's attributes, a mapping's keys or a YAML file's blocks."""
-
-    def __init__(self, source: Any, changes: Mapping[str, Any]) -> None:
-        if isinstance(source, str | os.PathLike):
-            from omegaconf import OmegaConf
-
-            source = OmegaConf.load(os.fspath(source))
-        self.blocks: list[Any] = [changes, source]
-        for name in ("model", "language_model", "mcore_customization_config"):
-            if isinstance(source, Mapping) and isinstance(source.get(name), Mapping):
-                self.blocks.insert(1, source := source[name])
-        # Only this private method of OmegaConf says under which key a block was found.
-        key_of = getattr(type(self.blocks[-1]), "_key", None) if isinstance(self.blocks[-1], Mapping) else None
-        self.key = key_of and key_of(self.blocks[-1])
-
-    def first_set(self, *names: str) -> str | None:
-        return next((name for name in names if self.get(name) is not None), None)
-
-    def get(self, *names: str, default: Any = None) -> Any:
-        for block in self.blocks:
-            for name in names:
-                if (value := _lookup(block, name)) is not None:
-                    return value
-        return default
-
-
-def _lookup(block: Any, name: str) -> Any:
-    return block.get(name) if isinstance(block, Mapping) else getattr(block, name, None)
 
 
 def fields(source: Any, layer_number: int | None, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keyword arguments for the AttentionConfig that `source` describes.
 
-    `changes` takes precedence over `source`. It may hold AttentionConfig's fields, and position_embedding_type.
+    `changes` takes precedence over `source`. It may hold AttentionConfig's fields, and `rope.KEYWORDS`.
     """
-    settings = _Source(source, changes)
+    settings = Source(source, changes)
     _check(settings, layer_number)
     found = {name: settings.get(name) for name in _SAME_NAME}
     found |= {name: settings.get(name, *others, default=default) for name, (others, default) in _ALIASES.items()}
@@ -109,16 +68,45 @@ def fields(source: Any, layer_number: int | None, changes: Mapping[str, Any]) ->
         found["softmax_scale"] = _scale(settings)
     if changes.get("causal") is None and changes.get("mask") is None and not _is_causal(settings):
         found["causal"] = False
+    if chunk_size := settings.get("attention_chunk_size"):
+        found |= {"chunk_size": chunk_size, "chunk_by_document": changes.get("chunk_size", True) is not None}
+    found |= _norm_fields(settings, layer_number)
+    found |= _latent_fields(settings) if settings.get("multi_latent_attention") else rope_fields(settings, layer_number)
+    has_rope = found.get("rotary_percent") != 0
     # The layer number decides which layers have the window, even if the window is given as a keyword.
-    found |= {name: x for name, x in changes.items() if name not in ("position_embedding_type", "window_size")}
-    if "window_size" in changes and changes["window_size"] is None:
-        found["window_size"] = None
-    if not _uses_rope(settings, layer_number):
+    found |= {name: x for name, x in changes.items() if name not in (*KEYWORDS, "window_size")}
+    for name in ("window_size", "rope_scaling"):
+        if name in changes and changes[name] is None:
+            found[name] = None
+    if isinstance(changes.get("rope_scaling"), Mapping):
+        found["rope_scaling"] = changes["rope_scaling"]
+    if not has_rope:
         found["rotary_percent"] = 0.0
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _is_causal(settings: _Source) -> bool:
+def _norm_fields(settings: Source, layer_number: int | None) -> dict[str, Any]:
+    if settings.get("qk_l2_norm"):  # Megatron's layer specs prefer this one.
+        return {"qk_l2_norm": not is_nope_layer(settings, layer_number)}
+    if not settings.get("qk_layernorm") or settings.get("nope_layer_interval"):
+        return {}
+    norm = settings.get("normalization", default="RMSNorm" if settings.get("multi_latent_attention") else "LayerNorm")
+    if norm.lower() != "rmsnorm":
+        raise ValueError(f"qk_layernorm needs normalization RMSNorm, got {norm}: {STAY}")
+    zero_centered = settings.get("layernorm_zero_centered_gamma") or settings.get("apply_layernorm_1p")
+    return {"qk_layernorm": True, "layernorm_zero_centered_gamma": bool(zero_centered)}
+
+
+def _latent_fields(settings: Source) -> dict[str, Any]:
+    """Megatron's latent attention has no use for the settings that this resets."""
+    sizes = {name: settings.get(name, default=size) for name, size in _LATENT_SIZES.items()}
+    sizes["q_lora_rank"] = settings.get("q_lora_rank") if settings.has("q_lora_rank") else 512
+    unused = {"num_query_groups": None, "kv_channels": None, "add_qkv_bias": False}
+    rope = latent_rope_fields(settings, sizes["qk_head_dim"] + sizes["qk_pos_emb_head_dim"])
+    return {"multi_latent_attention": True} | sizes | unused | rope
+
+
+def _is_causal(settings: Source) -> bool:
     """Returns whether the model's self-attention is causal, and raises an error if its settings leave that open.
 
     Megatron keeps the mask type in the code of each model, so most settings show it only through the kind of model.
@@ -156,7 +144,7 @@ def _is_causal(settings: _Source) -> bool:
     return True
 
 
-def _scale(settings: _Source) -> Any:
+def _scale(settings: Source) -> Any:
     if scalar := settings.get("query_pre_attn_scalar"):
         return scalar**-0.5
     if settings.get("normalize_attention_scores") is False:
@@ -175,7 +163,7 @@ def _scale(settings: _Source) -> Any:
     return settings.get("softmax_scale")
 
 
-def _window(settings: _Source, layer_number: int | None) -> tuple[int, ...] | None:
+def _window(settings: Source, layer_number: int | None) -> tuple[int, ...] | None:
     window = window_of({name: settings.get(name) for name in _WINDOW}, layer_number)
     if window is None or settings.get("window_attn_skip_freq") or not settings.get("query_pre_attn_scalar"):
         return window
@@ -190,35 +178,16 @@ def window_of(config: Any, layer_number: int | None) -> tuple[int, ...] | None:
 
     Layers count from 1. If window_attn_skip_freq is a number n, every nth layer has no window.
     """
-    size, skip = (_lookup(config, name) for name in _WINDOW)
+    size, skip = (lookup(config, name) for name in _WINDOW)
     if isinstance(size, int):
         raise ValueError(f"window_size must be a pair [left, right], got {size}: a window of W keys is [W - 1, 0]")
     if not size or skip is None:
         return tuple(size) if size else None
     assert layer_number is not None
-    return tuple(size) if (layer_number % skip if isinstance(skip, int) else _entry(skip, layer_number)) else None
+    return tuple(size) if (layer_number % skip if isinstance(skip, int) else entry(skip, layer_number)) else None
 
 
-def _entry(pattern: Any, layer_number: int) -> bool:
-    if isinstance(pattern, str) or layer_number > len(pattern):
-        raise ValueError(f"the layer pattern {pattern!r} must be a number, or a list that reaches layer {layer_number}")
-    return bool(pattern[layer_number - 1])
-
-
-def _uses_rope(settings: _Source, layer_number: int | None) -> bool:
-    kind = "rope" if settings.get("use_rotary_position_embeddings") else settings.get("position_embedding_type")
-    if kind not in ("rope", *_ROPE_FREE):
-        raise ValueError(
-            f"position_embedding_type must be rope, {' or '.join(_ROPE_FREE)}, got {kind!r}. A TransformerConfig "
-            "does not hold it: pass it as a keyword, with the rotary_base and rotary_percent that GPTModel got"
-        )
-    skip = settings.get("no_rope_freq")
-    if kind != "rope" or not skip or layer_number is None:
-        return bool(kind == "rope")
-    return bool(layer_number % skip) if isinstance(skip, int) else not _entry(skip, layer_number)
-
-
-def _check(settings: _Source, layer_number: int | None) -> None:
+def _check(settings: Source, layer_number: int | None) -> None:
     if settings.get("hidden_size") is None and settings.first_set("encoder", "decoder"):
         raise ValueError("the settings have an encoder and a decoder: pass one of those blocks, such as model.encoder")
     for name in ("hidden_size", "num_attention_heads"):
@@ -226,18 +195,12 @@ def _check(settings: _Source, layer_number: int | None) -> None:
             raise ValueError(f"found no {name}: pass a TransformerConfig, or a YAML file or block with a model's sizes")
     for name in _REFUSED:
         if value := settings.get(name):
-            raise ValueError(f"{name} is {value!r}, which SparseSelfAttention does not support: {_STAY}")
+            raise ValueError(f"{name} is {value!r}, which SparseSelfAttention does not support: {STAY}")
     for name, allowed in _CHOICES.items():
         if (value := settings.get(name, default=allowed[0])) not in allowed:
-            raise ValueError(f"{name} is {value!r}, but SparseSelfAttention has only {' and '.join(allowed)}: {_STAY}")
-    if settings.get("qk_layernorm"):
-        norm = settings.get("normalization", default="LayerNorm")
-        if norm.lower() != "rmsnorm" or settings.get("layernorm_zero_centered_gamma", "apply_layernorm_1p"):
-            raise ValueError(
-                f"qk_layernorm needs normalization RMSNorm (got {norm}) and no zero-centred gamma: {_STAY}"
-            )
+            raise ValueError(f"{name} is {value!r}, but SparseSelfAttention has only {' and '.join(allowed)}: {STAY}")
     if layer_number is None:
-        for name in ("window_attn_skip_freq", "no_rope_freq"):
+        for name in ("window_attn_skip_freq", "no_rope_freq", "nope_layer_interval"):
             if settings.get(name):
                 raise ValueError(f"{name} makes the layers differ: say which with layer_number, counting from 1")
     elif type(layer_number) is not int or layer_number < 1:
