@@ -37,13 +37,15 @@ SIZES: dict[tuple[str, ...], Any] = {
     ("intermediate_size", "moe_intermediate_size", "intermediate_size_mlp", "ffn_dim", "decoder_ffn_dim"): 32,
     ("shared_expert_intermediate_size", "shared_intermediate_size", "expert_ffn_hidden_size", "ffn_hidden_size"): 32,
     ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"): 4,
-    ("num_experts_per_tok", "moe_k", "moe_topk"): 2,
-    ("n_group", "topk_group", "first_k_dense_replace"): 1,
+    ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk"): 2,
+    ("n_group", "num_expert_group", "topk_group", "first_k_dense_replace"): 1,
     ("vocab_size", "vocab_size_per_layer_input"): 128,
     ("pad_token_id", "bos_token_id", "eos_token_id"): 0,
 }
 # These families need more than SIZES to be tiny and still have attention.
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+TOWER = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
 EXTRAS: dict[str, dict[str, Any]] = {
     "bamba": MAMBA | {"attn_layer_indices": [1, 3]},
     "falcon_h1": MAMBA | {"mamba_d_ssm": 128},
@@ -51,7 +53,22 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
+    "bailing_hybrid": {"layer_group_size": 2, "linear_num_heads": 4, "linear_head_dim": 16},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [3, 3, 2]}}},
+    "kolibri1_1": {"index_num_heads": 1},
+    "longcat_flash": {"head_dim": 8},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "phi4_multimodal": {"vision_config": TOWER | {"num_hidden_layers": 1}, "audio_config": TOWER | {"num_blocks": 1}},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
+    "xlm": {"emb_dim": 64, "causal": True},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 8, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
+    "plbart": {"decoder_attention_heads": 4, "decoder_layers": 2},
+    "whisper": {"decoder_attention_heads": 4, "decoder_layers": 2},
+    "musicgen": {"num_codebooks": 1},
+    "musicgen_melody": {"num_codebooks": 1},
     "gemma3n": {"num_kv_shared_layers": 0},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "dbrx": {

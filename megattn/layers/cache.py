@@ -64,6 +64,11 @@ class KVCache:
                 f"a cache needs a causal layer, but the mask {layer.mask} may let a token see later ones: "
                 "set causal=True, or run the whole sequence without a cache"
             )
+        if layer.sharding is not None and self.batch_size % layer.sharding.batch_shards:
+            raise ValueError(
+                f"the {layer.sharding.batch_shards} batch shards over {layer.sharding.batch} must divide "
+                f"batch_size {batch_size}: add rows, and pass padding in them"
+            )
         weight = next(layer.linear_proj.parameters())
         if dtype is None:
             casts = weight.dtype != torch.float64 and torch.amp.is_autocast_available(weight.device.type)
@@ -135,7 +140,9 @@ class KVCache:
         """
         state, slots, count, device = self._state, self._slots, key.shape[1], self.lengths.device
         assert tokens.segment_ids is not None
-        real = tokens.segment_ids >= 0
+        unsplit = self._layout.unsplit
+        notes = unsplit(torch.stack([tokens.segment_ids, tokens.positions], -1))
+        real = notes[..., 0] >= 0
         taken = real.long().cumsum(1)
         lengths, indices = state.lengths + taken[:, -1], state.lengths[:, None] + taken - 1
         bound = self._checked_bound(count, lengths)
@@ -143,9 +150,8 @@ class KVCache:
         # Each row's last real tokens go to consecutive slots. Where it has too few, a slot keeps what it has.
         ranks = (taken[:, -1:] - slots).clamp(min=0) + torch.arange(min(count, slots), device=device)
         sources = _at((~real).int().sort(dim=1, stable=True).indices, ranks) if has_padding and count > 1 else ranks
-        where = sources, (state.lengths[:, None] + ranks) % slots, ranks < taken[:, -1:]
+        where = [unsplit(x) for x in (sources, (state.lengths[:, None] + ranks) % slots, taken[:, -1:] - ranks)]
         new = [x.transpose(1, 2).to(state.key.dtype) for x in (key, value)]
-        notes = torch.stack([tokens.segment_ids, tokens.positions], -1)
         newest = _at(notes, (real * torch.arange(count, device=device)).amax(1, keepdim=True))[:, 0]
 
         # A window's new tokens would overwrite keys that the earlier ones among them still need.
@@ -154,9 +160,9 @@ class KVCache:
         after = _State(
             self._layout.map_cache(write, state.key, new[0], *where),
             self._layout.map_cache(write, state.value, new[1], *where),
-            _written(state.notes[:, None], notes[:, None], *where)[:, 0],
-            lengths,
-            torch.where(taken[:, -1:] > 0, newest, state.last),
+            unsplit(_written(state.notes[:, None], notes[:, None], *where)[:, 0]),
+            unsplit(lengths),
+            unsplit(torch.where(taken[:, -1:] > 0, newest, state.last)),
         )
         held: Tensor | None
         if overwrites:
@@ -198,10 +204,11 @@ def _may_change(*tensors: Tensor) -> bool:
     return not needs_gradient and tensors[0].device.type != "xla"
 
 
-def _written_in_place(buffer: Tensor, new: Tensor, sources: Tensor, slots: Tensor, wanted: Tensor) -> Tensor:
+def _written_in_place(buffer: Tensor, new: Tensor, sources: Tensor, slots: Tensor, left: Tensor) -> Tensor:
+    """Copies the tokens at `sources` to `slots`, wherever the count of real tokens that are left is above 0."""
     by_slot, rows = buffer.transpose(1, 2), torch.arange(len(buffer), device=buffer.device)[:, None]
     by_slot[rows, slots] = torch.where(
-        wanted[..., None, None], new.transpose(1, 2)[rows, sources], by_slot[rows, slots]
+        left[..., None, None] > 0, new.transpose(1, 2)[rows, sources], by_slot[rows, slots]
     )
     return buffer
 

@@ -43,6 +43,8 @@ def generate(kind, backend, is_sharded):
     assert metrics.counter_value("UncachedCompile") <= 2
     assert "TransferFromDeviceTime" not in metrics.metric_names()
     assert not [name for name in metrics.counter_names() if name.startswith("aten::")]  # these fell back to the host
+    if is_sharded:
+        assert "devices=[2,1,1,1,4]" in torch_xla._XLAC._get_xla_sharding_spec(cache._state.value)
     layer_kinds.assert_near(torch.cat([x.cpu() for x in outputs], 1), plain(hidden))
 
 

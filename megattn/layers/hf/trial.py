@@ -76,7 +76,7 @@ def proven_guess(module: nn.Module, parts: Parts) -> Guess:
         suspects += [f"rope_parameters {dict(mapping)}" for mapping in rope_mappings(module) if mapping]
     raise ValueError(
         f"{cases[-closest[0]].description}, the closest settings differ from it by {closest[1]:.1e} of the largest "
-        f"output. The cause may be its {', '.join([*suspects, 'or a step in its forward']).removeprefix('or ')}: "
+        f"output. The cause may be its {', '.join(suspects)}{' or its ' * bool(suspects)}own code: "
         f"{KEEP_IT}"
     )
 

@@ -78,6 +78,10 @@ class Layout:
         """
         return function(buffer, new, *by_row)
 
+    def unsplit(self, ids: Tensor) -> Tensor:
+        """Returns these integers, which are in an ordinary tensor, and keeps all of them on every device."""
+        return ids
+
     def dropout(self, hidden: Tensor, rate: float) -> Tensor:
         return F.dropout(hidden, rate)
 

@@ -56,7 +56,22 @@ class XlaLayout(MeshLayout):
         return self.mark(buffer, self.cache_spec(shape)) if device.type == "xla" else buffer
 
     def map_cache(self, function: Callable[..., Tensor], buffer: Tensor, new: Tensor, *by_row: Tensor) -> Tensor:
-        return self.pin(function(buffer, new, *by_row), self.cache_spec(buffer.shape))
+        """Works in a manual region, since the compiler would gather the whole cache in order to index its rows."""
+        spec, mesh = self.cache_spec(buffer.shape), self.sharding.mesh
+        if buffer.device.type != "xla" or buffer.requires_grad or new.requires_grad:  # The region drops gradients.
+            return self.pin(function(buffer, new, *by_row), spec)
+        specs = [spec, spec, *((spec[0], *[()] * (x.dim() - 1)) for x in by_row)]
+        local = [
+            xs.enable_manual_sharding(x * 1, _partition(own), mesh=mesh).global_tensor
+            for x, own in zip((buffer, new, *by_row), specs, strict=True)
+        ]
+        out = function(*local)
+        shape = buffer.shape[:2] + out.shape[2:]
+        return xs.disable_manual_sharding(out, _partition(spec), shape, mesh=mesh).global_tensor  # type: ignore[no-any-return]
+
+    def unsplit(self, ids: Tensor) -> Tensor:
+        """The compiler would split even a few ids to suit their neighbours, and it crashes on indexing such shards."""
+        return self.pin(ids, ((),) * ids.dim())
 
     def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
         """Gathers the table, which is smaller than all chips' activations. Indexing keeps rows and tokens apart."""
