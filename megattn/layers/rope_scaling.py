@@ -87,9 +87,9 @@ def _check_values(kind: str, values: dict[str, Any]) -> None:
             "rope_scaling of type longrope needs factor or attention_factor: "
             f"add factor, which is the model's max_position_embeddings over its {_ORIGINAL}"
         )
-    if kind == "llama3" and values["low_freq_factor"] >= values["high_freq_factor"]:
+    if kind == "llama3" and values["low_freq_factor"] > values["high_freq_factor"]:
         raise ValueError(
-            f"rope_scaling.low_freq_factor {values['low_freq_factor']} must be below "
+            f"rope_scaling.low_freq_factor {values['low_freq_factor']} must not exceed "
             f"high_freq_factor {values['high_freq_factor']}"
         )
     if (slow := values.get("beta_slow", 1)) > (fast := values.get("beta_fast", 32)):

@@ -58,7 +58,7 @@ def _scaled_frequencies(scaling: Mapping[str, Any], base: float, steps: Tensor, 
     # A pair that turns often within the original length stays as it is, and one that turns rarely is slowed in full.
     if kind == "llama3":
         turns, few, many = plain * (original / math.tau), scaling["low_freq_factor"], scaling["high_freq_factor"]
-        slowed = ((many - turns) / (many - few)).clamp(0, 1)
+        slowed = ((many - turns) / (many - few)).clamp(0, 1) if few < many else (turns < few).to(turns.dtype)
     else:
         first, last = _yarn_ramp(scaling, base, channels)
         slowed = ((steps / 2 - first) / (last - first or 0.001)).clamp(0, 1)

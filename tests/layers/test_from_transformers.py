@@ -18,6 +18,7 @@ def rope(kind, **values):
 
 LLAMA_3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0) | GROUPED
 LLAMA_3["rope_parameters"][ORIGINAL] = 32
+BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 1.0}
 LONGROPE = rope("longrope", short_factor=[1.0, 1.5, 2.0], long_factor=[2.0, 3.0, 7.0], partial_rotary_factor=0.75)
 LATENT = {"kv_lora_rank": 10, "q_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 4}
 LATENT |= {"num_key_value_heads": 4, "intermediate_size": 32, "first_k_dense_replace": 2}
@@ -34,6 +35,7 @@ MODELS = {
     "gemma3": ("gemma3_text", {"rope_parameters": GEMMA_3, "attn_logit_softcapping": 1.0}),
     "gpt_oss": ("gpt_oss", {}),
     "llama4": ("llama4_text", {"no_rope_layers": [1, 0], "floor_scale": 3, "attn_scale": 0.5}),
+    "llama 4 scout": ("llama4_text", rope("llama3", factor=16.0, **BANDS, **{ORIGINAL: 32})),
     "olmo3": ("olmo3", MIXED),
     "phi3": ("phi3", {"num_key_value_heads": 2, "intermediate_size": 32, ORIGINAL: 9} | LONGROPE),
     "glm4": ("glm4", GROUPED),
