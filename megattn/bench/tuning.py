@@ -11,6 +11,7 @@ import numpy as np
 from megattn.bench.jobs import Job, MeasurementError, try_each
 from megattn.bench.mod_costs import traced_passes
 from megattn.bench.workloads import Workload
+from megattn.common.errors import InputError
 from megattn.core.settings import Settings
 from megattn.core.tiling import Tiles, Tiling, head_counts
 from megattn.layers.config import AttentionConfig
@@ -23,11 +24,13 @@ _LEAST_GAIN = 0.01
 
 def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: str, timed: bool) -> Job:
     """Returns a job that measures the first chip's share of an attention layer."""
+    if layer.value_size != layer.head_size or layer.chunk_by_document:
+        cause = "chunk_by_document" if layer.chunk_by_document else f"values of {layer.value_size} channels"
+        raise InputError(f"the tuner cannot measure a layer with {cause}: keep its automatic tiles")
     shards = config.mesh.tensor * config.mesh.context
     heads, kv_heads = layer.num_attention_heads, math.lcm(layer.kv_heads, shards)
     work = Workload(len(ids), heads, kv_heads, ids.shape[1], layer.head_size)
-    scale = layer.head_size**-0.5 if layer.softmax_scale is None else layer.softmax_scale
-    settings = Settings(layer.build_mask(), scale, layer.softcap, layer.attention_dropout)
+    settings = Settings(layer.build_mask(), layer.scale, layer.softcap, layer.attention_dropout)
     passes = traced_passes(work, settings, build_score_mod(layer), dtype=config.train.precision)
     work = dataclasses.replace(work, heads=heads // shards, kv_heads=kv_heads // shards)
     passes = dataclasses.replace(passes, captured=tuple(x[:, : work.heads] for x in passes.captured))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from types import NoneType, UnionType
@@ -35,6 +35,7 @@ _PLAIN = {
     float: "a finite number",
     str: "a string (quote it if it looks like a number)",
     dict: "a mapping",
+    Mapping: "a mapping",
     Callable: "a function",
 }
 

@@ -28,7 +28,7 @@ def run_examples(name, folder, count=None):
     return variables
 
 
-@pytest.mark.parametrize("name", ["README.md", *(f"docs/{x}.md" for x in ("api", "configuration", "mods"))])
+@pytest.mark.parametrize("name", ["README.md", *(f"docs/{x}.md" for x in ("api", "configuration", "layer", "mods"))])
 def test_examples_give_finite_results(name, tmp_path):
     variables = run_examples(name, tmp_path)
     assert variables["table"].grad.isfinite().all() if "mods" in name else abs(variables["out"]).max() < 100
