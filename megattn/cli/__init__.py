@@ -15,6 +15,9 @@ from megattn.hardware.environment import use_offline_tpu
 _COMMANDS = {
     "doctor": ("megattn.cli.doctor", "check the installation, and test attention on the device present"),
     "train": ("megattn.cli.train", "train a GPT from a YAML config"),
+    "eval": ("megattn.cli.eval", "measure the validation loss of a run or a checkpoint"),
+    "generate": ("megattn.cli.generate", "continue a text with a run or a checkpoint"),
+    "export": ("megattn.cli.export", "write a run or a checkpoint as a folder that transformers loads"),
     "check": ("megattn.cli.check", "compile a config's training step for a TPU slice, with no TPU"),
     "plot": ("megattn.cli.plot", "draw each layer's mask and visited tiles on a real packed row"),
     "tune": ("megattn.cli.tune", "find the best kernel tiles for a config's layers and documents"),

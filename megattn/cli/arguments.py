@@ -18,6 +18,11 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.steps=100")
 
 
+def add_model_arguments(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.add_argument("model", metavar="RUN_DIR", help="a run, a checkpoint, or a Hugging Face model's name or folder")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help=f"such as {example}")
+
+
 def choose_chips(asked: list[str] | None, timed: bool) -> list[str]:
     """Returns the chips to measure. Timing needs the chip to be attached, and estimating needs a model of the chip."""
     from megattn.bench import jobs

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from megattn.common.fields import Checked, Count, Positive, Rule
+from megattn.common.fields import Checked, Count, Name, Positive, Rule
 from megattn.layers.config import AttentionConfig
 
 _Layers = Annotated[int, Rule(lambda x: 1 <= x <= 4096, "an integer from 1 to 4096")]
@@ -29,6 +29,7 @@ class ModelConfig(Checked):
     recompute: bool = False  # use activation checkpointing, one block at a time
     scan_layers: bool = False
     keep_attention: bool = False  # recomputation keeps attention's output and lse, and so runs its forward pass once
+    init_from: Name | None = None  # a Hugging Face model, a run or a checkpoint, whose weights the run starts from
 
     def __post_init__(self) -> None:
         super().__post_init__()

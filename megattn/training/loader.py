@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import importlib.resources
 import re
 from collections.abc import Iterator, Sequence
@@ -33,14 +34,64 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> RunConfig:
+def load_config(name: str, overrides: Sequence[str] = (), *, may_resume: bool = False) -> RunConfig:
+    """With `may_resume`, a run that has checkpoints takes the keys of `model.init_from` from them."""
     path = _find(name, Path())
     with _reporting(str(path)):
-        check_interpolations(values := _read(path, ()))
-        tree = OmegaConf.create(values)
-        _override(tree, overrides)
-        config: RunConfig = _build(RunConfig, OmegaConf.to_container(tree, resolve=True, throw_on_missing=True), "")
+        return _load(*_read(path, ()), overrides, may_resume)
+
+
+def config_from(defaults: dict[str, Any], overrides: Sequence[str], source: str) -> RunConfig:
+    """Like `load_config`, with literal values in place of a shipped config. `source` names them in errors."""
+    with _reporting(source):
+        return _load(_escaped(defaults), {}, overrides, False)
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    """Returns the keys that a file sets, without opening its `model.init_from`."""
+    with _reporting(str(path)):
+        return _resolved(_tree(_merged(*_read(path, ())), ()))
+
+
+def _load(shipped: dict[str, Any], own: dict[str, Any], overrides: Sequence[str], may_resume: bool) -> RunConfig:
+    # An override of one entry of layer_pattern has to wait until the pattern is known.
+    early = [override for override in overrides if not override.startswith(("model.layer_pattern.", "model.layer_pattern["))]
+    draft = _tree(_merged(shipped, own), early)
+    name = OmegaConf.select(draft, "model.init_from", throw_on_resolution_failure=False)
+    if not isinstance(name, str) or not name.strip():
+        return _build(RunConfig, _resolved(_tree(_merged(shipped, own), overrides)), "")
+
+    from megattn.training.checkpoints.claim import location_of  # These load torch, which other configs do not need.
+    from megattn.training.origins import inheritance, open_origin
+
+    keys = None
+    if may_resume:
+        select = functools.partial(OmegaConf.select, draft, throw_on_resolution_failure=False)
+        location = location_of(select("train.checkpoint_dir"), select("output_dir", default=RunConfig.output_dir))
+        keys = inheritance.recorded_keys(str(location), name)
+    if keys is None:
+        try:
+            keys = (origin := open_origin(name)).keys
+            _ = origin.config
+        except InputError as error:
+            raise InputError(f"model.init_from: {error}") from None
+    given: Any = OmegaConf.to_container(OmegaConf.from_dotlist(early))
+    inherited = _escaped(inheritance.inherited(keys, _merged(own, given)))
+    values = _merged(_merged(inheritance.without_architecture(shipped), inherited), own)
+    config: RunConfig = _build(RunConfig, _resolved(_tree(values, overrides)), "")
+    inheritance.check_weights_fit(keys, config.model)
     return config
+
+
+def _tree(values: dict[str, Any], overrides: Sequence[str]) -> DictConfig:
+    check_interpolations(values)
+    tree = OmegaConf.create(values)
+    _override(tree, overrides)
+    return tree
+
+
+def _resolved(tree: DictConfig) -> Any:
+    return OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
 
 
 def dump_config(config: RunConfig) -> str:
@@ -73,8 +124,8 @@ def _find(name: str, folder: Path, child: Path | None = None) -> Path:
     raise InputError(f"{source}{path} is no file and no shipped config; {suggest(Path(name).stem, shipped)}")
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    """Reads one config file, and merges it over the files that it extends.
+def _read(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Reads one config file and those that it extends. Returns the shipped files' keys, and the user's own.
 
     The merge works on plain dicts, because OmegaConf would resolve `${...}` while merging.
     """
@@ -93,7 +144,10 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         if parent is not None and not isinstance(parent, str):
             raise ValueError(f"extends must name one file or shipped config, got {parent}")
         _check_keys(RunConfig, values, "")
-        return _merged({} if parent is None else _read(_find(parent, path.parent, path), (*children, path)), values)
+        shipped, own = ({}, {}) if parent is None else _read(_find(parent, path.parent, path), (*children, path))
+        if not own and any(map(path.samefile, shipped_configs().values())):
+            return _merged(shipped, values), own
+        return shipped, _merged(own, values)
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

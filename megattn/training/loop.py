@@ -16,6 +16,7 @@ from megattn.training.checkpoints.health import Diverged
 from megattn.training.checkpoints.state import SPLIT_KEY, identity_of, tensors_of
 from megattn.training.data import load_data
 from megattn.training.monitor import Monitor
+from megattn.training.origins.start import Start
 from megattn.training.overview import overview
 from megattn.training.report import Report
 from megattn.training.runtimes.base import Runtime
@@ -30,20 +31,21 @@ def train(runtime: Runtime) -> bool:
         report.lock_folder(locks)
         checkpoints = Checkpoints(Claim(runtime.config, runtime.hosts, locks), runtime)
         try:
-            return _train(runtime, report, checkpoints)
+            return _train(runtime, report, checkpoints, Start(runtime, checkpoints, locks))
         except Diverged as error:
             raise InputError(f"{error}: lower train.lr, or warm up for longer. {checkpoints.way_back()}") from None
 
 
-def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints) -> bool:
+def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, origin: Start) -> bool:
     config, settings, saved = runtime.config, runtime.config.train, checkpoints.newest
-    data = load_data(config) if saved is None else load_data(config, saved.run.get(SPLIT_KEY, 1))
-    model = runtime.build_model(data.vocab_size)
+    data = load_data(origin.config) if saved is None else load_data(origin.config, saved.run.get(SPLIT_KEY, 1))
+    origin.keep_recipe()
+    model = runtime.build_model(data.vocab_size, from_origin=saved is None)
     optimizer = make_optimizer(model, runtime)
     start = checkpoints.resume(tensors_of(model, optimizer), identity_of(config, data))
     set_steps_done(optimizer, start.step, runtime)
 
-    for line in overview(model, data, runtime):
+    for line in (*origin.lines, *overview(model, data, runtime)):
         report.say(line)
     saved = checkpoints.newest
     monitor = Monitor(model, data, runtime, None if saved is None else saved.health)
@@ -68,7 +70,7 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints) -> bool:
             if data.held_out.store.size and (step % settings.eval_every == 0 or last):
                 report.add_validation(lambda: evaluate(model, data.held_out, runtime))
             stopping, every = runtime.hosts.any(sigterm.is_set()), settings.checkpoint_every
-            if stopping or (every and step % every == 0) or (last and (every or saved is not None)):
+            if stopping or (every and step % every == 0) or (last and (every or saved or config.model.init_from)):
                 report.flush()  # raises if the loss is not finite
                 health = monitor.measure_quickly(step, loss) if stopping else monitor.measure(step)
                 if health.is_ruined and checkpoints.last_good is None:

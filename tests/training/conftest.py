@@ -6,7 +6,7 @@ import pytest
 from megattn.cli import main
 from megattn.training import loop
 
-from .runs import FIXED, RUN, losses, on_call, write_corpora
+from .runs import FIXED, RUN, TUNE, losses, on_call, write_corpora
 
 
 @pytest.fixture
@@ -15,6 +15,15 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_corpora(tmp_path)
     return lambda *overrides: main(["train", "tiny", *FIXED, *overrides])
+
+
+@pytest.fixture
+def tune(run):
+    """Like `run`, from a small Hugging Face model in the folder `base`."""
+    from published_models import publish
+
+    publish("base")
+    return lambda *overrides: main(["train", "tiny", *TUNE, "model.init_from=base", *overrides])
 
 
 @pytest.fixture

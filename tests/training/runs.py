@@ -11,6 +11,8 @@ FIXED = [*SMALL, "data.path=text.jsonl", "output_dir=out", "sample.tokens=0", "t
 VARIED = "data.path=varied.jsonl"  # no two rows are alike, so a row that is repeated or skipped shows
 RUN = [VARIED, "train.steps=6", "train.checkpoint_every=2", "train.eval_batches=1", "train.batch_size=2"]
 RUN += ["model.attention.attention_dropout=0.1", "model.attention.output_dropout=0.1"]
+TUNE = ["device=cpu", VARIED, "data.seq_length=48", "output_dir=out", "sample.tokens=0", "train.steps=2"]
+TUNE += ["train.batch_size=2", "train.eval_batches=1"]  # These leave the model to model.init_from.
 
 
 def write_corpora(folder):

@@ -15,6 +15,7 @@ from megattn.estimator.step.compiler import topology_devices
 from megattn.hardware import devices, xla_compat
 from megattn.hardware.slices import Slice
 from megattn.models.gpt import GPT
+from megattn.models.weights import StoredWeights
 from megattn.parallel.layout import PartitionSpec
 from megattn.training.data import vocab_size
 from megattn.training.data.rows import Batch
@@ -42,7 +43,7 @@ def trace_step(config: RunConfig, target: Slice) -> RecordedStep:
     """
     with placed_like(topology_devices(target.name)):
         runtime, settings = _Recorder(config), config.train
-    model = runtime.build_model(_vocab_size(config))
+    model = runtime.build_model(_vocab_size(config), from_origin=False)
     optimizer = make_optimizer(model, runtime)
     set_steps_done(optimizer, 1, runtime)
     if settings.accumulation_steps > 1:
@@ -69,7 +70,7 @@ class _Recorder(XlaRuntime):
         super().__init__(config)
         self.placeholders: list[tuple[Tensor, str]] = []
 
-    def first_weights(self, model: GPT) -> Iterator[tuple[str, Tensor]]:
+    def first_weights(self, model: GPT, stored: StoredWeights | None) -> Iterator[tuple[str, Tensor]]:
         specs = model.weight_specs()
         for name, parameter in list(model.named_parameters()):
             yield name, self._placeholder(parameter.shape, specs.get(name, ()))

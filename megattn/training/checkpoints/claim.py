@@ -20,18 +20,22 @@ from megattn.training.writing import remedy
 SETTING = "train.checkpoint_dir"
 
 
+def location_of(checkpoint_dir: str | None, output_dir: str) -> str:
+    return checkpoint_dir or f"{output_dir}/checkpoints"
+
+
 class Claim:
     """A run's hold on the folder of its checkpoints. The first process keeps it until `stack` is closed."""
 
     def __init__(self, config: RunConfig, hosts: Hosts, stack: contextlib.ExitStack) -> None:
-        self.location = config.train.checkpoint_dir or f"{config.output_dir}/checkpoints"
+        self.location = location_of(config.train.checkpoint_dir, config.output_dir)
         self._lease: Lease | None = None
         try:
             self.root = Folder(*fsspec.url_to_fs(self.location))
         except (ValueError, ImportError) as error:
             raise InputError(f"{SETTING} {self.location} cannot be opened: {error}") from None
         hosts.from_first(lambda: self._hold(stack))
-        if config.train.checkpoint_every or config.train.checkpoint_dir:
+        if config.train.checkpoint_every or config.train.checkpoint_dir or config.model.init_from:
             self._check_shared(hosts)
 
     def confirm(self) -> None:

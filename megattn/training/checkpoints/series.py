@@ -19,6 +19,7 @@ from megattn.common.errors import InputError
 from megattn.training.checkpoints import survey
 from megattn.training.checkpoints.claim import SETTING, Claim
 from megattn.training.checkpoints.health import Diverged, Health
+from megattn.training.checkpoints.recipe import Recipe
 from megattn.training.checkpoints.state import Progress
 from megattn.training.checkpoints.storage import Damaged, Folder, Reader, Writer, read_index
 from megattn.training.checkpoints.survey import START_ANEW, Findings, Finished, step_name
@@ -38,6 +39,8 @@ class Checkpoints:
         found = self._hosts.from_first(self._survey)
         self._saved, self._disposable, self._damaged, self._renamed = found
         self._identity: dict[str, Any] = {}
+        self._recipe: Recipe | None = None
+        self._tokenizer: bytes | None = None
 
     @property
     def newest(self) -> Finished | None:
@@ -47,6 +50,14 @@ class Checkpoints:
     @property
     def last_good(self) -> Finished | None:
         return next((saved for saved in reversed(self._saved) if saved.is_good), None)
+
+    def packed_tokenizer(self) -> bytes | None:
+        """Returns the tokenizer that the run has kept, from the newest checkpoint in which it is intact."""
+        return self._hosts.from_first(self._read_tokenizer)
+
+    def keep(self, recipe: Recipe, tokenizer: bytes | None) -> None:
+        """Sets what each checkpoint holds beside its tensors."""
+        self._recipe, self._tokenizer = recipe, tokenizer
 
     def resume(self, tensors: dict[str, Tensor], identity: dict[str, Any]) -> Progress:
         """Loads the newest checkpoint that is neither damaged nor ruined into `tensors`, and returns its progress.
@@ -76,9 +87,11 @@ class Checkpoints:
         step, folder = progress.step, self._folder(progress.step)
         self._hosts.from_first(lambda: self._make_room(step))
         facts = {**progress._asdict(), "run": self._identity, "health": health._asdict()}
+        if self._recipe is not None:
+            facts["recipe"] = self._recipe.stored()
         try:
             with _plain_errors():
-                writer = Writer(folder, self._hosts.index, facts)
+                writer = Writer(folder, self._hosts.index, facts, self._tokenizer)
                 dcp.save(dict(tensors), storage_writer=writer, planner=self._runtime.save_planner())
         except (OSError, Diverged) as error:
             with contextlib.suppress(OSError):
@@ -89,7 +102,8 @@ class Checkpoints:
             raise InputError(
                 f"the checkpoint {folder} was not saved ({error}); {kept}: {remedy(error, SETTING)}"
             ) from None
-        self._saved = sorted([*self._saved, Finished(step, self._identity, health)], key=lambda saved: saved.step)
+        finished = Finished(step, self._identity, health, self._recipe)
+        self._saved = sorted([*self._saved, finished], key=lambda saved: saved.step)
         self._prune()
         if not health.is_good:
             sign = "are huge" if health.exploded else f"have a loss of {health.loss:.3g}, up from {health.least:.3g}"
@@ -117,6 +131,15 @@ class Checkpoints:
                 survey.check_not_above_default(Folder(*fsspec.url_to_fs(self._runtime.config.output_dir)))
         return found
 
+    def _read_tokenizer(self) -> bytes | None:
+        damaged = {}
+        for saved in reversed(self._saved):
+            try:
+                return None if saved.recipe is None else saved.recipe.read_tokenizer(self._folder(saved.step))
+            except Damaged as damage:
+                damaged[saved.step] = str(damage)
+        raise self._all_damaged(damaged)
+
     def _all_damaged(self, damaged: dict[int, str]) -> InputError:
         faults = "; ".join(f"{step_name(step)}: {fault}" for step, fault in sorted(damaged.items())[-3:])
         return InputError(
@@ -135,7 +158,8 @@ class Checkpoints:
         return Progress(index["step"], index["rows"], index.get("loss"))
 
     def _change_since(self, saved: Finished) -> str | None:
-        for key, then in saved.run.items():  # Only the saved keys are compared, since a later release may add keys.
+        # Only the saved keys are compared, since a later release may add keys. A run without this one drew its weights.
+        for key, then in ({"model.init_from": None} | saved.run).items():
             if (now := self._identity.get(key, then)) != then:
                 return f"{key} was {json.dumps(then)}, not {json.dumps(now)}"
         return None

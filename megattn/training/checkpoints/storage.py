@@ -32,6 +32,7 @@ from megattn.training.checkpoints.health import Diverged
 FORMAT_VERSION = 1
 INDEX = "index.json"
 UNFINISHED = f"{INDEX}.partial"
+TOKENIZER = "tokenizer.zip"
 SHARD = re.compile(r"shard-\d{5}\.bin")
 
 
@@ -107,8 +108,9 @@ class Folder(NamedTuple):
         names = self.names()
         if INDEX in names:
             self.fs.mv(self.file(INDEX), self.file(UNFINISHED))
-        for name in filter(SHARD.fullmatch, names):
-            self.fs.rm_file(self.file(name))
+        for name in names:
+            if SHARD.fullmatch(name) or name == TOKENIZER:
+                self.fs.rm_file(self.file(name))
         if INDEX in names or UNFINISHED in names:
             self.fs.rm_file(self.file(UNFINISHED))
         if not self.names() and self.fs.exists(self.path):
@@ -155,8 +157,9 @@ class _Storage:
 
 
 class Writer(_Storage, dcp.StorageWriter):
-    def __init__(self, folder: Folder, process: int, facts: dict[str, Any]) -> None:
+    def __init__(self, folder: Folder, process: int, facts: dict[str, Any], tokenizer: bytes | None = None) -> None:
         self._folder, self._file, self._facts = folder, f"shard-{process:05}.bin", facts
+        self._tokenizer = tokenizer
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if is_coordinator:  # No process writes a shard before this has returned.
@@ -187,6 +190,9 @@ class Writer(_Storage, dcp.StorageWriter):
         for name, tensor in tensors.items():
             if sum(math.prod(chunk["sizes"]) for chunk in tensor["chunks"]) != math.prod(tensor["shape"]):
                 raise RuntimeError(f"the shards that were written do not add up to {name}")
+        if self._tokenizer is not None:
+            with self._folder.create(TOKENIZER) as file:
+                file.write(self._tokenizer)
         index = {"version": FORMAT_VERSION, **self._facts, "tensors": tensors}
         self._folder.commit(json.dumps(index | {"crc32": _checksum(index)}).encode())
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from megattn.common.errors import InputError
 from megattn.training.checkpoints.health import Health
+from megattn.training.checkpoints.recipe import Recipe, recipe_in
 from megattn.training.checkpoints.storage import INDEX, SHARD, UNFINISHED, Damaged, Folder, read_index
 
 START_ANEW = "to start anew, set another output_dir or train.checkpoint_dir"
@@ -25,6 +26,7 @@ class Finished(NamedTuple):
     step: int
     run: dict[str, Any]
     health: Health | None  # Earlier releases recorded none, and their checkpoints count as good.
+    recipe: Recipe | None  # Earlier releases recorded none of this either.
 
     @property
     def is_good(self) -> bool:
@@ -44,6 +46,10 @@ class Findings(NamedTuple):
 
 def step_name(step: int) -> str:
     return f"step-{step:08}"
+
+
+def is_step_name(name: str) -> bool:
+    return bool(_STEP.fullmatch(name))
 
 
 def survey(root: Folder) -> Findings:
@@ -78,7 +84,8 @@ def _examine(folder: Folder, step: int) -> Finished | None:
     index = read_index(folder)
     if index["step"] != step:
         raise Damaged(f"it holds step {index['step']}, so its name must be {step_name(index['step'])}")
-    return Finished(step, index["run"], Health(**index["health"]) if "health" in index else None)
+    health = Health(**index["health"]) if "health" in index else None
+    return Finished(step, index["run"], health, recipe_in(index, folder))
 
 
 def check_nothing_to_resume(root: Folder, found: Findings) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -15,12 +16,14 @@ from torch.utils.checkpoint import checkpoint
 from megattn.backends.kept import Kept
 from megattn.common.errors import InputError
 from megattn.models.gpt import GPT, Block
+from megattn.models.weights import StoredWeights
 from megattn.training.data.rows import NO_TARGET
 from megattn.training.runtimes.hosts import Hosts
 from megattn.training.schema import RunConfig
 
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
+    from megattn.training.origins.base import Origin
 
 
 class Runtime:
@@ -36,23 +39,45 @@ class Runtime:
     def __str__(self) -> str:
         return self.device.type
 
-    def build_model(self, vocab_size: int) -> GPT:
+    @functools.cached_property
+    def origin(self) -> Origin | None:
+        """What `model.init_from` names. All hosts get the same checkpoint, even of a run that is still saving."""
+        from megattn.training.origins import open_origin  # It imports the checkpoints, which import this module.
+
+        if (name := self.config.model.init_from) is None:
+            return None
+        if self.hosts.count > 1:
+            name = self.hosts.from_first(lambda: open_origin(str(name)).name)
+        return open_origin(name)
+
+    def build_model(self, vocab_size: int, *, from_origin: bool = True) -> GPT:
         """Builds the GPT, and places its initial weights on the devices.
 
-        The host holds only one weight at a time. Each weight is drawn on the CPU, so that every mesh starts from the
-        same model.
+        The host holds only one weight at a time. Each is read from `model.init_from`, or else drawn on the CPU, so that
+        every mesh starts from the same model. A caller that will overwrite the weights turns `from_origin` off.
         """
         with torch.device("meta"):
             model = GPT(self.config.model, vocab_size, self.sharding, self.config.mesh.sequence_parallel)
         if self.config.model.recompute:
             model.run_block = self.recomputed
-        self.place_weights(model)
+        origin = self.origin if from_origin else None
+        self.place_weights(model, None if origin is None else origin.weights_for(model))
         return model
 
-    def place_weights(self, model: GPT) -> None:
+    def place_weights(self, model: GPT, stored: StoredWeights | None) -> None:
         model.to_empty(device=self.device)
-        for name, values in model.initial_weights(self.config.seed):
-            model.get_parameter(name).detach().copy_(values)
+        if stored is None:
+            for name, values in model.initial_weights(self.config.seed):
+                self.set_weight(model.get_parameter(name).detach(), values)
+        else:
+            for name, weight in model.named_parameters():
+                self.load_weight(stored, name, weight.detach())
+
+    def set_weight(self, weight: Tensor, values: Tensor) -> None:
+        weight.copy_(values)
+
+    def load_weight(self, stored: StoredWeights, name: str, weight: Tensor) -> None:
+        stored.fill(name, weight)
 
     def recomputed(self, block: Block, *inputs: Tensor) -> Tensor:
         """Runs the block with activation checkpointing, which keeps its inputs and perhaps attention's results."""

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from megattn.common.errors import InputError
 from megattn.models.gpt import GPT
+from megattn.models.weights import StoredWeights
 from megattn.parallel import Sharding
 from megattn.parallel.layout.dtensor import DTensorLayout
 from megattn.training.runtimes.base import Runtime
@@ -52,16 +53,22 @@ class RanksRuntime(Runtime):
     def __str__(self) -> str:
         return f"{self.device.type} ({self.hosts.count} ranks, {self.config.mesh})"
 
-    def place_weights(self, model: GPT) -> None:
+    def place_weights(self, model: GPT, stored: StoredWeights | None) -> None:
         model.layout.shard(model, model.weight_specs())
         for module in (*model.blocks, model):
             # By default the root would stay gathered after validation, and a checkpoint would not find its shards.
             fully_shard(module, mesh=self._row_mesh, shard_placement_fn=_unsplit_dimension, reshard_after_forward=True)
-        model.to_empty(device=self.device)
-        for name, values in model.initial_weights(self.config.seed):
-            weight = model.get_parameter(name).detach()
-            assert isinstance(weight, DTensor)
-            weight.copy_(distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None))
+        super().place_weights(model, stored)
+
+    def set_weight(self, weight: Tensor, values: Tensor) -> None:
+        assert isinstance(weight, DTensor)
+        weight.copy_(distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None))
+
+    def load_weight(self, stored: StoredWeights, name: str, weight: Tensor) -> None:
+        """Reads only this rank's shard, which it finds as torch's checkpoints do."""
+        assert isinstance(weight, DTensor)
+        (shard,) = weight.__create_chunk_list__()
+        stored.fill(name, weight.to_local(), shard.offsets)
 
     def held_rows(self, count: int) -> np.ndarray:
         return np.arange(count) // (count // self.row_shards) == self._row_shard

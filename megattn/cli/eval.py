@@ -1,0 +1,46 @@
+"""`megattn eval RUN_DIR [key=value ...]` prints a checkpoint's validation loss."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+
+from megattn.cli.arguments import add_model_arguments
+from megattn.cli.running import on_the_device
+from megattn.common.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, "data.path=other.jsonl")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with on_the_device():
+        from megattn.training.checkpoints.state import SPLIT_KEY, identity_of
+        from megattn.training.data import load_data
+        from megattn.training.origins.reuse import config_of, running
+        from megattn.training.origins.start import describe
+        from megattn.training.step import evaluate
+
+        with running(config_of(arguments.model, arguments.overrides)) as (runtime, config):
+            origin = runtime.origin
+            assert origin is not None
+            then = origin.identity
+            data = load_data(config, then.get(SPLIT_KEY, 1)) if then else load_data(config)
+            if not data.held_out.store.size:
+                raise InputError(
+                    f"no tokens are held out of data.path {config.data.path} with data.validation_fraction "
+                    f"{config.data.validation_fraction}: raise that, or name other data"
+                )
+            lines, now = describe(origin, runtime.config, "Evaluating"), identity_of(config, data)
+            if any(now[key] != then.get(key, now[key]) for key in ("data.path", "data.validation_fraction")):
+                lines.append("This is not the run's own validation data, so the run may have trained on some of it")
+            if runtime.hosts.is_first:
+                print(*lines, sep="\n", file=sys.stderr)
+            loss = evaluate(runtime.build_model(data.vocab_size), data.held_out, runtime)
+            if not math.isfinite(loss):
+                raise InputError(f"the validation loss of {origin.name} is {loss}: name an earlier checkpoint")
+            if runtime.hosts.is_first:
+                print(f"Validation loss {loss:.6f}")
+    return 0

@@ -1,0 +1,49 @@
+"""`megattn generate RUN_DIR [--prompt TEXT] [key=value ...]` continues a text with a checkpoint."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import re
+import sys
+
+from megattn.cli.arguments import add_model_arguments
+from megattn.cli.running import on_the_device
+from megattn.common.errors import InputError
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, "sample.temperature=0")
+    parser.add_argument("--prompt", metavar="TEXT", help="sets sample.prompt, with no need to quote it as YAML")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.prompt is not None and any(each.startswith("sample.prompt=") for each in arguments.overrides):
+        raise InputError("--prompt and sample.prompt both give the prompt: remove one")
+    with on_the_device():
+        from megattn.training.data import vocab_size
+        from megattn.training.data.tokenizer import load_tokenizer
+        from megattn.training.origins.reuse import config_of, running
+        from megattn.training.origins.start import describe
+        from megattn.training.sample import generate
+
+        config = config_of(arguments.model, arguments.overrides)
+        if config.data.tokenizer is None:
+            raise InputError(f"{arguments.model} names no tokenizer: set data.tokenizer to the one that made its data")
+        sample = config.sample
+        if not sample.tokens and "sample.tokens=0" not in arguments.overrides:  # The run itself took no sample.
+            sample = dataclasses.replace(sample, tokens=type(sample).tokens)
+        if arguments.prompt is not None:
+            sample = dataclasses.replace(sample, prompt=arguments.prompt)
+
+        with running(dataclasses.replace(config, sample=sample)) as (runtime, config):
+            assert runtime.origin is not None and config.data.tokenizer is not None
+            if runtime.hosts.is_first:
+                print(*describe(runtime.origin, runtime.config, "Generating with"), sep="\n", file=sys.stderr)
+            tokenizer = load_tokenizer(config.data.tokenizer)
+            text = generate(runtime.build_model(vocab_size(config, tokenizer)), tokenizer, runtime)
+            if runtime.hosts.is_first:
+                print(_CONTROL.sub("?", text) if sys.stdout.isatty() else text)
+    return 0

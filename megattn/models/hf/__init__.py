@@ -1,0 +1,1 @@
+"""Translates between the GPT and Hugging Face's models: their files, their configs and the names of their weights."""

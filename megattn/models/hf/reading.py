@@ -1,0 +1,143 @@
+"""Turns a Hugging Face model's config.json into the keys of a ModelConfig, or refuses the model by name."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from megattn.common.errors import InputError
+
+FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma2", "gemma3_text")
+OWN_TYPE, OWN_VERSION = "megattn", 1  # the config.json of an exported model that no stock class computes
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
+
+
+def text_config(raw: dict[str, Any]) -> Any:
+    """Returns transformers' config of the language model, which has the defaults and one spelling of each setting."""
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import CONFIG_MAPPING
+
+    kind = raw.get("model_type")
+    if kind not in (*FAMILIES, "gemma3"):
+        raise InputError(f"its model_type is {kind}, but megattn reads only {', '.join(FAMILIES)} and gemma3")
+    if raw.get("quantization_config") or raw.get("quantization"):
+        raise InputError("it is quantized, and training needs the full weights: name the model that it was made from")
+    if "AutoModelForCausalLM" in (raw.get("auto_map") or {}):
+        raise InputError(
+            "its auto_map names code of its own, which may compute anything: "
+            f"if it is a plain {kind}, remove auto_map from a copy"
+        )
+    if kind == "mistral" and "layer_types" in raw:  # AutoConfig reads it so, too.
+        kind = "ministral"
+    try:
+        config = CONFIG_MAPPING[kind].from_dict(copy.deepcopy(raw) | {"model_type": kind})
+    except (StrictDataclassError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
+        raise InputError(f"transformers rejects its config.json ({' '.join(str(error).split())}): mend it") from None
+    if kind == "gemma3":  # The multimodal model has the output head, and does not cap its logits.
+        config.text_config.tie_word_embeddings = bool(config.tie_word_embeddings)
+        config.text_config.final_logit_softcapping = None
+    return config.get_text_config()
+
+
+def model_keys(raw: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys under `model` that describe the model whose config.json holds `raw`."""
+    if raw.get("model_type") == OWN_TYPE:
+        return own_keys(raw)
+    config = text_config(raw)
+    is_gemma = config.model_type.startswith("gemma")
+    activation = config.hidden_activation if is_gemma else config.hidden_act
+    if activation not in _ACTIVATIONS:
+        raise InputError(f"its activation is {activation}, but megattn's GPT has only {', '.join(_ACTIVATIONS)}")
+    _refuse_unsupported(config)
+    attention, pattern = _pattern(config)
+    return {
+        "num_layers": config.num_hidden_layers,
+        "attention": _attention(config) | attention,
+        "layer_pattern": pattern,
+        "ffn_hidden_size": config.intermediate_size,
+        "vocab_size": config.vocab_size,
+        "tie_embeddings": config.tie_word_embeddings,
+        "activation": _ACTIVATIONS[activation],
+        "post_norms": is_gemma,
+        "scale_embeddings": is_gemma,
+        "logit_softcap": config.final_logit_softcapping if is_gemma else None,
+    }
+
+
+def own_keys(raw: dict[str, Any]) -> dict[str, Any]:
+    if (version := raw.get("format_version")) not in range(1, OWN_VERSION + 1):
+        raise InputError(f"its format_version is {version}, but this megattn reads up to {OWN_VERSION}: upgrade it")
+    return copy.deepcopy(dict(raw["gpt"]))
+
+
+def _refuse_unsupported(config: Any) -> None:
+    found = {
+        "mlp_bias": config.model_type == "llama" and config.mlp_bias,
+        "use_bidirectional_attention": getattr(config, "use_bidirectional_attention", False),
+        "is_causal: false": getattr(config, "is_causal", None) is False,
+        "per_layer_config": config.is_heterogeneous,
+        # transformers accepts this setting and does not apply it, so its meaning is in doubt.
+        "attn_logit_softcapping": config.model_type == "gemma3_text" and config.attn_logit_softcapping,
+    }
+    for setting in filter(found.get, found):
+        raise InputError(f"its config.json sets {setting}, which megattn does not support for {config.model_type}")
+
+
+def _attention(config: Any) -> dict[str, Any]:
+    kind = config.model_type
+    keys = {
+        "hidden_size": config.hidden_size,
+        "num_attention_heads": config.num_attention_heads,
+        "num_query_groups": config.num_key_value_heads,
+        "kv_channels": getattr(config, "head_dim", None),
+        "attention_dropout": config.attention_dropout or 0.0,
+        "add_bias_linear": kind not in ("mistral", "ministral", "qwen2") and config.attention_bias,
+        "add_qkv_bias": kind == "qwen2",
+        "qk_layernorm": kind in ("qwen3", "gemma3_text"),
+        "layernorm_epsilon": config.rms_norm_eps,
+    }
+    if kind.startswith("gemma"):
+        keys["softmax_scale"] = config.query_pre_attn_scalar**-0.5
+        keys["softcap"] = config.attn_logit_softcapping
+        keys["layernorm_zero_centered_gamma"] = True
+    return keys
+
+
+def _pattern(config: Any) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Returns the window and RoPE of the global layers, and the shortest layer_pattern that adds the local ones."""
+    kinds = _layer_kinds(config)
+    by_kind = config.model_type == "gemma3_text"
+    ropes = {kind: _rope(config, config.rope_parameters[kind] if by_kind else config.rope_parameters) for kind in kinds}
+    if LOCAL not in kinds:
+        return ropes[GLOBAL], []
+    if not config.sliding_window:
+        raise InputError(f"its config.json has {LOCAL} layers, but no sliding_window: mend it")
+    window = {"window_size": [config.sliding_window - 1, 0]}
+    if GLOBAL not in kinds:
+        return ropes[LOCAL] | window, []
+    local = window | (ropes[LOCAL] if by_kind else {})
+    period = next(n for n in range(1, len(kinds) + 1) if kinds[n:] == kinds[: len(kinds) - n])
+    return ropes[GLOBAL], [copy.deepcopy(local) if kind == LOCAL else {} for kind in kinds[:period]]
+
+
+def _layer_kinds(config: Any) -> list[str]:
+    if config.model_type in ("llama", "mistral"):
+        is_local = config.model_type == "mistral" and config.sliding_window is not None
+        return [LOCAL if is_local else GLOBAL] * config.num_hidden_layers
+    for kind in set(config.layer_types) - {LOCAL, GLOBAL}:
+        raise InputError(f"its layer_types has {kind}, but megattn reads only {LOCAL} and {GLOBAL}")
+    return list(config.layer_types)
+
+
+def _rope(config: Any, parameters: dict[str, Any]) -> dict[str, Any]:
+    scaling = {key: value for key, value in parameters.items() if value is not None and key != "type"}
+    base, kind = scaling.pop("rope_theta", None), scaling["rope_type"]
+    if (share := scaling.pop("partial_rotary_factor", 1)) != 1:
+        raise InputError(f"its partial_rotary_factor is {share}, but a {config.model_type} rotates whole heads")
+    # transformers takes these two from max_position_embeddings, which a ModelConfig does not have.
+    if kind == "dynamic":
+        scaling["original_max_position_embeddings"] = config.max_position_embeddings
+    elif kind in ("yarn", "longrope"):
+        scaling.setdefault("factor", config.max_position_embeddings / scaling["original_max_position_embeddings"])
+    return {"rotary_base": base, "rope_scaling": None if kind == "default" else scaling}

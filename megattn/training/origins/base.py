@@ -1,0 +1,51 @@
+"""Defines an origin, which is a model that exists already: its settings, its weights and its tokenizer."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from typing import Any
+
+from megattn.common.errors import InputError
+from megattn.models.config import ModelConfig
+from megattn.models.gpt import GPT
+from megattn.models.keys import model_config
+from megattn.models.weights import FittedWeights, StoredWeights, shapes_of
+
+
+class Origin(abc.ABC):
+    name: str  # For a run this is one checkpoint, so that opening it again gives the same weights.
+    keys: dict[str, dict[str, Any]]  # the sections `model` and `data`, with the keys that the origin supplies
+    published: dict[str, Any]  # what an export passes on, as in a checkpoint's recipe
+    remark: str | None = None  # what the user should know about it
+
+    @functools.cached_property
+    def config(self) -> ModelConfig:
+        try:
+            return model_config(self.keys["model"])
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{self.name} has a setting that this megattn cannot use: {error}") from None
+
+    @functools.cached_property
+    def weights(self) -> StoredWeights:
+        """The weights, whose files have all been found and checked."""
+        return self.open_weights()
+
+    def weights_for(self, model: GPT) -> StoredWeights:
+        return FittedWeights(self.weights, shapes_of(model), self.config.tie_embeddings)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The settings and data that a checkpoint records for resuming. Any other origin has none."""
+        return {}
+
+    def other_keys(self) -> dict[str, Any]:
+        """Returns the keys outside `model` with which the origin was trained, as far as they are known."""
+        return {}
+
+    @abc.abstractmethod
+    def open_weights(self) -> StoredWeights: ...
+
+    @abc.abstractmethod
+    def packed_tokenizer(self) -> bytes | None:
+        """Returns the origin's own copy of its tokenizer, or None if the tokenizer is to be loaded by its name."""

@@ -1,0 +1,80 @@
+"""Decides which of an origin's keys a run inherits.
+
+They replace the model and the tokenizer of a shipped config, and the user's own files and overrides change them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from typing import Any
+
+import fsspec
+
+from megattn.common.errors import InputError
+from megattn.models.config import ModelConfig
+from megattn.models.keys import NOT_ARCHITECTURE, differences, model_config
+from megattn.training.checkpoints import survey
+from megattn.training.checkpoints.storage import Folder
+
+Keys = dict[str, Any]
+# Under another value of one of these, the weights would not fit, or would fit and mean something else.
+_FIXED = {f"model.{key}" for key in ("num_layers", "ffn_hidden_size", "post_norms")} | {
+    f"model.attention.{key}"
+    for key in (
+        *("hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
+        *("add_bias_linear", "add_qkv_bias", "qk_layernorm", "learnable_sinks", "layernorm_zero_centered_gamma"),
+    )
+}
+
+
+def without_architecture(shipped: Keys) -> Keys:
+    """Returns a shipped config without the keys that say what its model computes."""
+    model = {key: value for key, value in shipped.get("model", {}).items() if key in NOT_ARCHITECTURE}
+    layer = shipped.get("model", {}).get("attention", {})
+    return shipped | {"model": model | {"attention": {key: layer[key] for key in NOT_ARCHITECTURE if key in layer}}}
+
+
+def inherited(keys: Keys, given: Keys) -> Keys:
+    """Returns an origin's keys, less those that make sense only beside a value that the user has replaced."""
+    keys = copy.deepcopy(keys)
+    data, attention = keys["data"], keys["model"]["attention"]
+    tokenizer = _section(given, "data").get("tokenizer", data["tokenizer"])
+    if tokenizer != data["tokenizer"]:
+        data |= {"separator": None} | ({"add_special_tokens": False} if tokenizer is None else {})
+    kind = _rope_type(_section(given, "model", "attention", "rope_scaling"))
+    if kind is not None and kind != _rope_type(_section(attention, "rope_scaling")):
+        attention["rope_scaling"] = None
+    return keys
+
+
+def check_weights_fit(keys: Keys, config: ModelConfig) -> None:
+    """Raises if the user's keys describe a model that the origin's weights cannot fill."""
+    before = model_config(keys["model"])
+    changes = [f"{key} {change}" for key, change in differences(before, config).items() if key in _FIXED]
+    if config.vocab_size is not None and config.vocab_size < keys["model"]["vocab_size"]:
+        changes.append(f"model.vocab_size from {before.vocab_size} down to {config.vocab_size}")
+    if changes:
+        raise InputError(
+            f"the weights of model.init_from {config.init_from} do not fit a config that changes "
+            f"{', '.join(changes)}: remove {'that key' if len(changes) == 1 else 'those keys'}"
+        )
+
+
+def recorded_keys(location: str, name: str) -> Keys | None:
+    """Returns the keys that the origin `name` gave to the run whose checkpoints are in `location`, if there is one."""
+    with contextlib.suppress(OSError, ValueError, ImportError):  # The run reports these when it claims the folder.
+        for saved in reversed(survey.survey(Folder(*fsspec.url_to_fs(location))).saved):
+            if saved.recipe is not None and saved.recipe.config["model"]["init_from"] == name:
+                return saved.recipe.inherited
+    return None
+
+
+def _section(keys: Any, *path: str) -> Keys:
+    for name in path:
+        keys = keys.get(name) if isinstance(keys, dict) else None
+    return keys if isinstance(keys, dict) else {}
+
+
+def _rope_type(scaling: Keys) -> Any:
+    return scaling.get("rope_type", scaling.get("type"))

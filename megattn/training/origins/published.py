@@ -1,0 +1,74 @@
+"""A Hugging Face model as the origin of a run."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megattn.common.errors import InputError
+from megattn.models.gpt import GPT
+from megattn.models.hf import names, reading
+from megattn.models.hf.files import CONFIG, GENERATION_CONFIG, ModelFiles
+from megattn.models.hf.tensors import SafetensorsWeights
+from megattn.models.weights import StoredWeights, shapes_of
+from megattn.training.origins.base import Origin
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_ADAPTER = "adapter_config.json"
+
+
+class PublishedOrigin(Origin):
+    def __init__(self, name: str) -> None:
+        self.name, self._files = name, ModelFiles(name)
+        self._raw = self._read_config()
+        try:
+            model = reading.model_keys(self._raw)
+        except InputError as error:
+            raise InputError(f"{name} cannot be used: {error}") from None
+        self.keys = {"model": model, "data": {"tokenizer": name, "separator": None, "add_special_tokens": True}}
+        self.published = self._published()
+        if self._raw["model_type"] == "gemma3":
+            self.remark = "Only its language model is used, and its image encoder is left out"
+
+    def open_weights(self) -> StoredWeights:
+        with torch.device("meta"):
+            shapes = shapes_of(GPT(self.config, self.keys["model"]["vocab_size"]))
+        if self._raw["model_type"] == reading.OWN_TYPE:
+            strands = {name: names.own_strands(name, shape) for name, shape in shapes.items()}
+        else:
+            strands = {name: names.strands(name, shape, self.config) for name, shape in shapes.items()}
+        return SafetensorsWeights(self._files, shapes, strands)
+
+    def packed_tokenizer(self) -> None:
+        # Without these files, transformers makes up a tokenizer that knows only the special tokens.
+        if not any(map(self._files.find, _VOCABULARIES)):
+            raise InputError(f"{self.name} has no tokenizer: set data.tokenizer to the one that it was trained with")
+
+    def _read_config(self) -> dict[str, Any]:
+        if (path := Path(self.name).expanduser()).is_file():
+            raise InputError(f"{self.name} is a file: name the folder of the model or the run, such as {path.parent}")
+        raw = self._files.read_json(CONFIG)
+        if (adapter := self._files.read_json(_ADAPTER)) is not None:
+            raise InputError(
+                f"{self.name} is an adapter for {adapter.get('base_model_name_or_path')}: "
+                "merge the two with PEFT's merge_and_unload, and name the result"
+            )
+        if raw is None:
+            raise InputError(
+                f"{self.name} has no {CONFIG} and no checkpoint: name a model in transformers' format, "
+                "or one of megattn's runs or checkpoints"
+            )
+        return raw
+
+    def _published(self) -> dict[str, Any]:
+        raw, is_own = self._raw, self._raw["model_type"] == reading.OWN_TYPE
+        text = raw if is_own else reading.text_config(raw).to_dict()
+        ids = {key: raw.get(key, text.get(key)) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        return {
+            "model_type": text["model_type"],
+            "max_position_embeddings": text["max_position_embeddings"],
+            "token_ids": ids,
+            "generation_config": self._files.read_json(GENERATION_CONFIG),
+        }

@@ -1,0 +1,151 @@
+"""One of megattn's own runs or checkpoints as the origin of a run."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from megattn.common.errors import InputError
+from megattn.models.keys import architecture
+from megattn.models.weights import EMBEDDING, StoredWeights
+from megattn.training.checkpoints import survey
+from megattn.training.checkpoints.health import Health
+from megattn.training.checkpoints.recipe import recipe_in
+from megattn.training.checkpoints.storage import INDEX, SHARD, UNFINISHED, Damaged, Folder, read_index
+from megattn.training.checkpoints.weights import CheckpointWeights
+from megattn.training.loader import read_keys
+from megattn.training.origins.base import Origin
+
+_RESOLVED = "resolved.yaml"
+
+
+class SavedOrigin(Origin):
+    """`resolved` is the run's config file. Only a checkpoint that has no recipe needs it."""
+
+    def __init__(self, folder: Folder, resolved: Path | None) -> None:
+        self.name, self._folder = str(folder), folder
+        try:
+            self._index = read_index(folder)
+        except Damaged as damage:
+            raise self._damaged(damage) from None
+        self._recipe = recipe_in(self._index, folder)
+        self._run = _config_without_recipe(self._index, resolved) if self._recipe is None else self._recipe.config
+        data, vocab_size = self._run["data"], self._index["tensors"][f"model.{EMBEDDING}"]["shape"][0]
+        self.keys = {
+            "model": architecture(self._run["model"]) | {"vocab_size": vocab_size},
+            "data": {
+                "tokenizer": data["tokenizer"],
+                "separator": data["separator"],
+                "add_special_tokens": data.get("add_special_tokens", False),
+            },
+        }
+        published = {} if self._recipe is None else self._recipe.published
+        longest = max(published.get("max_position_embeddings", 0), data["seq_length"])
+        self.published = published | {"max_position_embeddings": longest}
+        if "health" in self._index and not Health(**self._index["health"]).is_good:
+            self.remark = "Its run may have been diverging when it saved these weights"
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return dict(self._index["run"])
+
+    def other_keys(self) -> dict[str, Any]:
+        return {key: value for key, value in self._run.items() if key != "model"}
+
+    def open_weights(self) -> StoredWeights:
+        return CheckpointWeights(self._folder, self._index)
+
+    def packed_tokenizer(self) -> bytes | None:
+        try:
+            return None if self._recipe is None else self._recipe.read_tokenizer(self._folder)
+        except Damaged as damage:
+            raise self._damaged(damage) from None
+
+    def _damaged(self, damage: Damaged) -> InputError:
+        return InputError(f"{self.name} is damaged ({damage}): restore it from a copy, or name an earlier step")
+
+
+def find_checkpoint(name: str) -> tuple[Folder, Path | None] | None:
+    """Returns the checkpoint that `name` stands for and its run's config file, or None if it is none of megattn's.
+
+    The name is that of one checkpoint, of a folder of checkpoints, or of a run's output folder.
+    """
+    try:
+        folder = Folder(*fsspec.url_to_fs(name))
+    except (ValueError, ImportError) as error:
+        raise InputError(f"{name} cannot be opened: {error}") from None
+    names = folder.names() if folder.fs.isdir(folder.path) else []
+    if INDEX in names or UNFINISHED in names or any(map(SHARD.fullmatch, names)):
+        return folder, _config_above(folder)
+    if any(map(survey.is_step_name, names)):
+        return (newest := _newest(folder)), _config_above(newest)
+    if _RESOLVED in names and "config.json" not in names and isinstance(folder.fs, LocalFileSystem):
+        return _newest(_checkpoints_of(Path(folder.path))), Path(folder.path, _RESOLVED)
+    if "checkpoints" in names and "config.json" not in names:
+        return _newest(folder.child("checkpoints")), None
+    return None
+
+
+def _checkpoints_of(run: Path) -> Folder:
+    keys = read_keys(run / _RESOLVED)
+    location = keys.get("train", {}).get("checkpoint_dir")
+    if location is None:
+        location = run / "checkpoints"
+    elif "://" not in location:
+        # The run may have moved since, or have been started from another working directory.
+        then = [os.path.expanduser(path) for path in (location, keys["output_dir"])]
+        if os.path.isabs(then[0]) == os.path.isabs(then[1]):
+            relative = os.path.relpath(*then)
+            is_inside = not relative.startswith(os.pardir)
+            if is_inside or (not os.path.isabs(then[0]) and (run / relative).is_dir()):
+                location = os.path.normpath(run / relative)
+    try:
+        return Folder(*fsspec.url_to_fs(str(location)))
+    except (ValueError, ImportError) as error:
+        raise InputError(f"{run} keeps its checkpoints in {location}, which cannot be opened: {error}") from None
+
+
+def _newest(root: Folder) -> Folder:
+    """Returns the newest finished checkpoint. If that is unfit, only the user may choose an older one."""
+    found = survey.survey(root)
+    faults = {step: f"is damaged ({fault})" for step, fault in found.damaged.items()}
+    faults |= {saved.step: "was saved after its run had diverged" for saved in found.saved if saved.is_ruined}
+    fit = [saved.step for saved in found.saved if not saved.is_ruined]
+    if not fit and not faults:
+        raise InputError(
+            f"{root} holds no finished checkpoint: a run saves its weights if train.checkpoint_every is set"
+        )
+    newest = root.child(survey.step_name(step := max([*fit, *faults])))
+    if step in faults:
+        fix = f"to use an earlier one, name {root.child(survey.step_name(fit[-1]))}" if fit else "there is no other"
+        raise InputError(f"the newest checkpoint, {newest}, {faults[step]}: {fix}")
+    return newest
+
+
+def _config_above(checkpoint: Folder) -> Path | None:
+    path = Path(checkpoint.path).parent
+    is_in_a_run = isinstance(checkpoint.fs, LocalFileSystem) and path.name == "checkpoints"
+    return resolved if is_in_a_run and (resolved := path.parent / _RESOLVED).is_file() else None
+
+
+def _config_without_recipe(index: dict[str, Any], resolved: Path | None) -> dict[str, Any]:
+    """Rebuilds a run's config from what its checkpoint recorded for resuming, which leaves out the tokenizer."""
+    run = index["run"]
+
+    def section(prefix: str) -> dict[str, Any]:
+        inside = {key.removeprefix(prefix): value for key, value in run.items() if key.startswith(prefix)}
+        return {key: value for key, value in inside.items() if "." not in key and key != "mask"}
+
+    attention = section("model.attention.")
+    layers = [section(f"model.layer_pattern.{n}.") for n in range(run["the length of model.layer_pattern"])]
+    pattern = [{key: value for key, value in layer.items() if value != attention[key]} for layer in layers]
+    config = {"data": {"tokenizer": None, "separator": run["data.separator"]}, "sample": {"tokens": 0}}
+    if resolved is not None:
+        config = read_keys(resolved)
+    split = {key: run[f"data.{key}"] for key in ("seq_length", "validation_fraction")}
+    model = section("model.") | {"attention": attention, "layer_pattern": pattern}
+    return config | {"model": model, "data": config["data"] | split}
