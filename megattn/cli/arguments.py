@@ -19,7 +19,9 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, example: str) -> None:
-    parser.add_argument("model", metavar="RUN_DIR", help="a run, a checkpoint, or a Hugging Face model's name or folder")
+    parser.add_argument(
+        "model", metavar="RUN_DIR", help="a run, a checkpoint, or a Hugging Face model's name or folder"
+    )
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help=f"such as {example}")
 
 

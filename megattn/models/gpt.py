@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megattn.layers.config import AttentionConfig
+from megattn.layers.norms import RMSNorm
 from megattn.layers.self_attention import SparseSelfAttention, attention_weight_specs
 from megattn.models.config import ModelConfig
 from megattn.parallel import Sharding, is_on_xla
@@ -100,11 +101,13 @@ class GPT(nn.Module):
             elif len(shape) == 2 and ".score_mod." not in name:
                 yield name, torch.normal(0, std, shape, generator=random)
             else:
-                yield name, torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)
+                owner = self.get_submodule(name.rpartition(".")[0])
+                is_gain = isinstance(owner, nn.RMSNorm) and not getattr(owner, "zero_centered", False)
+                yield name, torch.ones(shape) if is_gain else torch.zeros(shape)
 
 
-def _norm(config: AttentionConfig) -> nn.RMSNorm:
-    return nn.RMSNorm(config.hidden_size, config.layernorm_epsilon)
+def _norm(config: AttentionConfig) -> RMSNorm:
+    return RMSNorm(config.hidden_size, config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
 
 
 def _prefixed(prefix: str, specs: dict[str, PartitionSpec]) -> dict[str, PartitionSpec]:

@@ -35,7 +35,8 @@ def architecture(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_config(keys: dict[str, Any]) -> ModelConfig:
-    return ModelConfig(**keys | {"attention": AttentionConfig(**keys["attention"])})
+    built: dict[str, Any] = keys | {"attention": AttentionConfig(**keys["attention"])}
+    return ModelConfig(**built)
 
 
 def differences(before: ModelConfig, after: ModelConfig) -> dict[str, str]:
@@ -66,6 +67,6 @@ def _layer_values(layer: AttentionConfig) -> dict[str, Any]:
         "kv_channels": layer.head_size,
         "causal": layer.is_causal,
         "window_size": None if left < 0 else [left, 0],  # A GPT's layers are causal.
-        "softmax_scale": float(f"{layer.head_size**-0.5 if layer.softmax_scale is None else layer.softmax_scale:.12g}"),
+        "softmax_scale": float(f"{layer.scale:.12g}"),
         "add_qkv_bias": layer.add_qkv_bias or layer.add_bias_linear,
     }

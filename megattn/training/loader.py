@@ -19,6 +19,7 @@ from megattn.common.errors import InputError, suggest
 from megattn.common.fields import hints
 from megattn.layers.config import AttentionConfig
 from megattn.training.interpolation import check_interpolations
+from megattn.training.merging import Overrider, merged
 from megattn.training.schema import FORMAT_VERSION, RunConfig
 from megattn.training.textfile import read_text
 
@@ -50,16 +51,18 @@ def config_from(defaults: dict[str, Any], overrides: Sequence[str], source: str)
 def read_keys(path: Path) -> dict[str, Any]:
     """Returns the keys that a file sets, without opening its `model.init_from`."""
     with _reporting(str(path)):
-        return _resolved(_tree(_merged(*_read(path, ())), ()))
+        return _resolved(_tree(merged(*_read(path, ())), ()))
 
 
 def _load(shipped: dict[str, Any], own: dict[str, Any], overrides: Sequence[str], may_resume: bool) -> RunConfig:
     # An override of one entry of layer_pattern has to wait until the pattern is known.
-    early = [override for override in overrides if not override.startswith(("model.layer_pattern.", "model.layer_pattern["))]
-    draft = _tree(_merged(shipped, own), early)
+    early = [
+        override for override in overrides if not override.startswith(("model.layer_pattern.", "model.layer_pattern["))
+    ]
+    draft = _tree(merged(shipped, own), early)
     name = OmegaConf.select(draft, "model.init_from", throw_on_resolution_failure=False)
     if not isinstance(name, str) or not name.strip():
-        return _build(RunConfig, _resolved(_tree(_merged(shipped, own), overrides)), "")
+        return _build(RunConfig, _resolved(_tree(merged(shipped, own), overrides)), "")
 
     from megattn.training.checkpoints.claim import location_of  # These load torch, which other configs do not need.
     from megattn.training.origins import inheritance, open_origin
@@ -76,8 +79,8 @@ def _load(shipped: dict[str, Any], own: dict[str, Any], overrides: Sequence[str]
         except InputError as error:
             raise InputError(f"model.init_from: {error}") from None
     given: Any = OmegaConf.to_container(OmegaConf.from_dotlist(early))
-    inherited = _escaped(inheritance.inherited(keys, _merged(own, given)))
-    values = _merged(_merged(inheritance.without_architecture(shipped), inherited), own)
+    inherited = _escaped(inheritance.inherited(keys, merged(own, given)))
+    values = merged(merged(inheritance.without_architecture(shipped), inherited), own)
     config: RunConfig = _build(RunConfig, _resolved(_tree(values, overrides)), "")
     inheritance.check_weights_fit(keys, config.model)
     return config
@@ -125,10 +128,7 @@ def _find(name: str, folder: Path, child: Path | None = None) -> Path:
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Reads one config file and those that it extends. Returns the shipped files' keys, and the user's own.
-
-    The merge works on plain dicts, because OmegaConf would resolve `${...}` while merging.
-    """
+    """Reads one config file and those that it extends. Returns the shipped files' keys, and the user's own."""
     if any(map(path.samefile, children)) or len(children) > _MAX_DEPTH:
         chain = " -> ".join(map(str, (*children, path)))
         raise InputError(f"extends must have no cycle, and at most {_MAX_DEPTH} levels: {chain}")
@@ -146,13 +146,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], dict[
         _check_keys(RunConfig, values, "")
         shipped, own = ({}, {}) if parent is None else _read(_find(parent, path.parent, path), (*children, path))
         if not own and any(map(path.samefile, shipped_configs().values())):
-            return _merged(shipped, values), own
-        return shipped, _merged(own, values)
-
-
-def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    sections = [key for key, value in changes.items() if isinstance(value, dict) and isinstance(base.get(key), dict)]
-    return base | changes | {key: _merged(base[key], changes[key]) for key in sections}
+            return merged(shipped, values), own
+        return shipped, merged(own, values)
 
 
 def _scan(text: str) -> bool:
@@ -195,6 +190,7 @@ def _check_version(version: Any) -> None:
 
 def _override(tree: DictConfig, overrides: Sequence[str]) -> None:
     """Applies the `key=value` overrides in order, so that a later override wins over one that a script supplied."""
+    overrider = Overrider(tree)
     for override in overrides:
         with _reporting(f"override {override!r}", lines=False):
             key, _, value = override.partition("=")
@@ -202,7 +198,7 @@ def _override(tree: DictConfig, overrides: Sequence[str]) -> None:
                 raise ValueError("write key=value with no spaces, such as train.steps=100, or key=null for no value")
             _scan(value)
             check_interpolations(OmegaConf.to_container(OmegaConf.from_dotlist([override])))
-            tree.merge_with_dotlist([override])
+            overrider.apply(override)
             _check_keys(RunConfig, values := OmegaConf.to_container(tree), "")
             check_interpolations(values)
 

@@ -177,7 +177,9 @@ def hub(sharded, tmp_path, monkeypatch):
         def do_HEAD(self):
             _, _, model, *_, name = self.path.split("/")
             path = sharded[0] / name
-            fault = {"open": None if path.is_file() else "EntryNotFound", "gated": "GatedRepo"}.get(model, "RepoNotFound")
+            fault = {"open": None if path.is_file() else "EntryNotFound", "gated": "GatedRepo"}.get(
+                model, "RepoNotFound"
+            )
             content = b"" if fault else path.read_bytes()
             self.send_response({None: 200, "GatedRepo": 403}.get(fault, 404))
             headers = {"X-Repo-Commit": "a" * 40, "ETag": name, "X-Error-Code": fault, "Content-Length": len(content)}
@@ -198,7 +200,9 @@ def hub(sharded, tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield sent

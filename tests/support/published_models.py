@@ -31,7 +31,12 @@ CASES = {
     "qwen3": ("qwen3", {"rope_scaling": {"type": "yarn", **SHORT}, "sliding_window": 5, "tie_word_embeddings": True}),
     "gemma2": (
         "gemma2",
-        {"sliding_window": 5, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+        {
+            "sliding_window": 5,
+            "query_pre_attn_scalar": 9,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 3.0,
+        },
     ),
     "gemma3": ("gemma3_text", GEMMA3),
 }
@@ -47,7 +52,9 @@ def settings_of(case, **changes):
 def randomized(model, seed=0):
     random = torch.Generator().manual_seed(seed)
     for weight in model.parameters():
-        weight.data = (weight * (weight.dim() == 1) + 0.25 * torch.randn(weight.shape, generator=random)).bfloat16().float()
+        weight.data = (
+            (weight * (weight.dim() == 1) + 0.25 * torch.randn(weight.shape, generator=random)).bfloat16().float()
+        )
     return model.eval()
 
 

@@ -35,9 +35,14 @@ class SafetensorsWeights(StoredWeights):
     def __init__(self, files: ModelFiles, shapes: Shapes, strands: dict[str, list[Strand]]) -> None:
         self.location, self.shapes, self._strands = files.name, dict(shapes), dict(strands)
         self._entries = _entries(files)
-        if HEAD not in shapes and THEIR_HEAD in self._entries:  # A tied matrix may be stored under either name, or both.
+        if (
+            HEAD not in shapes and THEIR_HEAD in self._entries
+        ):  # A tied matrix may be stored under either name, or both.
             self._entries.setdefault(THEIR_EMBEDDING, self._entries[THEIR_HEAD])
-            self.shapes[HEAD], self._strands[HEAD] = shapes[EMBEDDING], [strands[EMBEDDING][0]._replace(name=THEIR_HEAD)]
+            self.shapes[HEAD], self._strands[HEAD] = (
+                shapes[EMBEDDING],
+                [strands[EMBEDDING][0]._replace(name=THEIR_HEAD)],
+            )
         wanted = {strand.name: strand.shape for each in self._strands.values() for strand in each}
         for name, shape in wanted.items():
             self._check(name, shape)

@@ -39,6 +39,7 @@ def recipe_in(index: dict[str, Any], folder: Folder) -> Recipe | None:
         return None
     if stored["version"] > RECIPE_VERSION:
         raise InputError(
-            f"{folder} has recipe version {stored['version']}, but this megattn reads up to {RECIPE_VERSION}: upgrade it"
+            f"{folder} has recipe version {stored['version']}, but this megattn reads up to {RECIPE_VERSION}: "
+            "upgrade it"
         )
     return Recipe(*(stored[name] for name in Recipe._fields))

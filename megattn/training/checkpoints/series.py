@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import sys
 import warnings
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from tqdm import tqdm
 from megattn.common.errors import InputError
 from megattn.training.checkpoints import survey
 from megattn.training.checkpoints.claim import SETTING, Claim
+from megattn.training.checkpoints.comparison import first_change
 from megattn.training.checkpoints.health import Diverged, Health
 from megattn.training.checkpoints.recipe import Recipe
 from megattn.training.checkpoints.state import Progress
@@ -158,11 +158,7 @@ class Checkpoints:
         return Progress(index["step"], index["rows"], index.get("loss"))
 
     def _change_since(self, saved: Finished) -> str | None:
-        # Only the saved keys are compared, since a later release may add keys. A run without this one drew its weights.
-        for key, then in ({"model.init_from": None} | saved.run).items():
-            if (now := self._identity.get(key, then)) != then:
-                return f"{key} was {json.dumps(then)}, not {json.dumps(now)}"
-        return None
+        return first_change(saved.run, self._identity)
 
     def _continue_from(self, step: int) -> None:
         """Names whatever is newer than the resumed step. From here on, other runs' checkpoints are left alone."""

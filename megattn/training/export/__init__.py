@@ -41,7 +41,9 @@ class MegattnForCausalLM(modeling.MegattnForCausalLM):
 def export(run: str, out: str, dtype: str, tokenizer: str | None, say: Callable[[str], None]) -> None:
     """The folder `out` gets its files only once they have been loaded back and found to compute the same model."""
     if (checkpoint := find_checkpoint(run)) is None:
-        raise InputError(f"{run} is no run and no checkpoint: name a run's output_dir, or a folder such as step-00000100")
+        raise InputError(
+            f"{run} is no run and no checkpoint: name a run's output_dir, or a folder such as step-00000100"
+        )
     origin = SavedOrigin(*checkpoint)
     published = published_for(origin, tokenizer)
     translation = translate(origin.config, published["max_position_embeddings"], published.get("model_type"))
@@ -63,8 +65,9 @@ def export(run: str, out: str, dtype: str, tokenizer: str | None, say: Callable[
 def _remark_on_class(translation: Translation) -> str | None:
     if translation.is_stock:
         return None
+    cause = " and ".join(translation.obstacles) or "its sizes"
     return (
-        f"No class of transformers computes this model, because of {' and '.join(translation.obstacles) or 'its sizes'}. "
+        f"No class of transformers computes this model, because of {cause}. "
         "It loads where megattn is installed, with trust_remote_code=True."
     )
 

@@ -25,7 +25,9 @@ class TokenizerExport:
         if tokenizer is not None:
             self.ids = {key: getattr(tokenizer, key) for key in self.ids}
             if (size := max(tokenizer.get_vocab().values()) + 1) > vocab_size:
-                raise InputError(f"--tokenizer {name} has {size} tokens, but the model {vocab_size}: name the run's own")
+                raise InputError(
+                    f"--tokenizer {name} has {size} tokens, but the model {vocab_size}: name the run's own"
+                )
         if name is not None:
             self.separator = origin.identity["data.separator"]
             if tokenizer.convert_ids_to_tokens(self.separator) not in tokenizer.get_added_vocab():

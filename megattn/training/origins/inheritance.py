@@ -12,6 +12,7 @@ from typing import Any
 import fsspec
 
 from megattn.common.errors import InputError
+from megattn.layers.rope_scaling import FIELD_OF
 from megattn.models.config import ModelConfig
 from megattn.models.keys import NOT_ARCHITECTURE, differences, model_config
 from megattn.training.checkpoints import survey
@@ -24,6 +25,8 @@ _FIXED = {f"model.{key}" for key in ("num_layers", "ffn_hidden_size", "post_norm
     for key in (
         *("hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
         *("add_bias_linear", "add_qkv_bias", "qk_layernorm", "learnable_sinks", "layernorm_zero_centered_gamma"),
+        *("attention_output_gate", "qk_norm_across_heads", "multi_latent_attention", "q_lora_rank", "kv_lora_rank"),
+        *("qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
     )
 }
 
@@ -42,9 +45,9 @@ def inherited(keys: Keys, given: Keys) -> Keys:
     tokenizer = _section(given, "data").get("tokenizer", data["tokenizer"])
     if tokenizer != data["tokenizer"]:
         data |= {"separator": None} | ({"add_special_tokens": False} if tokenizer is None else {})
-    kind = _rope_type(_section(given, "model", "attention", "rope_scaling"))
-    if kind is not None and kind != _rope_type(_section(attention, "rope_scaling")):
-        attention["rope_scaling"] = None
+    for entry, field in FIELD_OF.items():
+        if _section(given, "model", "attention", "rope_scaling").get(entry) is not None:
+            attention.pop(field, None)
     return keys
 
 
@@ -74,7 +77,3 @@ def _section(keys: Any, *path: str) -> Keys:
     for name in path:
         keys = keys.get(name) if isinstance(keys, dict) else None
     return keys if isinstance(keys, dict) else {}
-
-
-def _rope_type(scaling: Keys) -> Any:
-    return scaling.get("rope_type", scaling.get("type"))

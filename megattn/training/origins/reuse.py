@@ -20,7 +20,9 @@ def config_of(name: str, overrides: Sequence[str]) -> RunConfig:
     keys = {key: value for key, value in origin.other_keys().items() if key not in ("device", "mesh")}
     config = config_from(keys | {"model": {"init_from": origin.name}}, overrides, name)
     if config.model.init_from != origin.name:
-        raise InputError(f"model.init_from is {config.model.init_from}, but the model to use is {name}: remove that key")
+        raise InputError(
+            f"model.init_from is {config.model.init_from}, but the model to use is {name}: remove that key"
+        )
     return config
 
 

@@ -13,6 +13,7 @@ from megattn.common.errors import InputError
 from megattn.models.keys import architecture
 from megattn.models.weights import EMBEDDING, StoredWeights
 from megattn.training.checkpoints import survey
+from megattn.training.checkpoints.comparison import with_whole_mappings
 from megattn.training.checkpoints.health import Health
 from megattn.training.checkpoints.recipe import recipe_in
 from megattn.training.checkpoints.storage import INDEX, SHARD, UNFINISHED, Damaged, Folder, read_index
@@ -134,7 +135,7 @@ def _config_above(checkpoint: Folder) -> Path | None:
 
 def _config_without_recipe(index: dict[str, Any], resolved: Path | None) -> dict[str, Any]:
     """Rebuilds a run's config from what its checkpoint recorded for resuming, which leaves out the tokenizer."""
-    run = index["run"]
+    run = with_whole_mappings(index["run"])
 
     def section(prefix: str) -> dict[str, Any]:
         inside = {key.removeprefix(prefix): value for key, value in run.items() if key.startswith(prefix)}
@@ -143,7 +144,7 @@ def _config_without_recipe(index: dict[str, Any], resolved: Path | None) -> dict
     attention = section("model.attention.")
     layers = [section(f"model.layer_pattern.{n}.") for n in range(run["the length of model.layer_pattern"])]
     pattern = [{key: value for key, value in layer.items() if value != attention[key]} for layer in layers]
-    config = {"data": {"tokenizer": None, "separator": run["data.separator"]}, "sample": {"tokens": 0}}
+    config: dict[str, Any] = {"data": {"tokenizer": None, "separator": run["data.separator"]}, "sample": {"tokens": 0}}
     if resolved is not None:
         config = read_keys(resolved)
     split = {key: run[f"data.{key}"] for key in ("seq_length", "validation_fraction")}

@@ -23,7 +23,7 @@ from megattn.models.weights import StoredWeights
 from megattn.parallel import Sharding
 from megattn.parallel.layout.dtensor import DTensorLayout
 from megattn.training.runtimes.base import Runtime
-from megattn.training.schema import RunConfig
+from megattn.training.schema import MeshConfig, RunConfig
 
 
 class RanksRuntime(Runtime):
@@ -55,6 +55,7 @@ class RanksRuntime(Runtime):
 
     def place_weights(self, model: GPT, stored: StoredWeights | None) -> None:
         model.layout.shard(model, model.weight_specs())
+        _check_even(model, self.config.mesh)
         for module in (*model.blocks, model):
             # By default the root would stay gathered after validation, and a checkpoint would not find its shards.
             fully_shard(module, mesh=self._row_mesh, shard_placement_fn=_unsplit_dimension, reshard_after_forward=True)
@@ -118,6 +119,16 @@ def _unsplit_dimension(weight: nn.Parameter) -> Shard:
     return Shard(1 if isinstance(weight, DTensor) and weight.dim() == 2 and Shard(0) in weight.placements else 0)
 
 
+def _check_even(model: GPT, mesh: MeshConfig) -> None:
+    """FSDP pads only the first dimension of a weight. The second is the hidden size, or the rank of a latent."""
+    for name, weight in model.named_parameters():
+        if _unsplit_dimension(weight).dim and weight.shape[1] % mesh.fsdp:
+            raise InputError(
+                f"{name} has {weight.shape[1]} inputs, which must be a multiple of {mesh.fsdp} with torchrun on the "
+                f"mesh {mesh}: change mesh.fsdp, or the layer's q_lora_rank or kv_lora_rank"
+            )
+
+
 def _check_supported(kind: str, config: RunConfig) -> None:
     mesh = config.mesh
     if kind == "cuda" and int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
@@ -133,6 +144,8 @@ def _check_supported(kind: str, config: RunConfig) -> None:
     if mesh.tensor > 1:
         sizes = {"model.attention.hidden_size": (config.model.hidden_size, mesh.fsdp)}
         for layer in config.model.pattern():
+            if layer.multi_latent_attention:  # Its projections hold whole heads, which mesh.tensor divides.
+                continue
             shards = mesh.tensor * (mesh.fsdp if layer.add_qkv_bias or layer.add_bias_linear else 1)
             sizes[f"linear_qkv's width with {layer.num_attention_heads} heads"] = (layer.qkv_size, shards)
         for name, (size, shards) in sizes.items():
