@@ -56,6 +56,14 @@ def local_device_ids() -> list[int]:
     return [int(name.rpartition(":")[2]) for name in torch_xla._XLAC._xla_get_runtime_devices()]
 
 
+def from_local_shards(shards: Sequence[Tensor], sharding: object, shape: Sequence[int]) -> Tensor:
+    """Builds a sharded tensor from one CPU tensor for each of `local_device_ids`. Public calls need all of it."""
+    import torch_xla
+
+    whole: Tensor = torch_xla._XLAC._global_tensor_from_cpu_shards(list(shards), sharding, list(shape))
+    return whole
+
+
 @contextlib.contextmanager
 def scan_without_flax() -> Iterator[None]:
     """Lets the backward pass of torch_xla's scan run without flax, for a caller that shards its own gradients.

@@ -1,5 +1,6 @@
 """Hugging Face models as people hold them, read into the GPT and compared with transformers."""
 
+import hashlib
 import json
 import shutil
 import threading
@@ -175,19 +176,20 @@ def hub(sharded, tmp_path, monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            _, _, model, *_, name = self.path.split("/")
+            model, name = self.path.removeprefix("/team/").partition("/")[0], self.path.rpartition("/")[2]
             path = sharded[0] / name
             fault = {"open": None if path.is_file() else "EntryNotFound", "gated": "GatedRepo"}.get(
                 model, "RepoNotFound"
             )
             content = b"" if fault else path.read_bytes()
             self.send_response({None: 200, "GatedRepo": 403}.get(fault, 404))
-            headers = {"X-Repo-Commit": "a" * 40, "ETag": name, "X-Error-Code": fault, "Content-Length": len(content)}
+            tag = hashlib.sha256(content).hexdigest()
+            headers = {"X-Repo-Commit": "a" * 40, "ETag": tag, "X-Error-Code": fault, "Content-Length": len(content)}
             for key, value in headers.items():
                 if value is not None:
                     self.send_header(key, value)
             self.end_headers()
-            if self.command == "GET":
+            if self.command == "GET" and not fault:
                 sent.append(name)
                 self.wfile.write(content)
 
@@ -211,7 +213,7 @@ def hub(sharded, tmp_path, monkeypatch):
 
 def test_a_name_downloads_its_config_first_and_its_weights_only_to_train(hub, sharded, monkeypatch):
     assert load_config("tiny", ["model.init_from=team/open"]).model.num_layers == 3
-    assert sorted(hub) == ["config.json", "generation_config.json"]
+    assert hub == ["config.json"]
     assert gap(started_from("team/open"), sharded[1]) < 2e-4
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert gap(started_from("team/open"), sharded[1]) < 2e-4

@@ -1,6 +1,7 @@
 """`megattn export`, against transformers' own models and against the trainer's."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -21,7 +22,7 @@ BYTES = TOKENS % 257
 PLAIN = ["model.attention.softcap=null", "model.attention.qk_layernorm=false", "model.layer_pattern=[]"]
 SAVED = ["train.steps=1", "train.checkpoint_every=1", "train.batch_size=1", "data.validation_fraction=0"]
 SAVED += ["model.init_std=0.1", "train.lr=0.05"]
-LOCAL = "layer_pattern=[{window_size:[4,0]},{}]"
+LOCAL = "layer_pattern=[{window_size: [4,0]},{}]"
 GEMMA = "post_norms=true scale_embeddings=true activation=gelu"
 
 
@@ -69,17 +70,17 @@ def test_an_export_needs_no_origin_and_keeps_its_template_and_generation_config(
         ("Gemma2", f"{GEMMA} attention.softcap=1 logit_softcap=2 {LOCAL}"),
         ("Gemma3", f"{GEMMA} attention.qk_layernorm=true attention.softmax_scale=0.5"),
         ("Megattn", "attention.softmax_scale=0.5"),
-        ("Megattn", "layer_pattern=[{window_size:[2000,0]},{window_size:[1000,0]}]"),  # No short row shows this.
+        ("Megattn", "layer_pattern=[{window_size: [2000,0]},{window_size: [1000,0]}]"),  # No short row shows this.
         ("Megattn", "attention.chunk_size=4 attention.learnable_sinks=true attention.score_mod=relative_bias"),
     ],
 )
 def test_a_model_from_scratch_takes_the_class_that_computes_it(kind, keys, run, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
-    assert run(*PLAIN, *SAVED, *(f"model.{key}" for key in keys.split())) == 0
+    assert run(*PLAIN, *SAVED, *(f"model.{key}" for key in re.split(r" (?=\w)", keys))) == 0
     assert main(["export", "out/checkpoints/step-00000001", "hf"]) == 0
-    assert ("No class of transformers computes this model, because of model." in capsys.readouterr().out) == (
-        kind == "Megattn"
-    )
+    output = capsys.readouterr().out
+    assert ("No class of transformers computes this model, because of model." in output) == (kind == "Megattn")
+    assert ("Load the tokenizer with PreTrainedTokenizerFast" in output) == (kind == "Qwen2")
     model, ours = AutoModelForCausalLM.from_pretrained("hf", trust_remote_code=True), started_from("out")
     assert type(model).__name__ == f"{kind}ForCausalLM"
     assert gap(model, ours, BYTES) < 2e-4 and gap(started_from("hf"), ours, BYTES) < 2e-4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,14 @@ class ModelFiles:
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-            if self._commit is not None and constants.is_offline_mode():
-                return None  # Offline, the cache stands for the model.
+            # A mirror of the Hub answers with a plain 404, and offline the cache stands for the model.
+            cause = error.__cause__ or error
+            is_absent = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND
+            if self._commit is not None and (is_absent or constants.is_offline_mode()):
+                return None
             raise InputError(
                 f"{self.name} is no folder here, and its {file} did not download "
-                f"({first_line(error.__cause__ or error)}): check its spelling, the network and HF_TOKEN"
+                f"({_first_line(cause)}): check its spelling, the network and HF_TOKEN"
             ) from None
         self._commit = self._commit or path.parent.name
         return path
@@ -62,5 +66,5 @@ class ModelFiles:
         return values
 
 
-def first_line(error: BaseException) -> str:
+def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]

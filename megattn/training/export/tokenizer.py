@@ -47,12 +47,24 @@ class TokenizerExport:
             token, want = _start_with(tokenizer, self.separator), separated
             remarks.append(f"The exported tokenizer puts {token} before each text, as the run did.")
         tokenizer.save_pretrained(folder)
-        if (got := tokenizer_files.from_pretrained(str(folder))(_PROBE)["input_ids"]) != want:
-            raise InputError(
-                f"the export was discarded, because beside this model transformers' copy of the tokenizer gives {got} "
-                f"in place of {want}: try another release of transformers, and report this"
-            )
-        return remarks
+        return remarks + _check_copy(folder, want)
+
+
+def _check_copy(folder: Path, want: list[int]) -> list[str]:
+    """Beside some models, such as Qwen2, AutoTokenizer splits text by that family's rules, whatever the files say."""
+    from transformers import PreTrainedTokenizerFast
+
+    if (automatic := tokenizer_files.from_pretrained(str(folder)))(_PROBE)["input_ids"] == want:
+        return []
+    if PreTrainedTokenizerFast.from_pretrained(folder)(_PROBE)["input_ids"] != want:
+        raise InputError(
+            "the export was discarded, because transformers' copy of the tokenizer encodes a test text differently. "
+            "The checkpoint is unharmed: try another release of transformers, and report this"
+        )
+    return [
+        f"Beside this model AutoTokenizer takes {type(automatic).__name__}, which encodes some texts differently from "
+        "the run. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained."
+    ]
 
 
 def _open(origin: SavedOrigin, name: str | None) -> Any:

@@ -16,7 +16,6 @@ from megattn.models.weights import FittedWeights, StoredWeights, shapes_of
 class Origin(abc.ABC):
     name: str  # For a run this is one checkpoint, so that opening it again gives the same weights.
     keys: dict[str, dict[str, Any]]  # the sections `model` and `data`, with the keys that the origin supplies
-    published: dict[str, Any]  # what an export passes on, as in a checkpoint's recipe
     remark: str | None = None  # what the user should know about it
 
     @functools.cached_property
@@ -42,6 +41,10 @@ class Origin(abc.ABC):
     def other_keys(self) -> dict[str, Any]:
         """Returns the keys outside `model` with which the origin was trained, as far as they are known."""
         return {}
+
+    @abc.abstractmethod
+    def published(self) -> dict[str, Any]:
+        """Returns what an export passes on, as in a checkpoint's recipe."""
 
     @abc.abstractmethod
     def open_weights(self) -> StoredWeights: ...

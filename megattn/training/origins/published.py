@@ -28,7 +28,6 @@ class PublishedOrigin(Origin):
         except InputError as error:
             raise InputError(f"{name} cannot be used: {error}") from None
         self.keys = {"model": model, "data": {"tokenizer": name, "separator": None, "add_special_tokens": True}}
-        self.published = self._published()
         if self._raw["model_type"] == "gemma3":
             self.remark = "Only its language model is used, and its image encoder is left out"
 
@@ -50,7 +49,8 @@ class PublishedOrigin(Origin):
         if (path := Path(self.name).expanduser()).is_file():
             raise InputError(f"{self.name} is a file: name the folder of the model or the run, such as {path.parent}")
         raw = self._files.read_json(CONFIG)
-        if (adapter := self._files.read_json(_ADAPTER)) is not None:
+        may_be_adapter = raw is None or self._files.folder is not None  # transformers would apply one beside a model.
+        if may_be_adapter and (adapter := self._files.read_json(_ADAPTER)) is not None:
             raise InputError(
                 f"{self.name} is an adapter for {adapter.get('base_model_name_or_path')}: "
                 "merge the two with PEFT's merge_and_unload, and name the result"
@@ -62,7 +62,7 @@ class PublishedOrigin(Origin):
             )
         return raw
 
-    def _published(self) -> dict[str, Any]:
+    def published(self) -> dict[str, Any]:
         raw, is_own = self._raw, self._raw["model_type"] == reading.OWN_TYPE
         text = raw if is_own else reading.text_config(raw).to_dict()
         ids = {key: raw.get(key, text.get(key)) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}

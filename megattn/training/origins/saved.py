@@ -44,9 +44,6 @@ class SavedOrigin(Origin):
                 "add_special_tokens": data.get("add_special_tokens", False),
             },
         }
-        published = {} if self._recipe is None else self._recipe.published
-        longest = max(published.get("max_position_embeddings", 0), data["seq_length"])
-        self.published = published | {"max_position_embeddings": longest}
         if "health" in self._index and not Health(**self._index["health"]).is_good:
             self.remark = "Its run may have been diverging when it saved these weights"
 
@@ -56,6 +53,11 @@ class SavedOrigin(Origin):
 
     def other_keys(self) -> dict[str, Any]:
         return {key: value for key, value in self._run.items() if key != "model"}
+
+    def published(self) -> dict[str, Any]:
+        published = {} if self._recipe is None else self._recipe.published
+        longest = max(published.get("max_position_embeddings", 0), self._run["data"]["seq_length"])
+        return published | {"max_position_embeddings": longest}
 
     def open_weights(self) -> StoredWeights:
         return CheckpointWeights(self._folder, self._index)

@@ -52,7 +52,8 @@ def packed_tokenizer(origin: Origin, config: RunConfig) -> bytes | None:
 def published_for(origin: Origin, tokenizer: str | None) -> dict[str, Any]:
     """Returns what the origin passes on. Its token ids mean nothing to another tokenizer."""
     is_same = tokenizer in (None, origin.keys["data"]["tokenizer"])
-    return {key: x for key, x in origin.published.items() if is_same or key not in ("token_ids", "generation_config")}
+    dropped = () if is_same else ("token_ids", "generation_config")
+    return {key: value for key, value in origin.published().items() if key not in dropped}
 
 
 def describe(origin: Origin, config: RunConfig, verb: str) -> list[str]:
