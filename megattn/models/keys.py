@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from megattn.layers.config import AttentionConfig
@@ -37,6 +37,12 @@ def architecture(keys: dict[str, Any]) -> dict[str, Any]:
 def model_config(keys: dict[str, Any]) -> ModelConfig:
     built: dict[str, Any] = keys | {"attention": AttentionConfig(**keys["attention"])}
     return ModelConfig(**built)
+
+
+def loose_functions(keys: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields each of a model's keys that names a function by the path of its file, with its value."""
+    for layer in (keys["attention"], *keys.get("layer_pattern", ())):
+        yield from ((key, layer[key]) for key in ("mask_mod", "score_mod") if ".py:" in str(layer.get(key)))
 
 
 def differences(before: ModelConfig, after: ModelConfig) -> dict[str, str]:

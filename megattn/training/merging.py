@@ -31,7 +31,10 @@ class Overrider:
 
     def apply(self, override: str) -> None:
         for path, new in _scalings(OmegaConf.to_container(OmegaConf.from_dotlist([override])), ""):
-            old, given = OmegaConf.select(self._tree, path, throw_on_resolution_failure=False), self._given.get(path, {})
+            old, given = (
+                OmegaConf.select(self._tree, path, throw_on_resolution_failure=False),
+                self._given.get(path, {}),
+            )
             before: Any = OmegaConf.to_container(old) if isinstance(old, DictConfig) else {}
             if _changes_type(before, new):
                 given = {} if _type(given) else given  # `factor=2 rope_type=linear` means the same in either order.

@@ -128,6 +128,7 @@ def test_a_stored_head_that_differs_from_a_tied_embedding_is_not_dropped(tmp_pat
         ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3"),
         ({"num_hidden_layers": 2}, "has the tensor model.layers.2"),
         ({"model_type": "megattn", "format_version": 2}, "format_version is 2.*upgrade"),
+        ({"model_type": "megattn", "format_version": 1, "gpt": {"attention": {"mask_mod": "a.py:f"}}}, "would run"),
     ],
 )
 def test_a_model_that_the_gpt_does_not_compute_is_refused_by_name(changes, message, folder):

@@ -27,6 +27,12 @@ def tune(run):
 
 
 @pytest.fixture
+def no_chart(monkeypatch):
+    """Drawing loss.png takes longer than the rest of a small run."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: open(path, "wb").close())
+
+
+@pytest.fixture
 def whole(run, tmp_path):
     assert run(*RUN, "output_dir=whole") == 0
     return losses(tmp_path / "whole")

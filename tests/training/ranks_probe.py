@@ -14,10 +14,16 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from megattn import AttentionConfig, Sharding, SparseSelfAttention
 from megattn.cli import main
 from megattn.training import loop
+from megattn.training.loader import load_config
+from megattn.training.runtimes.base import Runtime
+from megattn.training.runtimes.ranks import RanksRuntime
 
 
 def relay(settings, *meshes):
-    """Runs the command once for each mesh. They share the process group, since starting ranks is slow."""
+    """Runs the command once for each mesh, and then loads the result as `model.init_from` does.
+
+    They share the process group, since starting ranks is slow.
+    """
     dist.init_process_group("gloo")
     train_step = loop.train_step
 
@@ -32,6 +38,11 @@ def relay(settings, *meshes):
         patch.setattr(loop, "train_step", interrupted_step)
         for mesh in meshes:
             assert main(["train", "tiny", *settings.split(), *mesh.split()]) == (0 if mesh == meshes[-1] else 143)
+        for mesh in ("mesh.fsdp=2 mesh.tensor=2", "mesh.fsdp=4"):
+            config = load_config("tiny", ["model.init_from=out", "model.vocab_size=262", *mesh.split()])
+            runtimes = RanksRuntime("cpu", config), Runtime(torch.device("cpu"), config)
+            split, whole = (runtime.build_model(262).state_dict() for runtime in runtimes)
+            torch.testing.assert_close({name: x.full_tensor() for name, x in split.items()}, whole, atol=0, rtol=0)
 
 
 def layer():

@@ -10,6 +10,8 @@ from megattn.cli import main
 
 from .runs import VARIED, column, contents
 
+pytestmark = pytest.mark.usefixtures("no_chart")
+
 
 def printed_loss(capsys, *arguments):
     capsys.readouterr()

@@ -10,12 +10,16 @@ import torch
 from published_models import CASES, TEMPLATE, TOKENS, gap, logits, publish, started_from, write_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, dynamic_module_utils
 
+from megattn import AttentionConfig
 from megattn.cli import main
+from megattn.models.config import ModelConfig
 from megattn.models.hf import writing
 from megattn.training import export
+from megattn.training.origins import open_origin
 
 from .runs import contents
 
+pytestmark = pytest.mark.usefixtures("no_chart")
 FORMAT_1 = Path(__file__).with_name("format_1")
 BYTES = TOKENS % 257
 # From these, each case below turns on what it needs. One large step makes the norms and the biases count.
@@ -40,6 +44,24 @@ def test_each_family_comes_back_as_it_was(case, tune, record_property):
     del settings["rope_parameters"]  # What is left is what transformers 4 reads.
     Path("hf/config.json").write_text(json.dumps(settings))
     assert gap(AutoModelForCausalLM.from_pretrained("hf"), theirs) < 2e-5
+
+
+def test_a_real_model_gives_transformers_logits_when_loaded_and_when_exported(tmp_path, record_property):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    export.write_model(
+        open_origin(name), str(tmp_path / "hf"), "bfloat16", None, print
+    )  # It is published in that type.
+    chat = [{"role": "user", "content": "What is 17 * 3?"}]
+    tokens, again = (
+        AutoTokenizer.from_pretrained(x).apply_chat_template(chat, return_tensors="pt")["input_ids"]
+        for x in (name, tmp_path / "hf")
+    )
+    assert tokens.equal(again)
+    want, back = (
+        logits(AutoModelForCausalLM.from_pretrained(x, dtype=torch.float32), tokens) for x in (name, tmp_path / "hf")
+    )
+    record_property("error", error := (logits(started_from(name), tokens) - want).abs().max().item())
+    assert error < 2e-3 and back.equal(want)
 
 
 def test_an_export_needs_no_origin_and_keeps_its_template_and_generation_config(tune, monkeypatch):
@@ -69,7 +91,8 @@ def test_an_export_needs_no_origin_and_keeps_its_template_and_generation_config(
         ("Qwen3", "attention.qk_layernorm=true attention.rotary_interleaved=true attention.output_dropout=0.1"),
         ("Gemma2", f"{GEMMA} attention.softcap=1 logit_softcap=2 {LOCAL}"),
         ("Gemma3", f"{GEMMA} attention.qk_layernorm=true attention.softmax_scale=0.5"),
-        ("Megattn", "attention.softmax_scale=0.5"),
+        ("Megattn", "attention.attention_output_gate=true"),
+        ("Megattn", "attention.multi_latent_attention=true attention.num_query_groups=null attention.kv_lora_rank=8"),
         ("Megattn", "layer_pattern=[{window_size: [2000,0]},{window_size: [1000,0]}]"),  # No short row shows this.
         ("Megattn", "attention.chunk_size=4 attention.learnable_sinks=true attention.score_mod=relative_bias"),
     ],
@@ -93,6 +116,22 @@ def test_a_model_from_scratch_takes_the_class_that_computes_it(kind, keys, run, 
         tokens = torch.tensor([[256, *text.encode(), made.sequences[row, -2]]])
         torch.testing.assert_close(made.logits[1][row], logits(ours, tokens)[0, -1], atol=2e-4, rtol=0)
         assert tokenizer.decode(batch["input_ids"][row], skip_special_tokens=True) == text
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"softmax_scale": 0.3},
+        {"rotary_percent": 0.5},
+        {"qk_l2_norm": True},
+        {"qk_layernorm": True, "qk_norm_after_rope": True},
+        {"query_temperature": 0.1},  # It starts at position 8,191, so the export's test row cannot show it.
+        {"chunk_size": 4096, "chunk_by_document": True},
+    ],
+)
+def test_a_setting_that_no_stock_class_has_is_named(changes):
+    translation = writing.translate(ModelConfig(2, AttentionConfig(32, 4, **changes), vocab_size=99), 64)
+    assert not translation.is_stock and f"model.attention.{list(changes)[-1]}" in translation.obstacles
 
 
 def test_the_tokenizer_starts_a_text_as_the_run_did(run):

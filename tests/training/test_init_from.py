@@ -15,6 +15,7 @@ from megattn.training.loader import dump_config, load_config
 
 from .runs import TUNE, VARIED, column, losses, on_call, saved
 
+pytestmark = pytest.mark.usefixtures("no_chart")
 FORMAT_1 = Path(__file__).with_name("format_1")
 
 
@@ -49,6 +50,8 @@ def test_the_origin_replaces_a_shipped_model_and_the_users_keys_change_it(tune, 
     assert (layer.rope_scaling["factor"], layer.rope_scaling["rope_type"]) == (16, "llama3")
     other = load_config("bare.yaml", ["model.attention.rope_scaling={type: linear, factor: 2}"])
     assert other.model.attention.rope_scaling == {"rope_type": "linear", "factor": 2}
+    rebased = load_config("bare.yaml", ["model.attention.rope_scaling={rope_type: default, rope_theta: 9000}"])
+    assert (rebased.model.attention.rope_scaling, rebased.model.attention.rotary_base) == (None, 9000)
     Path("saved.yaml").write_text(dump_config(own))
     assert load_config("saved.yaml") == own
 
@@ -160,3 +163,12 @@ def test_an_unfit_checkpoint_is_refused_and_never_replaced_by_an_older_one(run, 
     (newest / "index.json").unlink()
     with pytest.raises(InputError, match=r"to use an earlier one, name .*step-00000002"):
         started_from("out")
+
+
+def test_counting_a_model_for_check_needs_only_its_config(tmp_path):
+    from megattn.estimator.step.trace import count_parameters
+
+    theirs = publish(tmp_path / "whole", "gemma3", num_hidden_layers=4)
+    (tmp_path / "bare").mkdir()
+    shutil.copy(tmp_path / "whole/config.json", tmp_path / "bare")
+    assert count_parameters(load_config("llama3_8b", [f"model.init_from={tmp_path}/bare"])) == theirs.num_parameters()

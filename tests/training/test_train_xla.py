@@ -1,11 +1,14 @@
 """The trainer and the layer on virtual XLA devices. The functions without `test_` run in the SPMD process."""
 
 import contextlib
+import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -22,6 +25,7 @@ from megattn.estimator.step.compiler import topology_devices
 from megattn.hardware import xla_compat
 from megattn.training import loop
 from megattn.training.loader import load_config
+from megattn.training.origins import open_origin
 
 from .runs import FIXED, VARIED, assert_same_metrics, column
 
@@ -238,3 +242,30 @@ def test_a_sharded_run_that_explodes_at_once_resumes_from_its_initial_weights(ru
     assert spmd(train, tmp_path, *shared, *wild)[0] == 0
     assert run(*shared) == run(*shared, "output_dir=cpu") == 0
     assert column(tmp_path / "out", "loss") == column(tmp_path / "cpu", "loss")
+
+
+def check_loading(folder):
+    def mebibytes(key):
+        return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    with contextlib.chdir(folder):
+        runtime = XlaRuntime(load_config("tiny", ["model.init_from=out", "mesh.fsdp=2", "mesh.tensor=2"]))
+        runtime.mesh = xs.Mesh(np.array([3, 6, 0, 5, 7, 1, 4, 2]), (1, 2, 2, 2), runtime.mesh.axis_names)
+        runtime.sharding = Sharding(runtime.mesh, ("data", "fsdp"), "tensor", "context")
+        model, stored = runtime.build_model(257), open_origin("out").weights
+    assert shard_shape(model.embedding.weight) == (129, 8)
+    for name, weight in model.named_parameters():
+        assert weight.cpu().equal(stored.read(name)), name
+
+    runtime = XlaRuntime(load_config("tiny", ["model.init_from=HuggingFaceTB/SmolLM2-135M-Instruct", "mesh.fsdp=8"]))
+    sizes = [4 * np.prod(shape) / 2**20 for shape in runtime.origin.weights.shapes.values()]
+    ctypes.CDLL(None).malloc_trim(0)  # Otherwise the memory that earlier tests have freed would hide a copy.
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = mebibytes("VmRSS")
+    runtime.build_model(49152)
+    assert 0.9 * sum(sizes) < mebibytes("VmHWM") - before < sum(sizes) + max(sizes)
+
+
+def test_stored_weights_reach_their_shards_on_a_shuffled_mesh_with_no_copy_on_the_host(run, spmd, tmp_path):
+    assert run(*RUN, "train.steps=1", "train.checkpoint_every=1", "model.attention.add_qkv_bias=true") == 0
+    spmd(check_loading, tmp_path)

@@ -6,6 +6,7 @@ import copy
 from typing import Any
 
 from megattn.common.errors import InputError
+from megattn.models.keys import loose_functions
 
 FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma2", "gemma3_text")
 OWN_TYPE, OWN_VERSION = "megattn", 1  # the config.json of an exported model that no stock class computes
@@ -68,7 +69,11 @@ def model_keys(raw: dict[str, Any]) -> dict[str, Any]:
 def own_keys(raw: dict[str, Any]) -> dict[str, Any]:
     if (version := raw.get("format_version")) not in range(1, OWN_VERSION + 1):
         raise InputError(f"its format_version is {version}, but this megattn reads up to {OWN_VERSION}: upgrade it")
-    return copy.deepcopy(dict(raw["gpt"]))
+    if not isinstance(keys := raw.get("gpt"), dict) or not isinstance(keys.get("attention"), dict):
+        raise InputError("its config.json lacks gpt.attention: export it again")
+    for key, reference in loose_functions(keys):
+        raise InputError(f"its {key} would run the file of {reference}, which no export does: export it again")
+    return copy.deepcopy(keys)
 
 
 def _refuse_unsupported(config: Any) -> None:

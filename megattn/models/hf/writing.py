@@ -17,7 +17,7 @@ from megattn.common.errors import InputError
 from megattn.models.config import ModelConfig
 from megattn.models.hf import names
 from megattn.models.hf.reading import FAMILIES, GLOBAL, LOCAL, OWN_TYPE, OWN_VERSION, model_keys
-from megattn.models.keys import architecture, differences, model_config, plain
+from megattn.models.keys import architecture, differences, loose_functions, model_config, plain
 
 OWN_CLASS, OWN_MODULE = "MegattnForCausalLM", "modeling_megattn"
 # `convert` makes up for the first two in the weights, and dropout plays no part in what a trained model computes.
@@ -81,13 +81,12 @@ def translate(config: ModelConfig, length: int, preferred: str | None = None) ->
 
 
 def _own_settings(config: ModelConfig, length: int) -> dict[str, Any]:
-    for layer in config.pattern():
-        for key in ("mask_mod", "score_mod"):
-            if ".py:" in str(reference := getattr(layer, key)):
-                raise InputError(
-                    f"model.attention.{key} is {reference}, and the exported model would compute whatever a file of "
-                    "that name holds where it is loaded: train with a function from an installed package"
-                )
+    keys = architecture(plain(config))
+    for key, reference in loose_functions(keys):
+        raise InputError(
+            f"model.attention.{key} is {reference}, and the exported model would compute whatever a file of "
+            "that name holds where it is loaded: train with a function from an installed package"
+        )
     return {
         "model_type": OWN_TYPE,
         "format_version": OWN_VERSION,
@@ -96,7 +95,7 @@ def _own_settings(config: ModelConfig, length: int) -> dict[str, Any]:
         "vocab_size": config.vocab_size,
         "max_position_embeddings": length,
         "use_cache": False,
-        "gpt": architecture(plain(config)),
+        "gpt": keys,
     }
 
 

@@ -20,6 +20,7 @@ from megattn.models.weights import StoredWeights
 from megattn.training.export.folder import staged
 from megattn.training.export.proof import prove
 from megattn.training.export.tokenizer import TokenizerExport
+from megattn.training.origins.base import Origin
 from megattn.training.origins.saved import SavedOrigin, find_checkpoint
 from megattn.training.origins.start import published_for
 
@@ -39,12 +40,15 @@ class MegattnForCausalLM(modeling.MegattnForCausalLM):
 
 
 def export(run: str, out: str, dtype: str, tokenizer: str | None, say: Callable[[str], None]) -> None:
-    """The folder `out` gets its files only once they have been loaded back and found to compute the same model."""
     if (checkpoint := find_checkpoint(run)) is None:
         raise InputError(
             f"{run} is no run and no checkpoint: name a run's output_dir, or a folder such as step-00000100"
         )
-    origin = SavedOrigin(*checkpoint)
+    write_model(SavedOrigin(*checkpoint), out, dtype, tokenizer, say)
+
+
+def write_model(origin: Origin, out: str, dtype: str, tokenizer: str | None, say: Callable[[str], None]) -> None:
+    """The folder `out` gets its files only once they have been loaded back and found to compute the same model."""
     published = published_for(origin, tokenizer)
     translation = translate(origin.config, published["max_position_embeddings"], published.get("model_type"))
     say(f"Exporting {origin.name} as {translation.settings['architectures'][0]}, in {dtype}")

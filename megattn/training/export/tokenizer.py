@@ -8,7 +8,7 @@ from typing import Any
 from megattn.common.errors import InputError
 from megattn.training.data.tokenizer import load_tokenizer
 from megattn.training.origins import tokenizer_files
-from megattn.training.origins.saved import SavedOrigin
+from megattn.training.origins.base import Origin
 
 _END = "<|endoftext|>"
 _PROBE = " It's 12345 o'clock,\r\n\tdef f(x):  return 'e\u0301\u00e9 \ufb01 \u4f60\u597d \U0001f642'  "
@@ -17,7 +17,7 @@ _PROBE = " It's 12345 o'clock,\r\n\tdef f(x):  return 'e\u0301\u00e9 \ufb01 \u4f
 class TokenizerExport:
     """`name` replaces the run's own tokenizer. A run on data that was already tokenized has none."""
 
-    def __init__(self, origin: SavedOrigin, name: str | None) -> None:
+    def __init__(self, origin: Origin, name: str | None) -> None:
         data, vocab_size = origin.keys["data"], origin.keys["model"]["vocab_size"]
         self._tokenizer = tokenizer = _open(origin, name)
         self.separator: int = data["separator"] if tokenizer is None else tokenizer.eos_token_id
@@ -67,7 +67,7 @@ def _check_copy(folder: Path, want: list[int]) -> list[str]:
     ]
 
 
-def _open(origin: SavedOrigin, name: str | None) -> Any:
+def _open(origin: Origin, name: str | None) -> Any:
     if name is None and (packed := origin.packed_tokenizer()) is not None:
         with tokenizer_files.unpacked(packed) as folder:
             return tokenizer_files.from_pretrained(folder)
