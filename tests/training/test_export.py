@@ -35,7 +35,8 @@ def test_each_family_comes_back_as_it_was(case, tune, record_property):
     theirs = publish("base", case)
     assert tune("train.steps=1", "train.lr=1e-30", "data.seq_length=16", "data.validation_fraction=0") == 0
     assert main(["export", "out/checkpoints/step-00000001", "hf"]) == 0
-    back = AutoModelForCausalLM.from_pretrained("hf")
+    eager = {} if case == "gemma2" else {"attn_implementation": "eager"}  # Gemma 2's export must ask for that itself.
+    back = AutoModelForCausalLM.from_pretrained("hf", **eager)
     record_property("error", error := gap(back, theirs))
     assert type(back) is type(theirs) and error < 2e-5
     assert back.config.max_position_embeddings == theirs.config.max_position_embeddings
@@ -43,7 +44,7 @@ def test_each_family_comes_back_as_it_was(case, tune, record_property):
     settings = json.loads(Path("hf/config.json").read_text())
     del settings["rope_parameters"]  # What is left is what transformers 4 reads.
     Path("hf/config.json").write_text(json.dumps(settings))
-    assert gap(AutoModelForCausalLM.from_pretrained("hf"), theirs) < 2e-5
+    assert gap(AutoModelForCausalLM.from_pretrained("hf", **eager), theirs) < 2e-5
 
 
 def test_a_real_model_gives_transformers_logits_when_loaded_and_when_exported(tmp_path, record_property):
@@ -91,7 +92,6 @@ def test_an_export_needs_no_origin_and_keeps_its_template_and_generation_config(
         ("Qwen3", "attention.qk_layernorm=true attention.rotary_interleaved=true attention.output_dropout=0.1"),
         ("Gemma2", f"{GEMMA} attention.softcap=1 logit_softcap=2 {LOCAL}"),
         ("Gemma3", f"{GEMMA} attention.qk_layernorm=true attention.softmax_scale=0.5"),
-        ("Megattn", "attention.attention_output_gate=true"),
         ("Megattn", "attention.multi_latent_attention=true attention.num_query_groups=null attention.kv_lora_rank=8"),
         ("Megattn", "layer_pattern=[{window_size: [2000,0]},{window_size: [1000,0]}]"),  # No short row shows this.
         ("Megattn", "attention.chunk_size=4 attention.learnable_sinks=true attention.score_mod=relative_bias"),
@@ -124,6 +124,7 @@ def test_a_model_from_scratch_takes_the_class_that_computes_it(kind, keys, run, 
         {"softmax_scale": 0.3},
         {"rotary_percent": 0.5},
         {"qk_l2_norm": True},
+        {"attention_output_gate": True},
         {"qk_layernorm": True, "qk_norm_after_rope": True},
         {"query_temperature": 0.1},  # It starts at position 8,191, so the export's test row cannot show it.
         {"chunk_size": 4096, "chunk_by_document": True},

@@ -41,7 +41,7 @@ class ModelFiles:
             ) from None
         except errors.RemoteEntryNotFoundError:
             return None
-        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
             # A mirror of the Hub answers with a plain 404, and offline the cache stands for the model.
             cause = error.__cause__ or error
             is_absent = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND
