@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import importlib.resources
 import re
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from megattn.common.errors import InputError, suggest
 from megattn.common.fields import hints
 from megattn.layers.config import AttentionConfig
 from megattn.training.interpolation import check_interpolations
+from megattn.training.merging import Overrider, merged
 from megattn.training.schema import FORMAT_VERSION, RunConfig
 from megattn.training.textfile import read_text
 
@@ -33,14 +35,66 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> RunConfig:
+def load_config(name: str, overrides: Sequence[str] = (), *, may_resume: bool = False) -> RunConfig:
+    """With `may_resume`, a run that has checkpoints takes the keys of `model.init_from` from them."""
     path = _find(name, Path())
     with _reporting(str(path)):
-        check_interpolations(values := _read(path, ()))
-        tree = OmegaConf.create(values)
-        _override(tree, overrides)
-        config: RunConfig = _build(RunConfig, OmegaConf.to_container(tree, resolve=True, throw_on_missing=True), "")
+        return _load(*_read(path, ()), overrides, may_resume)
+
+
+def config_from(defaults: dict[str, Any], overrides: Sequence[str], source: str) -> RunConfig:
+    """Like `load_config`, with literal values in place of a shipped config. `source` names them in errors."""
+    with _reporting(source):
+        return _load(_escaped(defaults), {}, overrides, False)
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    """Returns the keys that a file sets, without opening its `model.init_from`."""
+    with _reporting(str(path)):
+        return _resolved(_tree(merged(*_read(path, ())), ()))
+
+
+def _load(shipped: dict[str, Any], own: dict[str, Any], overrides: Sequence[str], may_resume: bool) -> RunConfig:
+    # An override of one entry of layer_pattern has to wait until the pattern is known.
+    early = [
+        override for override in overrides if not override.startswith(("model.layer_pattern.", "model.layer_pattern["))
+    ]
+    draft = _tree(merged(shipped, own), early)
+    name = OmegaConf.select(draft, "model.init_from", throw_on_resolution_failure=False)
+    if not isinstance(name, str) or not name.strip():
+        return _build(RunConfig, _resolved(_tree(merged(shipped, own), overrides)), "")
+
+    from megattn.training.checkpoints.claim import location_of  # These load torch, which other configs do not need.
+    from megattn.training.origins import inheritance, open_origin
+
+    keys = None
+    if may_resume:
+        select = functools.partial(OmegaConf.select, draft, throw_on_resolution_failure=False)
+        location = location_of(select("train.checkpoint_dir"), select("output_dir", default=RunConfig.output_dir))
+        keys = inheritance.recorded_keys(str(location), name)
+    if keys is None:
+        try:
+            keys = (origin := open_origin(name)).keys
+            _ = origin.config
+        except InputError as error:
+            raise InputError(f"model.init_from: {error}") from None
+    given: Any = OmegaConf.to_container(OmegaConf.from_dotlist(early))
+    inherited = _escaped(inheritance.inherited(keys, merged(own, given)))
+    values = merged(merged(inheritance.without_architecture(shipped), inherited), own)
+    config: RunConfig = _build(RunConfig, _resolved(_tree(values, overrides)), "")
+    inheritance.check_weights_fit(keys, config.model)
     return config
+
+
+def _tree(values: dict[str, Any], overrides: Sequence[str]) -> DictConfig:
+    check_interpolations(values)
+    tree = OmegaConf.create(values)
+    _override(tree, overrides)
+    return tree
+
+
+def _resolved(tree: DictConfig) -> Any:
+    return OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
 
 
 def dump_config(config: RunConfig) -> str:
@@ -73,11 +127,8 @@ def _find(name: str, folder: Path, child: Path | None = None) -> Path:
     raise InputError(f"{source}{path} is no file and no shipped config; {suggest(Path(name).stem, shipped)}")
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    """Reads one config file, and merges it over the files that it extends.
-
-    The merge works on plain dicts, because OmegaConf would resolve `${...}` while merging.
-    """
+def _read(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Reads one config file and those that it extends. Returns the shipped files' keys, and the user's own."""
     if any(map(path.samefile, children)) or len(children) > _MAX_DEPTH:
         chain = " -> ".join(map(str, (*children, path)))
         raise InputError(f"extends must have no cycle, and at most {_MAX_DEPTH} levels: {chain}")
@@ -93,12 +144,10 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         if parent is not None and not isinstance(parent, str):
             raise ValueError(f"extends must name one file or shipped config, got {parent}")
         _check_keys(RunConfig, values, "")
-        return _merged({} if parent is None else _read(_find(parent, path.parent, path), (*children, path)), values)
-
-
-def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    sections = [key for key, value in changes.items() if isinstance(value, dict) and isinstance(base.get(key), dict)]
-    return base | changes | {key: _merged(base[key], changes[key]) for key in sections}
+        shipped, own = ({}, {}) if parent is None else _read(_find(parent, path.parent, path), (*children, path))
+        if not own and any(map(path.samefile, shipped_configs().values())):
+            return merged(shipped, values), own
+        return shipped, merged(own, values)
 
 
 def _scan(text: str) -> bool:
@@ -141,6 +190,7 @@ def _check_version(version: Any) -> None:
 
 def _override(tree: DictConfig, overrides: Sequence[str]) -> None:
     """Applies the `key=value` overrides in order, so that a later override wins over one that a script supplied."""
+    overrider = Overrider(tree)
     for override in overrides:
         with _reporting(f"override {override!r}", lines=False):
             key, _, value = override.partition("=")
@@ -148,7 +198,7 @@ def _override(tree: DictConfig, overrides: Sequence[str]) -> None:
                 raise ValueError("write key=value with no spaces, such as train.steps=100, or key=null for no value")
             _scan(value)
             check_interpolations(OmegaConf.to_container(OmegaConf.from_dotlist([override])))
-            tree.merge_with_dotlist([override])
+            overrider.apply(override)
             _check_keys(RunConfig, values := OmegaConf.to_container(tree), "")
             check_interpolations(values)
 

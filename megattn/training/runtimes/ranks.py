@@ -19,10 +19,11 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from megattn.common.errors import InputError
 from megattn.models.gpt import GPT
+from megattn.models.weights import StoredWeights
 from megattn.parallel import Sharding
 from megattn.parallel.layout.dtensor import DTensorLayout
 from megattn.training.runtimes.base import Runtime
-from megattn.training.schema import RunConfig
+from megattn.training.schema import MeshConfig, RunConfig
 
 
 class RanksRuntime(Runtime):
@@ -52,16 +53,23 @@ class RanksRuntime(Runtime):
     def __str__(self) -> str:
         return f"{self.device.type} ({self.hosts.count} ranks, {self.config.mesh})"
 
-    def place_weights(self, model: GPT) -> None:
+    def place_weights(self, model: GPT, stored: StoredWeights | None) -> None:
         model.layout.shard(model, model.weight_specs())
+        _check_even(model, self.config.mesh)
         for module in (*model.blocks, model):
             # By default the root would stay gathered after validation, and a checkpoint would not find its shards.
             fully_shard(module, mesh=self._row_mesh, shard_placement_fn=_unsplit_dimension, reshard_after_forward=True)
-        model.to_empty(device=self.device)
-        for name, values in model.initial_weights(self.config.seed):
-            weight = model.get_parameter(name).detach()
-            assert isinstance(weight, DTensor)
-            weight.copy_(distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None))
+        super().place_weights(model, stored)
+
+    def set_weight(self, weight: Tensor, values: Tensor) -> None:
+        assert isinstance(weight, DTensor)
+        weight.copy_(distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None))
+
+    def load_weight(self, stored: StoredWeights, name: str, weight: Tensor) -> None:
+        """Reads only this rank's shard, which it finds as torch's checkpoints do."""
+        assert isinstance(weight, DTensor)
+        (shard,) = weight.__create_chunk_list__()
+        stored.fill(name, weight.to_local(), shard.offsets)
 
     def held_rows(self, count: int) -> np.ndarray:
         return np.arange(count) // (count // self.row_shards) == self._row_shard
@@ -111,6 +119,16 @@ def _unsplit_dimension(weight: nn.Parameter) -> Shard:
     return Shard(1 if isinstance(weight, DTensor) and weight.dim() == 2 and Shard(0) in weight.placements else 0)
 
 
+def _check_even(model: GPT, mesh: MeshConfig) -> None:
+    """FSDP pads only the first dimension of a weight. The second is the hidden size, or the rank of a latent."""
+    for name, weight in model.named_parameters():
+        if _unsplit_dimension(weight).dim and weight.shape[1] % mesh.fsdp:
+            raise InputError(
+                f"{name} has {weight.shape[1]} inputs, which must be a multiple of {mesh.fsdp} with torchrun on the "
+                f"mesh {mesh}: change mesh.fsdp, or the layer's q_lora_rank or kv_lora_rank"
+            )
+
+
 def _check_supported(kind: str, config: RunConfig) -> None:
     mesh = config.mesh
     if kind == "cuda" and int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
@@ -126,6 +144,8 @@ def _check_supported(kind: str, config: RunConfig) -> None:
     if mesh.tensor > 1:
         sizes = {"model.attention.hidden_size": (config.model.hidden_size, mesh.fsdp)}
         for layer in config.model.pattern():
+            if layer.multi_latent_attention:  # Its projections hold whole heads, which mesh.tensor divides.
+                continue
             shards = mesh.tensor * (mesh.fsdp if layer.add_qkv_bias or layer.add_bias_linear else 1)
             sizes[f"linear_qkv's width with {layer.num_attention_heads} heads"] = (layer.qkv_size, shards)
         for name, (size, shards) in sizes.items():
