@@ -25,6 +25,7 @@ class DataConfig(Checked):
     separator: Natural | None = None  # the end-of-document token, needed only when there is no tokenizer
     seq_length: _Length = 1024
     validation_fraction: Rate = 0.02
+    add_special_tokens: bool = False  # a document starts as transformers encodes it, and not with a separator
 
     @property
     def paths(self) -> tuple[str, ...]:
