@@ -57,6 +57,11 @@ def _xla_before_autograd():
         sys.modules["torch_xla"].device()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_token_cache(tmp_path_factory):
+    os.environ["MEGATTN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     """No test's numbers depend on the tests that ran before it."""

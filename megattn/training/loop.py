@@ -15,12 +15,20 @@ from megattn.training.checkpoints.claim import Claim
 from megattn.training.checkpoints.health import Diverged
 from megattn.training.checkpoints.state import SPLIT_KEY, identity_of, tensors_of
 from megattn.training.data import load_data
+from megattn.training.flops import Meter
 from megattn.training.monitor import Monitor
 from megattn.training.overview import overview
 from megattn.training.report import Report
 from megattn.training.runtimes.base import Runtime
 from megattn.training.sample import generate
-from megattn.training.step import evaluate, make_optimizer, prepare_update, read_parts, set_steps_done, train_step
+from megattn.training.step import (
+    make_optimizer,
+    prepare_update,
+    read_parts,
+    set_steps_done,
+    train_step,
+    validation_losses,
+)
 
 
 def train(runtime: Runtime) -> bool:
@@ -52,21 +60,21 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints) -> bool:
         if saved.health is None:
             checkpoints.rate_newest(monitor.measure(start.step))
 
-    rows_read = start.rows
+    rows_read, meter = start.rows, Meter(model, data, runtime)
     with report.running(start.step, start.loss), _noting_sigterm() as sigterm:
         for step in range(start.step + 1, settings.steps + 1):
             parts = read_parts(data.rows, rows_read, runtime)
-            targets = data.rows.count_targets(rows_read, settings.batch_size)
+            work = meter.work(rows_read)
             rows_read += settings.batch_size
             lr = prepare_update(optimizer, step, runtime)
-            loss, grad_norm = train_step(model, optimizer, parts, targets, runtime)
+            loss, grad_norm = train_step(model, optimizer, parts, work.targets, runtime)
             runtime.launch()
-            report.add_step(step, targets, loss=loss, grad_norm=grad_norm, lr=lr)
+            report.add_step(step, work, loss=loss, grad_norm=grad_norm, lr=lr)
             monitor.note(step, loss)
 
             last = step == settings.steps
-            if data.held_out.store.size and (step % settings.eval_every == 0 or last):
-                report.add_validation(lambda: evaluate(model, data.held_out, runtime))
+            if data.validation and (step % settings.eval_every == 0 or last):
+                report.add_validation(lambda: validation_losses(model, data, runtime))
             stopping, every = runtime.hosts.any(sigterm.is_set()), settings.checkpoint_every
             if stopping or (every and step % every == 0) or (last and (every or saved is not None)):
                 report.flush()  # raises if the loss is not finite

@@ -13,7 +13,7 @@ from megattn.core.settings import Settings
 from megattn.layers.self_attention import SparseSelfAttention
 from megattn.models.gpt import GPT
 from megattn.parallel import split_of
-from megattn.training.data import Data
+from megattn.training.data import Data, LoadedSet
 from megattn.training.runtimes.base import Runtime
 
 _FILES_SHOWN = 20  # This limits only the files that were read. Every file that was left out is named.
@@ -31,13 +31,46 @@ def overview(model: GPT, data: Data, runtime: Runtime) -> Iterator[str]:
     was_read = {path for path, _ in read}  # A file that its folder leaves out may also be named by itself.
     yield from (f"Left out {path}: {why}" for path, why in data.ledger.left_out.items() if path not in was_read)
 
-    training, validation = data.rows.store, data.held_out.store
-    yield (
-        f"{training.size:,} tokens to train on, and {validation.size:,} held out, "
-        f"in {len(training.starts):,} and {len(validation.starts):,} documents"
-    )
-    if data.remark is not None:
-        yield data.remark
+    weights = {name: each.weight for name, each in runtime.config.data.training_sets().items()}
+    for name, each in data.sets.items():
+        lines = list(_describe(each))
+        if name in weights and runtime.config.data.is_mixed and each.training is not None:
+            share, settings = weights[name] / sum(weights.values()), runtime.config.train
+            epochs = _epochs(data, weights, name, settings.steps * settings.batch_size)
+            lines.insert(1, f"{share:.1%} of the mix's tokens, which makes {epochs:,.2f} epochs in this run")
+        yield from (line if each.key == "data" else f"{each.key}: {line}" for line in lines)
+    if runtime.config.data.has_conversations and data.tokenizer is not None and data.tokenizer.template is None:
+        yield "The tokenizer has no chat template, so each completion follows its prompt directly"
+
+
+def _describe(loaded: LoadedSet) -> Iterator[str]:
+    held, rows = loaded.validation.store, loaded.training or loaded.validation
+    what = "documents" if held.answers is None else "conversations"
+    if loaded.training is None:
+        yield f"{held.size:,} tokens to validate on, in {len(held.starts):,} {what}"
+    else:
+        yield (
+            f"{rows.store.size:,} tokens to train on, and {held.size:,} held out, "
+            f"in {len(rows.store.starts):,} and {len(held.starts):,} {what}"
+        )
+    if rows.store.answers is not None:
+        padding = 1 - rows.store.size / (rows.per_epoch * rows.length)
+        yield (
+            f"{rows.store.answers.sum():,} tokens are answers, which have a loss. "
+            f"The conversations fill {rows.per_epoch:,} rows, with {padding:.1%} padding"
+        )
+    if len(loaded.too_long):
+        yield (
+            f"Left out {len(loaded.too_long):,} conversations of {loaded.too_long.sum():,} tokens that are longer than "
+            f"data.seq_length {rows.length:,}. The longest needs {loaded.too_long.max():,}"
+        )
+    yield from loaded.remarks
+
+
+def _epochs(data: Data, weights: dict[str, float], name: str, total_rows: int) -> float:
+    """Returns how often a run of that many rows goes through one set of its mix."""
+    rows_per_token = sum(weights[each] * rows.per_epoch / rows.store.size for each, rows in data.training.items())
+    return total_rows / rows_per_token * weights[name] / data.training[name].store.size
 
 
 def _backend(layer: SparseSelfAttention, runtime: Runtime) -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import json
 import math
 import os
 import shutil
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -19,14 +19,18 @@ from tqdm import tqdm
 
 from megattn.common.errors import InputError
 from megattn.training.checkpoints.health import Diverged
+from megattn.training.data_schema import MAIN
+from megattn.training.flops import Work
 from megattn.training.loader import dump_config
 from megattn.training.locks import locked
+from megattn.training.pace import Pace
 from megattn.training.runtimes.hosts import Hosts
 from megattn.training.schema import RunConfig
+from megattn.training.trackers import TRACKER_FILES, Trackers, check_installed
 from megattn.training.writing import writing
 
 _CONFIG, _METRICS, _PLOT, _SAMPLE = _FILES = ("resolved.yaml", "metrics.jsonl", "loss.png", "sample.txt")
-_RATE_STEPS = 10  # throughput is averaged over several steps, because the device runs behind the host
+_BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
 
 
 class Report:
@@ -41,9 +45,10 @@ class Report:
         self._folder, self._config, self._shown = Path(config.output_dir).expanduser(), config, hosts.is_first
         self._hosts = hosts
         hosts.from_first(self._check_writable)
+        hosts.from_first(lambda: check_installed(config.train))
         self._pending: dict[str, Tensor | float] = {}
         self._records: list[dict[str, float]] = []
-        self._marks = collections.deque([(0, 0.0)], _RATE_STEPS + 1)  # (tokens, training seconds) so far, by step
+        self._trackers = Trackers(config, self._folder)
         self._claimed = False
 
     def lock_folder(self, stack: contextlib.ExitStack) -> None:
@@ -63,10 +68,16 @@ class Report:
             if loss is not None and any(x["step"] == done and x["loss"] != loss for x in self._records):
                 self._resumed, self._records = False, []  # The folder holds another run's output.
         total, interval = self._config.train.steps, 0.1 if sys.stderr.isatty() else 10
-        self._start = time.perf_counter()
-        with tqdm(
-            total=total, initial=done, unit="step", mininterval=interval, dynamic_ncols=True, disable=not self._shown
-        ) as self._bar:
+        self._pace = Pace(time.perf_counter)
+        self._bar = tqdm(
+            total=total,
+            initial=done,
+            bar_format=_BAR,
+            mininterval=interval,
+            dynamic_ncols=True,
+            disable=not self._shown,
+        )
+        with self._bar, self._trackers:
             try:
                 yield
             except KeyboardInterrupt:
@@ -78,23 +89,23 @@ class Report:
         if self._shown:
             tqdm.write(_printable(text))
 
-    def add_step(self, step: int, tokens: int, **values: Tensor | float) -> None:
+    def add_step(self, step: int, work: Work, **values: Tensor | float) -> None:
         """Queues this step's metrics, and writes those of the previous step.
 
         A step's values are read from the device only after the next step is launched, so the device never waits for the
         host.
         """
         self.flush()
-        self._marks.append((self._marks[-1][0] + tokens, time.perf_counter() - self._start))
-        (tokens_before, before), (tokens_now, now) = self._marks[0], self._marks[-1]
-        rate = round((tokens_now - tokens_before) / (now - before), 1)
-        self._pending = {"step": step, **values, "tokens": tokens, "tokens_per_second": rate}
+        speed = self._pace.add_step(work, self._config.train.steps - step)
+        self._pending = {"step": step, **values, **work.counts, **speed}
 
-    def add_validation(self, measure: Callable[[], float]) -> None:
-        """Records `measure()` as the latest step's validation loss. Its time does not count against the throughput."""
-        record, paused = self._read_pending(), time.perf_counter()
-        self._write(record | {"val_loss": measure()})
-        self._start += time.perf_counter() - paused
+    def add_validation(self, measure: Callable[[], dict[str, float]]) -> None:
+        """Records `measure()` as the latest step's validation losses. Its time does not count against the throughput."""
+        record = self._read_pending()
+        with self._pace.paused():
+            losses = measure()
+        named = {} if list(losses) == [MAIN] else {f"val_loss/{name}": loss for name, loss in losses.items()}
+        self._write(record | {"val_loss": statistics.fmean(losses.values())} | named)
 
     def summarize(self) -> None:
         if not self._records:
@@ -103,6 +114,8 @@ class Report:
         with _writing(self._folder / _PLOT):
             _plot(self._records, self._folder / _PLOT)
         validation = f", validation loss {last['val_loss']:.3f}" if "val_loss" in last else ""
+        if named := {key.partition("/")[2]: value for key, value in last.items() if key.startswith("val_loss/")}:
+            validation += f" ({', '.join(f'{name} {value:.3f}' for name, value in named.items())})"
         print(f"Loss {first['loss']:.3f} -> {last['loss']:.3f}{validation}. Metrics and plot are in {self._folder}")
 
     def add_sample(self, text: str) -> None:
@@ -127,10 +140,13 @@ class Report:
             return
         if not self._claimed:
             self._claim_folder()
+            with self._pace.paused():
+                self._trackers.start(int(record["step"]), self._resumed)
         self._records.append(record)
         with _writing(self._folder / _METRICS), (self._folder / _METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
-        self._bar.set_postfix_str(f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s", False)
+        self._trackers.log(record)
+        self._bar.set_postfix_str(_status(record), False)
         self._bar.update()
 
     def _check_writable(self) -> None:
@@ -147,23 +163,29 @@ class Report:
             metrics = "".join(json.dumps(record) + "\n" for record in self._records)
             # Under other settings the dropped records will not come back, so a copy of them is kept.
             if self._stored(_METRICS) not in metrics.encode() and self._stored(_CONFIG) != config.encode():
-                self._shelve(shutil.copyfile, "Copied")
+                self._shelve(shutil.copyfile, "Copied", _FILES)
             _replace(self._folder / _METRICS, metrics)
         else:
-            self._shelve(os.rename, "Moved")
+            self._shelve(os.rename, "Moved", (*_FILES, *TRACKER_FILES))
         _replace(self._folder / _CONFIG, config)
 
     def _stored(self, name: str) -> bytes:
         return path.read_bytes() if (path := self._folder / name).exists() else b""
 
-    def _shelve(self, transfer: Callable[[Path, Path], object], verb: str) -> None:
-        if earlier := [path for name in _FILES if (path := self._folder / name).exists()]:
+    def _shelve(self, transfer: Callable[[Path, Path], object], verb: str, names: tuple[str, ...]) -> None:
+        if earlier := [path for name in names if (path := self._folder / name).exists()]:
             shelf = next(path for n in itertools.count(1) if not (path := self._folder / "earlier" / str(n)).exists())
             with _writing(shelf):
                 shelf.mkdir(parents=True)
                 for path in earlier:
                     transfer(path, shelf / path.name)
             self.say(f"{verb} the earlier run's files to {shelf}")
+
+
+def _status(record: dict[str, float]) -> str:
+    parts = [f"{tqdm.format_interval(record['seconds_left'])} left", f"loss {record['loss']:.3f}"]
+    parts.append(f"{record['tokens_per_second']:,.0f} tokens/s")
+    return ", ".join(parts + ([f"MFU {record['mfu']:.1%}"] if "mfu" in record else []))
 
 
 def _writing(path: Path) -> contextlib.AbstractContextManager[None]:
@@ -205,7 +227,8 @@ def _plot(records: list[dict[str, float]], path: Path) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for key, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
+    named = [(key, key.partition("/")[2], "o-") for key in records[-1] if key.startswith("val_loss/")]
+    for key, label, style in (("loss", "training", "-"), *(named or [("val_loss", "validation", "o-")])):
         if points := [(record["step"], record[key]) for record in records if key in record]:
             axes.plot(*zip(*points, strict=True), style, label=label)
     axes.set(xlabel="step", ylabel="loss (nats per token)")

@@ -5,31 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Literal
 
 from megattn.common.errors import InputError
-from megattn.common.fields import Checked, Count, Name, Natural, NonNegative, Positive, Rate, Rule, Share
-from megattn.masks.base import MAX_LENGTH
+from megattn.common.fields import Checked, Count, Name, Natural, NonNegative, Positive, Rate, Share
 from megattn.models.config import ModelConfig
+from megattn.training.data_schema import DataConfig
 
 FORMAT_VERSION = 1
-_Length = Annotated[int, Rule(lambda x: 1 <= x <= MAX_LENGTH, f"an integer from 1 to {MAX_LENGTH}")]
-_Paths = Annotated[tuple[Name, ...], Rule(bool, "a non-empty list of them")]
-
-
-@dataclass(frozen=True)
-class DataConfig(Checked):
-    path: Name | _Paths | None = None  # None trains on Python's standard library
-    text_key: Name = "text"
-    tokenizer: Name | None = "bytes"  # None is allowed only with Megatron data, which is already tokenized
-    separator: Natural | None = None  # the end-of-document token, needed only when there is no tokenizer
-    seq_length: _Length = 1024
-    validation_fraction: Rate = 0.02
-    add_special_tokens: bool = False  # a document starts as transformers encodes it, and not with a separator
-
-    @property
-    def paths(self) -> tuple[str, ...]:
-        return (self.path,) if isinstance(self.path, str) else self.path or ()
 
 
 @dataclass(frozen=True)
@@ -39,7 +22,7 @@ class TrainConfig(Checked):
     accumulation_steps: Count = 1  # the batch is computed in this many parts
     precision: Literal["float32", "bfloat16"] = "float32"
     lr: Positive = 3e-4
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     warmup_steps: Natural = 0
     final_lr_fraction: Share = 0.1
     betas: tuple[Rate, Rate] = (0.9, 0.95)
@@ -51,6 +34,23 @@ class TrainConfig(Checked):
     checkpoint_dir: Name | None = None  # a folder or an fsspec URL; None is output_dir/checkpoints
     keep_checkpoints: Count = 2
     balance_rows: bool = False  # order a step's rows so that devices wait less for each other
+    decay_steps: Count | None = None  # the last steps, over which `wsd` decays; None is a fifth of those after warm-up
+    peak_tflops: Positive | None = None  # of one device, for MFU; None takes a TPU's from the table of chips
+    tensorboard: bool = False
+    wandb_project: Name | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.decay_steps is not None and self.schedule != "wsd":
+            raise ValueError(
+                f"decay_steps is {self.decay_steps}, but train.schedule {self.schedule} has no stable phase: "
+                "set train.schedule=wsd, or train.decay_steps=null"
+            )
+        if self.decay_steps is not None and max(self.warmup_steps, 1) + self.decay_steps > self.steps:
+            raise ValueError(
+                f"decay_steps {self.decay_steps} does not fit into train.steps {self.steps} after the peak at step "
+                f"{max(self.warmup_steps, 1)}: lower it or train.warmup_steps"
+            )
 
     @property
     def part_size(self) -> int:

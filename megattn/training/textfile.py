@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -15,18 +16,26 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that did not dec
 def read_lines(path: Path) -> Iterator[str]:
     """Yields the file's lines, with every line ending converted to \\n."""
     with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.read(4))
-    number = 0
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
-        try:
-            for number, line in enumerate(file, 1):
-                if found := _NOT_TEXT.search(line):
-                    fix = "remove its NUL characters" if found[0] == "\0" else "save the file as UTF-8"
-                    raise InputError(f"{path}, line {number}: not {encoding} text; {fix}")
-                yield line
-        except UnicodeError:
-            raise InputError(f"{path}, after line {number}: not {encoding} text; save the file as UTF-8") from None
+        yield from decoded(raw, path)
 
 
 def read_text(path: Path) -> str:
     return "".join(read_lines(path))
+
+
+def decoded(raw: io.BufferedReader, name: object, newline: str | None = None, limit: int = -1) -> Iterator[str]:
+    """Yields the lines of an open file, in pieces of at most `limit` characters. `newline` is that of `open`."""
+    encoding, number = json.detect_encoding(raw.peek(4)[:4]), 1
+    file = io.TextIOWrapper(raw, encoding, "surrogateescape", newline)
+    try:
+        while line := file.readline(limit):
+            if ("\0" in line or not line.isascii()) and (found := _NOT_TEXT.search(line)):
+                fix = "remove its NUL characters" if found[0] == "\0" else "save the file as UTF-8"
+                raise InputError(f"{name}, line {number}: not {encoding} text; {fix}")
+            yield line
+            number += line.endswith(("\n", "\r"))
+    except UnicodeError:
+        raise InputError(f"{name}, after line {number - 1}: not {encoding} text; save the file as UTF-8") from None
+    finally:
+        if not raw.closed:
+            file.detach()  # Otherwise the wrapper would close the caller's file.

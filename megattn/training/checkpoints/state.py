@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megattn.training.data import Data
+from megattn.training.data import ORDER_VERSION, Data
+from megattn.training.data.store import TokenStore
+from megattn.training.data_schema import MAIN
 from megattn.training.schema import RunConfig
 
 SPLIT_KEY = "the version of the validation split"
@@ -47,16 +49,34 @@ def identity_of(config: RunConfig, data: Data) -> dict[str, Any]:
     identity = {"seed": config.seed, **dict(_leaves(model, "model"))}
     for number, layer in enumerate(config.model.pattern()):
         identity |= _leaves(dataclasses.asdict(layer), f"model.layer_pattern.{number}")
-    store = data.rows.store
+    sets = data.training
     identity |= {
         "the length of model.layer_pattern": len(config.model.pattern()),
         "data.seq_length": config.data.seq_length,
         "data.validation_fraction": config.data.validation_fraction,
         SPLIT_KEY: data.split_version,
-        "data.separator": store.separator,
-        "data.path": f"{store.size} tokens in documents of checksum {zlib.crc32(store.lengths.astype('<i8').data):08x}",
+        "the version of the data order": ORDER_VERSION,
+        "data.separator": data.rows.filler,
+        "data.add_special_tokens": config.data.add_special_tokens,
     }
+    if config.data.is_mixed:
+        weights = {name: each.weight for name, each in config.data.training_sets().items()}
+        identity["data.mix"] = weights
+        identity |= {f"data.mix.{name}.path": _summary(rows.store) for name, rows in sets.items()}
+    # Every checkpoint has this key, so it also tells the runs of earlier releases from what those could not do.
+    identity["data.path"] = (
+        f"a mix of {', '.join(f'{name} ({_summary(rows.store)})' for name, rows in sets.items())}"
+        if config.data.is_mixed
+        else _summary(sets[MAIN].store)
+    )
     return dict(json.loads(json.dumps(identity)))
+
+
+def _summary(store: TokenStore) -> str:
+    text = f"{store.size} tokens in documents of checksum {zlib.crc32(store.lengths.astype('<i8').data):08x}"
+    if store.answers is not None:
+        return f"{text}, with answers of checksum {zlib.crc32(store.answers.astype('<i8').data):08x}"
+    return text + ", with data.add_special_tokens" * (store.has_leads or store.opener is not None)
 
 
 def _leaves(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -2,38 +2,88 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from megattn.common.errors import InputError
-from megattn.training.data import corpus, megatron
 from megattn.training.data.folders import Ledger
-from megattn.training.data.holdout import SPLIT_VERSION, hold_out
-from megattn.training.data.rows import PackedRows
-from megattn.training.data.store import TokenStore, tokenize
+from megattn.training.data.holdout import SPLIT_VERSION, hold_out, without_copies
+from megattn.training.data.mix import MixedRows
+from megattn.training.data.rows import PackedRows, Rows, SetRows
+from megattn.training.data.sets import SetOpener
+from megattn.training.data.store import TokenStore
 from megattn.training.data.tokenizer import Tokenizer, load_tokenizer
+from megattn.training.data.whole_rows import WholeRows
+from megattn.training.data_schema import MAIN
 from megattn.training.schema import RunConfig
+
+# A checkpoint records this version. It must rise if a mix's turns or the packing of conversations ever change.
+ORDER_VERSION = 1
+
+
+class LoadedSet(NamedTuple):
+    key: str  # the set's place in the config
+    training: SetRows | None  # None for a set of `data.validation`
+    validation: SetRows  # It may have no rows.
+    remarks: list[str]  # what the user should know about the validation data
+    too_long: np.ndarray  # the lengths of the conversations that fit no row
 
 
 class Data(NamedTuple):
-    rows: PackedRows
-    held_out: PackedRows
+    rows: Rows
+    held_out: SetRows  # the first validation set; it is empty only if there is none
     tokenizer: Tokenizer | None
     vocab_size: int
     ledger: Ledger
     split_version: int
-    remark: str | None  # what the user should know about the validation data
+    sets: dict[str, LoadedSet]
+
+    @property
+    def training(self) -> dict[str, SetRows]:
+        return {name: each.training for name, each in self.sets.items() if each.training is not None}
+
+    @property
+    def validation(self) -> dict[str, SetRows]:
+        return {name: each.validation for name, each in self.sets.items() if each.validation.per_epoch}
 
 
-def load_data(config: RunConfig, split_version: int = SPLIT_VERSION) -> Data:
-    tokenizer = None if config.data.tokenizer is None else load_tokenizer(config.data.tokenizer)
-    size, ledger = vocab_size(config, tokenizer), Ledger()
-    fraction, length = config.data.validation_fraction, config.data.seq_length
-    training, validation, remark = hold_out(_open_store(config, tokenizer, size, ledger), fraction, split_version)
-    if not training.size:
-        raise InputError(f"data.validation_fraction {fraction} leaves no token to train on: lower it, or add data")
-    rows, held_out = PackedRows(training, length, config.seed), PackedRows(validation, length, seed=0)
-    return Data(rows, held_out, tokenizer, size, ledger, split_version, remark)
+def load_data(config: RunConfig, split_version: int | None = None) -> Data:
+    """A resumed run passes the version of the validation split that it began with."""
+    settings, version, ledger = config.data, split_version or SPLIT_VERSION, Ledger()
+    tokenizer = None if settings.tokenizer is None else load_tokenizer(settings.tokenizer, settings.add_special_tokens)
+    size, training = vocab_size(config, tokenizer), settings.training_sets()
+    keys = {name: f"data.mix.{name}" if settings.is_mixed else "data" for name in training}
+    openers = {
+        name: SetOpener(keys.get(name, f"data.validation.{name}"), each, config, tokenizer, ledger, bool(split_version))
+        for name, each in (training | settings.validation_sets()).items()
+    }
+
+    splits = {name: hold_out(openers[name].open(size), settings.validation_fraction, version) for name in training}
+    sets = {}
+    for name, opener in openers.items():
+        kept, held, remark = splits[name] if name in splits else (None, opener.open(size), None)
+        if kept is not None and not kept.size:
+            raise InputError(
+                f"data.validation_fraction {settings.validation_fraction} leaves no token of {opener.key}.path to "
+                "train on: lower it, or add data"
+            )
+        unseen = without_copies(held, [split.training for other, split in splits.items() if other != name])
+        remarks = [] if remark is None else [remark]
+        if kept is None and not unseen.size:
+            raise InputError(
+                f"every document of {opener.key}.path {opener.settings.path} is also trained on: "
+                "keep its files out of the training data"
+            )
+        if copies := len(held.starts) - len(unseen.starts):
+            remarks.append(f"{copies:,} documents are not validated on, because another set trains on copies of them")
+        rows = None if kept is None else _rows(kept, settings.seq_length, config.seed)
+        sets[name] = LoadedSet(opener.key, rows, _rows(unseen, settings.seq_length, 0), remarks, opener.too_long)
+
+    parts = {name: each.training for name, each in sets.items() if each.training is not None}
+    mixed = MixedRows(parts, {name: training[name].weight for name in parts}) if settings.is_mixed else parts[MAIN]
+    held_out = max((each.validation for each in sets.values()), key=lambda each: bool(each.per_epoch))
+    return Data(mixed, held_out, tokenizer, size, ledger, version, sets)
 
 
 def vocab_size(config: RunConfig, tokenizer: Tokenizer | None) -> int:
@@ -41,24 +91,11 @@ def vocab_size(config: RunConfig, tokenizer: Tokenizer | None) -> int:
     size = config.model.vocab_size or least
     if size < least:
         raise InputError(
-            f"model.vocab_size {size} is below the {least} tokens of data.tokenizer "
-            f"{config.data.tokenizer!r}: raise it, or set it to null"
+            f"model.vocab_size {size} is below the {least} tokens of data.tokenizer {config.data.tokenizer!r}: "
+            f"set model.vocab_size={least}, or choose the model's own tokenizer"
         )
     return size
 
 
-def _open_store(config: RunConfig, tokenizer: Tokenizer | None, vocabulary: int, ledger: Ledger) -> TokenStore:
-    settings = config.data
-    prefixes = megatron.find_prefixes(settings.paths)
-    if prefixes:
-        separator = settings.separator if tokenizer is None else tokenizer.separator
-        assert separator is not None  # the schema asks for one of the two
-        corpus.refuse_text_key(settings)
-        megatron.note_other_files(settings.paths, ledger)
-        return megatron.open_store(prefixes, separator, vocabulary, ledger)
-    if tokenizer is None:
-        raise InputError(
-            f"data.path {settings.path} names no Megatron .bin and .idx, and data.tokenizer is null: "
-            "set data.path to tokenized data, or set data.tokenizer and data.separator=null to read text"
-        )
-    return tokenize(corpus.documents(settings, Path(config.output_dir).expanduser(), ledger), tokenizer)
+def _rows(store: TokenStore, length: int, seed: int) -> SetRows:
+    return (PackedRows if store.answers is None else WholeRows)(store, length, seed)

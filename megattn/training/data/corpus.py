@@ -1,153 +1,205 @@
-"""Reads the documents to train on, from the user's text and JSONL files or from Python's standard library."""
+"""Lists a data set's files and reads their documents. With no path, the files are Python's standard library."""
 
 from __future__ import annotations
 
 import ast
+import collections
 import json
 import re
+import reprlib
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from megattn.common.errors import InputError
 from megattn.training.data import formats
-from megattn.training.data.folders import Ledger, broken_link, unreadable, walk
-from megattn.training.schema import DataConfig
-from megattn.training.textfile import read_lines, read_text
+from megattn.training.data.conversations import Conversation, conversation_of
+from megattn.training.data.files import File, is_compressed, opened, size_of
+from megattn.training.data.folders import Ledger
+from megattn.training.data.listing import check_shards, is_glob, list_entry
+from megattn.training.data.records import Record, records
+from megattn.training.data_schema import MAIN, DataConfig, DataSet
+from megattn.training.textfile import decoded
 
+Document = str | Conversation
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_LFS_POINTER = re.compile(r"version https://git-lfs\S+\noid \S+\nsize \d+\n?")
 
 
-def documents(config: DataConfig, output_dir: Path, ledger: Ledger | None = None) -> Iterator[str]:
-    """Yields every document that is not blank, in a fixed order, and notes in `ledger` what became of each file.
+class CorpusFile(NamedTuple):
+    file: File
+    kind: formats.Format
+
+
+class Corpus:
+    """Every file is judged before any is read, because tokenizing can take long.
 
     A data folder that contains `output_dir` is rejected, so that a run never trains on its own output.
     """
-    ledger, key = ledger or Ledger(), config.text_key
-    roots = [Path(name).expanduser() for name in config.paths]
-    try:  # Every file is judged before any is read, because tokenizing can take long.
-        listed = [_files(root, key, output_dir, ledger) for root in roots]
-        records = {path for files, _ in listed for path in files if formats.holds_records(path, key)}
-    except OSError as error:
-        raise unreadable(error, roots[0]) from None
-    if not records:
-        refuse_text_key(config)
-    if config.path is None:
-        yield from _standard_library(ledger)
-    for root, (files, others) in zip(roots, listed, strict=True):
-        for path in files:
-            yield from _read(path, key if path in records else None, ledger)
-        _check_more_than_notices(root, files, others, ledger)
 
+    def __init__(self, settings: DataSet, output_dir: Path, ledger: Ledger, resuming: bool = False) -> None:
+        self.settings, self._ledger, self._key = settings, ledger, next(iter(settings.columns))
+        self._entries = [(entry, *self._list(entry, output_dir, resuming)) for entry in settings.paths]
+        self.files = [each for _, files, _ in self._entries for each in files]
+        if all(each.kind == "text" for each in self.files):
+            refuse_column_keys(settings)
+        if settings.path is None:
+            self.files = [CorpusFile(path, "python") for path in sorted(_standard_library().glob("*.py"))]
 
-def refuse_text_key(config: DataConfig) -> None:
-    """Refuses a `data.text_key` that was set for data without any JSON lines."""
-    if config.text_key != DataConfig.text_key:
-        raise InputError(
-            f"data.text_key is {config.text_key!r}, but data.path {config.path} holds no JSON lines to take it from: "
-            f"name files with one JSON object on each line, or set data.text_key={DataConfig.text_key}"
+    def note(self, contents: list[str | None]) -> None:
+        """Enters what each file held in the ledger. None stands for a file without documents."""
+        if self.settings.path is None:
+            summary = "the functions and classes of Python's standard library"
+            self._ledger.read.append((_standard_library() / "*.py", summary))
+            return
+        for (file, _), held in zip(self.files, contents, strict=True):
+            if held is None:
+                self._ledger.left_out[file] = "it holds no text"
+            else:
+                self._ledger.read.append((file, held))
+        for entry, files, others in self._entries:
+            self._check_more_than_notices(entry, [each.file for each in files], others)
+
+    def _list(self, entry: str, output_dir: Path, resuming: bool) -> tuple[list[CorpusFile], list[File]]:
+        """Returns the files to read for one entry of `data.path`, and the visible files that are left out."""
+        found, are_chosen = list_entry(entry, self._ledger, output_dir)
+        names, files, others = set(map(str, found)), [], {}
+        for file in found:
+            if are_chosen:
+                formats.check_named(file)
+            elif (reason := formats.reason_to_leave_out(file, self._key, names)) is not None:
+                others[file] = reason
+                continue
+            kind = formats.format_of(file, self._key)
+            if kind != "text" or not self.settings.has_conversations:
+                files.append(CorpusFile(file, kind))
+            elif formats.is_notice(file):
+                others[file] = "it holds no conversations"
+            else:
+                raise InputError(
+                    f"{file} is plain text, but data.path is to hold conversations: move it out, or train on it as "
+                    "another set of data.mix"
+                )
+        self._ledger.left_out |= others
+        if not files:
+            raise self._no_corpus(entry, "no text and no table", list(others))
+        # Earlier releases read a folder of such files with shards missing, and those runs must be able to resume.
+        is_plain = all(isinstance(x, Path) and not is_compressed(x) and kind in ("text", "json") for x, kind in files)
+        if is_glob(entry) or not (are_chosen or (resuming and is_plain)):
+            check_shards(entry, [each.file for each in files])
+        return files, list(others)
+
+    def _check_more_than_notices(self, entry: str, files: list[File], others: list[File]) -> None:
+        """Refuses to train on a folder's README alone, when the corpus must be among the files that were left out."""
+        left_out = self._ledger.left_out
+        unread = [file for file in (*files, *others) if file in left_out and not formats.is_notice(file)]
+        read = [file for file in files if file not in left_out]
+        if unread and read and all(map(formats.is_notice, read)):
+            raise self._no_corpus(entry, f"no text but {read[0].name}", unread)
+
+    def _no_corpus(self, entry: str, found: str, unread: list[File]) -> InputError:
+        largest = max(unread, key=size_of)
+        more = f", and so are {len(unread) - 1} more" * (len(unread) > 1)
+        return InputError(
+            f"data.path {entry} holds {found}. {largest} is left out because {self._ledger.left_out[largest]}{more}: "
+            "name text files one by one in data.path, or give them the suffix .txt, and give a Megatron .bin its .idx"
         )
 
 
-def _files(path: Path, key: str, output_dir: Path, ledger: Ledger) -> tuple[list[Path], list[Path]]:
-    """Returns the files to read for one entry of `data.path`, and the visible files that are left out."""
-    if path.is_file():
-        formats.check_named(path)
-        return [path], []
-    if path.is_symlink() and not path.exists():
-        raise broken_link(path)
-    if not path.is_dir():
-        raise InputError(f"data.path {path} is no file or folder (relative paths start at {Path.cwd()})")
-    if output_dir.resolve().is_relative_to(path.resolve()):
-        raise InputError(f"output_dir {output_dir} is inside data.path {path}, and would be read as data: move it")
-    reasons = {file: formats.reason_to_leave_out(file, key) for file in walk(path, ledger, output_dir)}
-    others = {file: reason for file, reason in reasons.items() if reason is not None}
-    ledger.left_out |= others
-    if not reasons:
-        raise InputError(f"data.path {path} holds no file that is not hidden: name the folder or files of your corpus")
-    if len(others) == len(reasons):
-        raise _no_corpus(path, "no text or JSON lines", list(others), ledger)
-    return [file for file in reasons if file not in others], list(others)
+class FileReader:
+    """Iterates over the documents of one file that are not blank, each with its place in the file."""
+
+    def __init__(self, source: CorpusFile, settings: DataSet) -> None:
+        (self.file, self._kind), self._settings = source, settings
+        self._counts = collections.Counter[str]()
+        self._stored: IO[bytes] | None = None
+
+    def __iter__(self) -> Iterator[tuple[str, Document]]:
+        with opened(self.file) as (content, self._stored):
+            found: Iterator[tuple[str, Document | None]]
+            if self._kind in ("text", "python"):
+                lines = list(decoded(content, self.file))
+                found = (("line 1", text) for text in (["".join(lines)] if self._kind == "text" else _code(lines)))
+            else:
+                rows = records(self.file, self._kind, content, self._settings)
+                found = ((place, None if row is None else self._document(place, row)) for place, row in rows)
+            for place, document in found:
+                if document is None:
+                    self._counts["rows with a null"] += 1
+                elif isinstance(document, Conversation) and not document.answers:
+                    self._counts["without an answer"] += 1
+                elif isinstance(document, Conversation) or document.strip():
+                    self._counts["read"] += 1
+                    yield place, document
+
+    @property
+    def position(self) -> int:
+        """How far the file has been read, in its stored bytes."""
+        return 0 if self._stored is None or self._stored.closed else self._stored.tell()
+
+    def contents(self) -> str | None:
+        """Describes what the file held, once it has been read. Returns None if it held nothing."""
+        if not self._counts:
+            return None
+        if self._kind == "text":
+            if record := formats.first_record(self.file):
+                return f"one document of raw JSON; for records, set data.text_key to one of {record.keys}"
+            return "one document of plain text"
+        what, columns = "conversations" if self._settings.has_conversations else "documents", self._settings.columns
+        source = f"{'key' if self._kind == 'json' else 'column'}{'s' * (len(columns) > 1)}"
+        skipped = "".join(f"; skipped {count:,} {why}" for why, count in self._counts.items() if why != "read")
+        return f"{self._counts['read']:,} {what} from the {source} {', '.join(map(repr, columns))}{skipped}"
+
+    def _document(self, place: str, record: Record) -> Document:
+        try:
+            if self._settings.has_conversations:
+                return conversation_of(record, self._settings)
+            key = self._settings.text_key
+            if not isinstance(text := record[key], str):
+                hint = f"; for conversations, set data.messages_key={key} instead" * isinstance(text, list)
+                raise ValueError(f"{key!r} must hold a string, got {_shown(text)}{hint}")
+            check_encodable(text, repr(key))
+            return text
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self.file}, {place}: {error}") from None
 
 
-def _check_more_than_notices(root: Path, files: list[Path], others: list[Path], ledger: Ledger) -> None:
-    """Refuses to train on a folder's README alone, when the corpus must be among the files that were left out."""
-    unread = [path for path in (*files, *others) if path in ledger.left_out and not formats.is_notice(path)]
-    read = [path for path in files if path not in ledger.left_out]
-    if unread and read and all(map(formats.is_notice, read)):
-        raise _no_corpus(root, f"no text but {read[0].name}", unread, ledger)
+def documents(config: DataConfig, output_dir: Path, ledger: Ledger | None = None) -> Iterator[Document]:
+    """Yields every document of `data.path` in a fixed order, and notes in `ledger` what became of each file."""
+    corpus, contents = Corpus(config.training_sets()[MAIN], output_dir, ledger or Ledger()), []
+    for source in corpus.files:
+        reader = FileReader(source, corpus.settings)
+        yield from (document for _, document in reader)
+        contents.append(reader.contents())
+    corpus.note(contents)
 
 
-def _no_corpus(root: Path, found: str, unread: list[Path], ledger: Ledger) -> InputError:
-    largest = max(unread, key=lambda path: path.lstat().st_size)
-    more = f", and so are {len(unread) - 1} more" * (len(unread) > 1)
-    return InputError(
-        f"data.path {root} holds {found}. {largest} is left out because {ledger.left_out[largest]}{more}: "
-        "name text files one by one in data.path, or give them the suffix .txt, and give each Megatron .bin its .idx"
-    )
+def refuse_column_keys(settings: DataSet) -> None:
+    """Refuses a key that names a column, for data that has no records."""
+    column, key = next(iter(settings.columns.items()))
+    if settings.has_conversations or column != DataSet.text_key:
+        raise InputError(
+            f"data.{key} is {column!r}, but data.path {settings.path} holds no JSON lines or table to take it from: "
+            f"name such files, or set data.{key}={getattr(DataSet, key) or 'null'}"
+        )
 
 
-def _read(path: Path, key: str | None, ledger: Ledger) -> Iterator[str]:
-    """Yields the documents of a file of JSON lines, or of a plain text file if `key` is None."""
-    count = 0
-    try:
-        for text in filter(str.strip, [_plain_text(path)] if key is None else _jsonl(path, key)):
-            count += 1
-            yield text
-    except OSError as error:
-        raise unreadable(error, path) from None
-    if not count:
-        ledger.left_out[path] = "it holds no text"
-    elif key is not None:
-        ledger.read.append((path, f"{count:,} documents from the key {key!r}"))
-    elif record := formats.first_record(path):
-        ledger.read.append((path, f"one document of raw JSON; for records, set data.text_key to one of {record.keys}"))
-    else:
-        ledger.read.append((path, "one document of plain text"))
+def check_encodable(text: str, name: str) -> None:
+    if not text.isascii() and (half := _SURROGATE.search(text)):
+        raise ValueError(f"{name} holds {half[0]!a}, half of a surrogate pair; remove it")
 
 
-def _plain_text(path: Path) -> str:
-    if _LFS_POINTER.fullmatch(text := read_text(path)):
-        raise InputError(f"{path} is a Git LFS pointer, and not the text itself: run `git lfs pull`")
-    return text
+def _shown(value: Any) -> str:
+    return json.dumps(value, default=reprlib.repr)[:40]
 
 
-def _jsonl(path: Path, key: str) -> Iterator[str]:
-    for number, line in enumerate(read_lines(path), 1):
-        if line.strip():
-            try:
-                yield _text_of(line.removeprefix("\ufeff"), key)  # files joined by `cat` keep their BOMs
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{path}, line {number}: {error}") from None
+def _standard_library() -> Path:
+    return Path(sysconfig.get_path("stdlib"))
 
 
-def _text_of(line: str, key: str) -> str:
-    try:
-        pairs = json.loads(line, object_pairs_hook=tuple)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{error.msg} (column {error.pos + 1}); each line must be one JSON object") from None
-    if not isinstance(pairs, tuple):
-        raise ValueError(f'each line must be one JSON object, such as {{"{key}": "..."}}')
-    values = [value for name, value in pairs if name == key]
-    if not values:
-        raise ValueError(f"no key {key!r}; set data.text_key to one of {[name for name, _ in pairs]}")
-    if len(values) > 1:
-        raise ValueError(f"the key {key!r} stands {len(values)} times; keep one")
-    if not isinstance(text := values[0], str):
-        raise ValueError(f"{key!r} must hold a string, got {json.dumps(text)[:40]}")
-    if half := _SURROGATE.search(text):
-        raise ValueError(f"{key!r} holds {half[0]!a}, half of a surrogate pair; remove it")
-    return text
-
-
-def _standard_library(ledger: Ledger) -> Iterator[str]:
-    """Yields the source of each top-level function and class in the standard library's single-file modules."""
-    folder = Path(sysconfig.get_path("stdlib"))
-    ledger.read.append((folder / "*.py", "the functions and classes of Python's standard library"))
-    for path in sorted(folder.glob("*.py")):
-        lines = list(read_lines(path))
-        for node in ast.parse("".join(lines)).body:
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-                first = min(part.lineno for part in (node, *node.decorator_list))
-                yield "".join(lines[first - 1 : node.end_lineno])
+def _code(lines: list[str]) -> Iterator[str]:
+    """Yields the source of each top-level function and class in a module."""
+    for node in ast.parse("".join(lines)).body:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            first = min(part.lineno for part in (node, *node.decorator_list))
+            yield "".join(lines[first - 1 : node.end_lineno])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megattn.common.errors import InputError
+from megattn.training.data.files import File, unreadable
 
 _SYSTEM_FOLDERS = ("lost+found", "__MACOSX", "__pycache__")
 
@@ -16,8 +17,8 @@ _SYSTEM_FOLDERS = ("lost+found", "__MACOSX", "__pycache__")
 class Ledger:
     """The files that were read, each with what it held, and the files that were left out, each with the reason."""
 
-    read: list[tuple[Path, str]] = field(default_factory=list)
-    left_out: dict[Path, str] = field(default_factory=dict)
+    read: list[tuple[File, str]] = field(default_factory=list)
+    left_out: dict[File, str] = field(default_factory=dict)
 
 
 def walk(root: Path, ledger: Ledger, output_dir: Path | None = None) -> list[Path]:
@@ -39,10 +40,8 @@ def walk(root: Path, ledger: Ledger, output_dir: Path | None = None) -> list[Pat
         else:
             seen[real] = folder
             for path in sorted(folder.iterdir()):
-                if path.name.startswith("."):
-                    ledger.left_out[path] = "it is hidden"
-                elif path.name in _SYSTEM_FOLDERS:
-                    ledger.left_out[path] = "it belongs to the system"
+                if reason := reason_to_skip(path.name):
+                    ledger.left_out[path] = reason
                 elif not path.is_dir():
                     yield path
                 elif path.is_symlink():
@@ -59,10 +58,10 @@ def walk(root: Path, ledger: Ledger, output_dir: Path | None = None) -> list[Pat
     return sorted(files)
 
 
-def unreadable(error: OSError, path: Path) -> InputError:
-    return InputError(
-        f"{error.filename or path} could not be read ({error.strerror}): make it readable, or move it out of data.path"
-    )
+def reason_to_skip(name: str) -> str | None:
+    if name.startswith("."):
+        return "it is hidden"
+    return "it belongs to the system" if name in _SYSTEM_FOLDERS else None
 
 
 def broken_link(path: Path) -> InputError:

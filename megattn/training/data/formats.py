@@ -1,25 +1,34 @@
-"""Decides, for one file, whether it is plain text, JSON lines, a corpus that cannot be read, or no corpus at all."""
+"""Decides, for one file, which format it has, or that it is a corpus that cannot be read, or no corpus at all."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import re
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PurePath
+from typing import Literal, NamedTuple
 
 from megattn.common.errors import InputError
+from megattn.training.data.files import File, RemoteFile, is_compressed, opened, size_of, suffix_of, unpacked_name
 from megattn.training.data.folders import broken_link
-from megattn.training.schema import DataConfig
-from megattn.training.textfile import read_lines
+from megattn.training.data_schema import DataSet
+from megattn.training.textfile import decoded
 
+Format = Literal["text", "json", "csv", "tsv", "parquet", "arrow", "python"]
 _TEXT = (".txt", ".md")
-_RECORDS = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
+_BY_SUFFIX: dict[str, Format] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".ldjson", ".json"), "json"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+}
+_LINES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 _MAYBE_RECORDS = (".json", ".jl", "")
-_PACKED = (".gz", ".tgz", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip", ".tar", ".7z", ".rar")
+_ARCHIVES = (".tgz", ".zip", ".tar", ".7z", ".rar")
 _UNREAD = (
-    *_PACKED,
-    *(".parquet", ".pq", ".arrow", ".feather", ".orc", ".avro", ".csv", ".tsv", ".xls", ".xlsx", ".sqlite"),
+    *_ARCHIVES,
+    *(".orc", ".avro", ".xls", ".xlsx", ".sqlite"),
     *(".npy", ".npz", ".h5", ".hdf5", ".pkl", ".pickle", ".tfrecord", ".tfrecords", ".mds", ".warc", ".wet"),
     *(".pdf", ".doc", ".docx", ".odt", ".epub"),
 )
@@ -31,6 +40,7 @@ _METADATA = re.compile(
     r"|tokenizer(_config)?)\.\w+",
     re.I,
 )
+_DERIVED = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")  # what `datasets` leaves beside a set that it maps
 _SMALL = 1 << 20  # the most bytes that a JSON file of settings is expected to have
 
 
@@ -39,84 +49,106 @@ class FirstRecord(NamedTuple):
     is_followed: bool  # whether another object begins on the next line
 
 
-def is_notice(path: Path) -> bool:
+def is_notice(file: File) -> bool:
     """Says whether the file is one of those that come with a corpus, such as a README or a licence."""
-    return bool(_NOTICE.fullmatch(path.name))
+    return bool(_NOTICE.fullmatch(unpacked_name(file).name))
 
 
-def describes_corpus(path: Path) -> bool:
-    return is_notice(path) or bool(_METADATA.fullmatch(path.name))
+def describes_corpus(file: File) -> bool:
+    return is_notice(file) or bool(_METADATA.fullmatch(unpacked_name(file).name))
 
 
-def check_named(path: Path) -> None:
+def check_named(file: File) -> None:
     """Refuses a file that `data.path` names by itself, if its format cannot be read."""
-    if path.suffix.lower() in _UNREAD:
-        raise _unsupported(path)
+    if isinstance(file, Path) and file.is_symlink() and not file.exists():
+        raise broken_link(file)
+    _check_not_remote_tokens(file)
+    if suffix_of(file) in _UNREAD:
+        raise _unsupported(file)
 
 
-def reason_to_leave_out(path: Path, key: str) -> str | None:
+def reason_to_leave_out(file: File, key: str, others: set[str]) -> str | None:
     """Returns why a file in a data folder is no part of the corpus, or None if it is to be read.
 
-    Raises if the file may well hold part of the corpus, but cannot be read.
+    `others` names the files around it. Raises if the file may well hold part of the corpus, but cannot be read.
     """
-    suffix = path.suffix.lower()
-    if suffix not in (*_TEXT, *_RECORDS) and describes_corpus(path):
+    suffix = suffix_of(file)
+    if suffix not in (*_TEXT, *_LINES) and describes_corpus(file):
         return "its name says that it describes the corpus"
-    if suffix not in (*_TEXT, *_RECORDS, *_MAYBE_RECORDS, *_UNREAD):
-        return "its suffix is not that of text or JSON lines"
-    if not path.exists():
-        raise broken_link(path)
-    if not path.is_file():
+    _check_not_remote_tokens(file)
+    if _DERIVED.fullmatch(file.name):
+        return "it is a cache of the datasets library"
+    if is_compressed(file) or suffix in _ARCHIVES:
+        unpacked = PurePath(file.name).stem.removesuffix(".tar")
+        beside = str(file).removesuffix(file.name) + unpacked
+        if beside in others or (isinstance(file, Path) and Path(beside).is_dir()):
+            return f"it is unpacked as {unpacked}"
+    elif suffix not in (*_TEXT, *_BY_SUFFIX, *_MAYBE_RECORDS, *_UNREAD):
+        return "its suffix is not that of text or of a table"
+    if isinstance(file, Path) and not file.is_file():
+        if not file.exists():
+            raise broken_link(file)
         return "it is no regular file"
     if suffix in _UNREAD:
-        unpacked = path.with_name(path.stem.removesuffix(".tar"))
-        if suffix in _PACKED and unpacked.exists():
-            return f"it is unpacked as {unpacked.name}"
-        raise _unsupported(path)
-    if suffix not in _MAYBE_RECORDS or _starts_with_records(path, key):
+        raise _unsupported(file)
+    if suffix in _TEXT or (suffix in _BY_SUFFIX and suffix != ".json"):
         return None
-    if suffix == ".json" and (path.stat().st_size > _SMALL or not _holds_settings(path, key)):
+    if suffix == ".json" and (size_of(file) > _SMALL or is_compressed(file)):
+        return None
+    if _starts_with_records(file, key) or (suffix == ".json" and not _holds_settings(file, key)):
+        return None
+    if is_compressed(file):
         raise InputError(
-            f'{path} is not JSON lines: rewrite it with one object such as {{"{key}": "..."}} on each line, '
-            "or move it out of data.path"
+            f"{file} does not say what it holds: give it a suffix such as .txt{PurePath(file.name).suffix}, "
+            "name it by itself in data.path, or move it out"
         )
     return "it does not hold JSON lines"
 
 
-def holds_records(path: Path, key: str) -> bool:
-    """Says whether a file that is to be read holds one JSON object on each line. Otherwise it is plain text."""
-    suffix = path.suffix.lower()
-    if suffix in (*_RECORDS, ".json"):
-        return True
-    if suffix in _TEXT and key == DataConfig.text_key:  # Someone may really want to train on JSON as text.
-        return (record := first_record(path)) is not None and key in record.keys
-    return _starts_with_records(path, key)
+def format_of(file: File, key: str) -> Format:
+    """Returns the format of a file that is to be read."""
+    if (suffix := suffix_of(file)) in _BY_SUFFIX:
+        return _BY_SUFFIX[suffix]
+    if suffix in _TEXT and key == DataSet.text_key:  # Someone may really want to train on JSON as text.
+        return "json" if (record := first_record(file)) is not None and key in record.keys else "text"
+    return "json" if _starts_with_records(file, key) else "text"
 
 
-def first_record(path: Path) -> FirstRecord | None:
+def first_record(file: File) -> FirstRecord | None:
     """Describes the JSON object on the file's first line that is not blank, unless something else comes next."""
-    with path.open("rb") as file:
-        if b"{" not in file.read(4096):  # This spares us from reading a binary file as one endless line.
+    with opened(file) as (content, _):
+        if b"{" not in content.peek(4096)[:4096]:  # This spares us from reading a binary file as one endless line.
             return None
-    with contextlib.suppress(ValueError, RecursionError):
-        lines = filter(None, (line.removeprefix("\ufeff").strip() for line in read_lines(path)))
-        value, following = json.loads(next(lines, "")), next(lines, None)
-        if isinstance(value, dict) and (following is None or following.startswith("{")):
-            return FirstRecord(list(value), following is not None)
+        with contextlib.suppress(ValueError, RecursionError):
+            lines = filter(None, (line.removeprefix("\ufeff").strip() for line in decoded(content, file)))
+            value, following = json.loads(next(lines, "")), next(lines, None)
+            if isinstance(value, dict) and (following is None or following.startswith("{")):
+                return FirstRecord(list(value), following is not None)
     return None
 
 
-def _starts_with_records(path: Path, key: str) -> bool:
+def _starts_with_records(file: File, key: str) -> bool:
     """A lone object without the key is more likely a file of settings than a record."""
-    return (record := first_record(path)) is not None and (record.is_followed or key in record.keys)
+    return (record := first_record(file)) is not None and (record.is_followed or key in record.keys)
 
 
-def _holds_settings(path: Path, key: str) -> bool:
+def _holds_settings(file: File, key: str) -> bool:
     """Says whether a JSON file is blank, or is an object that has the text's key nowhere."""
-    text = "".join(read_lines(path)).strip()
+    with opened(file) as (content, _):
+        text = "".join(decoded(content, file)).strip()
     return not text or (text.startswith("{") and json.dumps(key, ensure_ascii=False) not in text)
 
 
-def _unsupported(path: Path) -> InputError:
-    fix = "unpack it" if path.suffix.lower() in _PACKED else "convert it to JSON lines"
-    return InputError(f"{path}: {path.suffix} files are not supported; {fix}, and keep the original out of data.path")
+def _check_not_remote_tokens(file: File) -> None:
+    if isinstance(file, RemoteFile) and suffix_of(file) in (".bin", ".idx"):
+        raise InputError(
+            f"{file} looks like Megatron data, which is memory-mapped: copy it to a disk or mount its bucket, "
+            "and name that path"
+        )
+
+
+def _unsupported(file: File) -> InputError:
+    fix = "unpack it" if suffix_of(file) in _ARCHIVES else "convert it to parquet or JSON lines"
+    return InputError(
+        f"{file}: {suffix_of(file)} files are not supported; {fix}, and keep the original out of data.path"
+    )

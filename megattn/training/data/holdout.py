@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,9 @@ def hold_out(store: TokenStore, fraction: float, version: int = SPLIT_VERSION) -
     store, original = _shuffled(store)
     is_original, wanted = original == np.arange(len(original)), store.share(fraction)
 
+    if store.answers is not None:
+        return _hold_out_whole(store, original, fraction)
+
     kept = leading(store.lengths, store.size - wanted)
     held = (store.lengths - kept) * (is_original | (kept[original] == 0))
     distinct = store.lengths * is_original
@@ -44,6 +48,31 @@ def hold_out(store: TokenStore, fraction: float, version: int = SPLIT_VERSION) -
     if version > 1 and 2 * (whole := held * (kept == 0)).sum() >= wanted:
         held = whole
     return Holdout(store.heads(kept), store.tails(held), _remark(held, kept, wanted))
+
+
+def without_copies(validation: TokenStore, others: Sequence[TokenStore]) -> TokenStore:
+    """Returns the documents of `validation` that have no copy in any of the other stores."""
+    for other in others:
+        if validation.size and (validation.answers is None) == (other.answers is None):
+            validation, other = (store.select(np.argsort(store.starts)) for store in (validation, other))
+            ours, theirs = _marks(validation), _marks(other)
+            suspects = np.flatnonzero(np.isin(ours, theirs))
+            seen = np.isin(_digests(validation, suspects), _digests(other, np.flatnonzero(np.isin(theirs, ours))))
+            validation = validation.select(np.delete(np.arange(len(ours)), suspects[seen]))
+    return validation
+
+
+def _hold_out_whole(store: TokenStore, original: np.ndarray, fraction: float) -> Holdout:
+    """Conversations are never cut. The last distinct ones are held out, and every copy of them leaves training."""
+    distinct = store.lengths * (original == np.arange(len(original)))
+    is_held = (distinct > 0) & (distinct.cumsum() > distinct.sum() * (1 - fraction))
+    is_held[0] = False  # One conversation is always left to train on.
+    remark = None
+    if not is_held.any():
+        remark = "There is no validation, because the data holds only one distinct conversation"
+    elif copies := int(is_held[original].sum() - is_held.sum()):
+        remark = f"{copies:,} more conversations are not used, because they are copies of held-out ones"
+    return Holdout(store.select(~is_held[original]), store.select(is_held), remark)
 
 
 def _remark(held: np.ndarray, kept: np.ndarray, wanted: int) -> str | None:
@@ -62,9 +91,7 @@ def _shuffled(store: TokenStore) -> tuple[TokenStore, np.ndarray]:
     Only documents that agree in their length and in a few tokens are read whole, since the corpus may be huge.
     """
     suspects, order = _look_alikes(store), store.split_order()
-    digests = np.empty(len(suspects), "S16")
-    for number, (start, length) in enumerate(zip(store.starts[suspects], store.lengths[suspects], strict=True)):
-        digests[number] = hashlib.blake2b(store.tokens[start : start + length].data, digest_size=16).digest()
+    digests = _digests(store, suspects)
     places = np.flatnonzero(np.isin(order, suspects))
     digests = digests[np.searchsorted(suspects, order[places])]
     _, firsts, groups = np.unique(digests, return_index=True, return_inverse=True)
@@ -75,6 +102,21 @@ def _shuffled(store: TokenStore) -> tuple[TokenStore, np.ndarray]:
 
 def _look_alikes(store: TokenStore) -> np.ndarray:
     """Returns the indices of the documents that agree with another in their length and in a few tokens."""
+    marks = _marks(store)
+    order = np.argsort(marks)
+    repeats = np.flatnonzero(np.diff(marks[order]) == 0)
+    return np.union1d(order[repeats], order[repeats + 1])
+
+
+def _digests(store: TokenStore, documents: np.ndarray) -> np.ndarray:
+    digests = np.empty(len(documents), "S16")
+    for number, (start, length) in enumerate(zip(store.starts[documents], store.lengths[documents], strict=True)):
+        digests[number] = hashlib.blake2b(store.tokens[start : start + length].data, digest_size=16).digest()
+    return digests
+
+
+def _marks(store: TokenStore) -> np.ndarray:
+    """Returns a number for each document that copies share. The documents must be in their stored order."""
     marks = np.empty(len(store.starts), np.int64)
     weights = np.random.default_rng(0).integers(1 << 62, size=_SAMPLED) * 2 + 1
     for first in range(0, len(marks), _DOCUMENTS_AT_ONCE):
@@ -83,6 +125,4 @@ def _look_alikes(store: TokenStore) -> np.ndarray:
         # Neighbouring tokens share a page of the disk, and a document's middle is the least likely to be boilerplate.
         positions = starts + (lengths // 2 + np.arange(_SAMPLED) - _SAMPLED // 2).clip(0, lengths - 1)
         marks[part] = store.tokens.take(positions.ravel()).reshape(-1, _SAMPLED) @ weights + lengths[:, 0]
-    order = np.argsort(marks)
-    repeats = np.flatnonzero(np.diff(marks[order]) == 0)
-    return np.union1d(order[repeats], order[repeats + 1])
+    return marks

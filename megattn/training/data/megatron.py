@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import functools
 import itertools
 import re
 import struct
@@ -14,16 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from megattn.common.errors import InputError
-from megattn.training.data.folders import Ledger, broken_link, walk
+from megattn.training.data.folders import Ledger, broken_link
 from megattn.training.data.formats import describes_corpus
-from megattn.training.data.store import TokenStore
+from megattn.training.data.listing import check_shards, is_glob, is_remote, list_entry, local_path
+from megattn.training.data.store import JoinedTokens, TokenStore
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, number of sequences, number of documents + 1
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _SUFFIXES = (".bin", ".idx")
 _CHECKPOINT_SHARD = re.compile(r"step-[^/]+/shard-\d+\.bin$")
-_MAPPED_FILES = 128  # each mapped file holds a descriptor, and a process may be limited to as few as 256
 
 
 class _File(NamedTuple):
@@ -35,22 +33,25 @@ class _File(NamedTuple):
 def find_prefixes(names: Sequence[str]) -> list[Path]:
     """Returns the prefixes of the Megatron datasets in `data.path`, or an empty list if it names only text.
 
-    A dataset may be named by its prefix, by its .bin or .idx file, or by a folder that contains it.
+    A dataset may be named by its prefix, by its .bin or .idx file, by a glob, or by a folder that contains it.
     """
-    found = {name: _prefixes(Path(name).expanduser()) for name in names}
+    found = {name: _prefixes(name) for name in names}
     prefixes = list(dict.fromkeys(itertools.chain(*found.values())))
     if prefixes and (others := [name for name, part in found.items() if not part]):
         raise InputError(f"data.path names Megatron data, but {others[0]} is none: give .bin and .idx, or text, alone")
     return prefixes
 
 
-def note_other_files(names: Sequence[str], ledger: Ledger) -> None:
+def note_other_files(names: Sequence[str], ledger: Ledger, resuming: bool = False) -> None:
     """Notes the files that lie beside Megatron data. They are usually its sources, so they are left out.
 
     Raises for one that looks like a lost part of the data.
     """
-    for folder in filter(Path.is_dir, (Path(name).expanduser() for name in names)):
-        for path in walk(folder, ledger):
+    for entry in (name for name in names if is_glob(name) or local_path(name).is_dir()):
+        files = _local_files(entry, ledger)
+        if not resuming:  # Earlier releases did not ask, and their runs must be able to resume.
+            check_shards(entry, [path for path in files if path.suffix.lower() in _SUFFIXES])
+        for path in files:
             suffix, is_part = path.suffix.lower(), not describes_corpus(path)
             if suffix in ("", *_SUFFIXES) and is_part and not path.exists():
                 raise broken_link(path)
@@ -72,45 +73,39 @@ def open_store(prefixes: Sequence[Path], separator: int, vocab_size: int, ledger
     return TokenStore(tokens, starts[lengths > 0], lengths[lengths > 0], separator)
 
 
-class _Tokens:
-    """The tokens of several .bin files, indexed as if the files were concatenated.
-
-    Tokens are checked against the vocabulary as they are read, because no host ever reads all of them.
-    """
+class _Tokens(JoinedTokens):
+    """Tokens are checked against the vocabulary as they are read, because no host ever reads all of them."""
 
     def __init__(self, files: list[_File], vocab_size: int) -> None:
+        super().__init__([(file.path, file.dtype, int(file.bounds[-1])) for file in files])
         self.files, self._vocab_size = files, vocab_size
-        self.firsts = [0, *itertools.accumulate(int(file.bounds[-1]) for file in files[:-1])]
-        self._map = functools.lru_cache(_MAPPED_FILES)(functools.partial(np.memmap, mode="r"))
 
     def __getitem__(self, span: slice) -> np.ndarray:
-        number = bisect.bisect_right(self.firsts, span.start) - 1
-        file, start = self.files[number], span.start - self.firsts[number]
-        tokens = self._map(file.path, file.dtype)[start : start + span.stop - span.start].astype(np.int64)
+        tokens = super().__getitem__(span)
         if len(bad := np.flatnonzero((tokens < 0) | (tokens >= self._vocab_size))):
+            number, start = self.locate(span.start)
             raise InputError(
-                f"{file.path}: token {start + bad[0]} is {tokens[bad[0]]}, outside the vocabulary of "
+                f"{self.files[number].path}: token {start + bad[0]} is {tokens[bad[0]]}, outside the vocabulary of "
                 f"{self._vocab_size}: set data.tokenizer or model.vocab_size to what the file was made with"
             )
         return tokens
 
-    def take(self, positions: np.ndarray) -> np.ndarray:
-        tokens, edges = (
-            np.empty(len(positions), np.int64),
-            np.searchsorted(positions, [*self.firsts, np.iinfo(np.int64).max]),
-        )
-        for file, first, (start, stop) in zip(self.files, self.firsts, itertools.pairwise(edges), strict=True):
-            if start < stop:
-                tokens[start:stop] = self._map(file.path, file.dtype)[positions[start:stop] - first]
-        return tokens
 
-
-def _prefixes(path: Path) -> list[Path]:
-    if path.is_dir():
-        return [file.with_suffix("") for file in walk(path, Ledger()) if file.suffix.lower() == ".idx"]
+def _prefixes(entry: str) -> list[Path]:
+    if is_remote(entry):
+        return []
+    if is_glob(entry) or (path := local_path(entry)).is_dir():
+        files = _local_files(entry, Ledger())
+        # A glob may name the .bin files alone. In a folder, a .bin without an .idx may be anything.
+        suffixes = _SUFFIXES if entry.lower().endswith(".bin") else (".idx",)
+        return [file.with_suffix("") for file in files if file.suffix.lower() in suffixes]
     if path.suffix.lower() in _SUFFIXES and path.is_file():
         return [path.with_suffix("")]
     return [path] if not path.exists() and any(_with(path, suffix) for suffix in _SUFFIXES) else []
+
+
+def _local_files(entry: str, ledger: Ledger) -> list[Path]:
+    return [file for file in list_entry(entry, ledger).files if isinstance(file, Path)]
 
 
 def _with(prefix: Path, suffix: str) -> Path | None:

@@ -5,6 +5,7 @@ Each row is a pure function of the seed and the row's index, and building a row 
 
 from __future__ import annotations
 
+import abc
 import functools
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -32,13 +33,11 @@ class _Epoch(NamedTuple):
     rows: np.ndarray  # the order in which the stream's rows are served
 
 
-class PackedRows:
-    """An endless sequence of packed rows. Each epoch is shuffled anew, and has every token as a target exactly once."""
+class Rows(abc.ABC):
+    """An endless sequence of rows of `length` tokens. `filler` is the input of padding."""
 
-    def __init__(self, store: TokenStore, length: int, seed: int) -> None:
-        self.store, self.length, self.seed = store, length, seed
-        self.per_epoch = -(-store.size // length)
-        self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
+    length: int
+    filler: int
 
     def batch(self, first: int, count: int, *, held: np.ndarray | None = None) -> Batch[np.ndarray]:
         """Returns `count` rows, starting at row `first`. Rows for which `held` is false are left as padding, unread."""
@@ -46,23 +45,54 @@ class PackedRows:
 
     def gather(self, indices: Sequence[int], held: np.ndarray | None = None) -> Batch[np.ndarray]:
         """Like `batch`, for rows in any order."""
-        count, fills = len(indices), (self.store.separator, NO_TARGET, -1, 0)
+        count, fills = len(indices), (self.filler, NO_TARGET, -1, 0)
         batch = Batch(*(np.full((count, self.length), fill, np.int32) for fill in fills))
         for row in range(count) if held is None else np.flatnonzero(held).tolist():
-            self._fill(Batch(*(field[row] for field in batch)), indices[row])
+            self.fill(Batch(*(field[row] for field in batch)), indices[row])
         return batch
 
+    def count_targets(self, first: int, count: int) -> int:
+        """Returns the number of target tokens in `batch(first, count)`, without reading the batch."""
+        return sum(map(self.row_targets, range(first, first + count)))
+
+    @abc.abstractmethod
     def document_lengths(self, index: int) -> np.ndarray:
         """Returns the lengths of the pieces of documents in a row, without reading the row."""
+
+    @abc.abstractmethod
+    def row_targets(self, index: int) -> int:
+        """Returns the number of a row's tokens that have a loss, without reading the row."""
+
+    @abc.abstractmethod
+    def fill(self, row: Batch[np.ndarray], index: int) -> None:
+        """Writes the row at `index` into `row`, which holds padding."""
+
+
+class SetRows(Rows):
+    """The rows of one data set, which repeat its documents in epochs of `per_epoch` rows."""
+
+    per_epoch: int
+
+    def __init__(self, store: TokenStore, length: int, seed: int) -> None:
+        self.store, self.length, self.seed, self.filler = store, length, seed, store.separator
+
+
+class PackedRows(SetRows):
+    """Rows that are cut from a stream of documents. Each epoch is shuffled anew, and has every target exactly once."""
+
+    def __init__(self, store: TokenStore, length: int, seed: int) -> None:
+        super().__init__(store, length, seed)
+        self.per_epoch = -(-store.size // length)
+        self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
+
+    def document_lengths(self, index: int) -> np.ndarray:
         ends, start = self._epoch(index // self.per_epoch).ends, self._start(index)
         stop = min(start + self.length, self.store.size)
         inside = ends[np.searchsorted(ends, start, side="right") : np.searchsorted(ends, stop)]
         return np.diff([start, *inside, stop])
 
-    def count_targets(self, first: int, count: int) -> int:
-        """Returns the number of target tokens in `batch(first, count)`, without reading the batch."""
-        starts = (self._start(index) for index in range(first, first + count))
-        return sum(min(self.length, self.store.size - start) for start in starts)
+    def row_targets(self, index: int) -> int:
+        return min(self.length, self.store.size - self._start(index))
 
     def _start(self, index: int) -> int:
         """Returns the position at which a row starts in its epoch's stream of documents."""
@@ -73,11 +103,11 @@ class PackedRows:
         documents = random.permutation(len(self.store.starts))
         return _Epoch(documents, self.store.lengths[documents].cumsum(), random.permutation(self.per_epoch))
 
-    def _fill(self, row: Batch[np.ndarray], index: int) -> None:
+    def fill(self, row: Batch[np.ndarray], index: int) -> None:
         """Fills `row` with the tokens of the row at `index`.
 
-        The input for each target is the previous token of the same document, or the separator at a document's start. So
-        no prediction crosses a document boundary.
+        The input for each target is the previous token of the same document, or `first_input` at a document's start.
+        So no prediction crosses a document boundary.
         """
         store, epoch = self.store, self._epoch(index // self.per_epoch)
         row_start = self._start(index)
@@ -88,7 +118,7 @@ class PackedRows:
             skipped, count = int(store.lengths[document]) - left, min(left, self.length - column)
             source, piece = int(store.starts[document]) + skipped, slice(column, column + count)
             row.targets[piece] = store.tokens[source : source + count]
-            row.inputs[column] = store.tokens[source - 1 : source][0] if skipped else store.separator
+            row.inputs[column] = store.tokens[source - 1 : source][0] if skipped else store.first_input(source)
             row.inputs[piece][1:] = row.targets[piece][:-1]
             row.segment_ids[piece] = segment
             row.position_ids[piece] = np.arange(count)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import array
+import bisect
 import functools
+import itertools
 import tempfile
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from megattn.common.errors import InputError
+from megattn.training.data.encoding import encode_all
 from megattn.training.data.tokenizer import Tokenizer
 from megattn.training.writing import writing
 
-_CHARACTERS_AT_ONCE = 1 << 20
+_MAPPED_FILES = 128  # each mapped file holds a descriptor, and a process may be limited to as few as 256
 
 
 class Tokens(Protocol):
@@ -26,6 +29,42 @@ class Tokens(Protocol):
         """Returns the tokens at `positions`, which must be in ascending order."""
 
 
+class JoinedTokens:
+    """The tokens at the start of several files, indexed as if the files were concatenated.
+
+    Each file is given as its path, its dtype and its number of tokens.
+    """
+
+    def __init__(self, files: Sequence[tuple[Path, np.dtype, int]]) -> None:
+        self._files = [(path.absolute(), dtype, count) for path, dtype, count in files]
+        self.firsts = [0, *itertools.accumulate(count for _, _, count in files[:-1])]
+        self._map = functools.lru_cache(_MAPPED_FILES)(self._open)
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        number, start = self.locate(span.start)
+        return self._map(number)[start : start + span.stop - span.start].astype(np.int64)
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        tokens = np.empty(len(positions), np.int64)
+        edges = np.searchsorted(positions, [*self.firsts, np.iinfo(np.int64).max])
+        for number, (start, stop) in enumerate(itertools.pairwise(edges)):
+            if start < stop:
+                tokens[start:stop] = self._map(number)[positions[start:stop] - self.firsts[number]]
+        return tokens
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """Returns the number of the file that holds a token, and the token's position in that file."""
+        number = bisect.bisect_right(self.firsts, position) - 1
+        return number, position - self.firsts[number]
+
+    def _open(self, number: int) -> np.ndarray:
+        path, dtype, count = self._files[number]
+        try:
+            return np.asarray(np.memmap(path, dtype, "r", shape=count))
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path} can no longer be read ({error}): run the same command again") from None
+
+
 @dataclass(frozen=True)
 class TokenStore:
     """A set of documents, each of which is a span of one flat token array. The array may be memory-mapped."""
@@ -34,6 +73,9 @@ class TokenStore:
     starts: np.ndarray
     lengths: np.ndarray
     separator: int
+    has_leads: bool = False  # whether the token before each span is its document's first, which is only an input
+    opener: int | None = None  # without leads, the input that predicts a first token; None is the separator
+    answers: np.ndarray | None = None  # for conversations, the number of tokens with a loss in each
 
     @functools.cached_property
     def size(self) -> int:
@@ -56,7 +98,18 @@ class TokenStore:
         return np.random.default_rng(0).permutation(len(self.starts))
 
     def select(self, documents: np.ndarray) -> TokenStore:
-        return TokenStore(self.tokens, self.starts[documents], self.lengths[documents], self.separator)
+        answers = None if self.answers is None else self.answers[documents]
+        return replace(self, starts=self.starts[documents], lengths=self.lengths[documents], answers=answers)
+
+    def with_leads(self) -> TokenStore:
+        """Returns the store in which each document's first token is no longer predicted."""
+        return replace(self.tails(self.lengths - 1), has_leads=True)
+
+    def first_input(self, start: int) -> int:
+        """Returns the input that predicts the first token of the span at `start`."""
+        if self.has_leads:
+            return int(self.tokens[start - 1 : start][0])
+        return self.separator if self.opener is None else self.opener
 
     def heads(self, counts: np.ndarray) -> TokenStore:
         """Returns the first `counts[i]` tokens of each document i. A document with a count of 0 is dropped."""
@@ -67,7 +120,7 @@ class TokenStore:
         return self._spans(self.starts + self.lengths - counts, counts)
 
     def _spans(self, starts: np.ndarray, lengths: np.ndarray) -> TokenStore:
-        return TokenStore(self.tokens, starts[lengths > 0], lengths[lengths > 0], self.separator)
+        return replace(self, starts=starts, lengths=lengths).select(lengths > 0)
 
 
 def leading(lengths: np.ndarray, size: int) -> np.ndarray:
@@ -75,33 +128,24 @@ def leading(lengths: np.ndarray, size: int) -> np.ndarray:
     return (size - (lengths.cumsum() - lengths)).clip(0, lengths)
 
 
+def dtype_for(tokenizer: Tokenizer) -> np.dtype:
+    return np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<i4")
+
+
+def empty_corpus() -> InputError:
+    return InputError("the corpus is empty: set data.path to files that hold some text")
+
+
 def tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> TokenStore:
-    """Tokenizes the documents into a temporary file, and returns a store that memory-maps the file."""
-    dtype = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.int32
-    sizes = array.array("q")
+    """Tokenizes texts that come from no file, and so have no place in the cache, into a temporary file."""
+    dtype, sizes = dtype_for(tokenizer), []
     with writing(f"the file of tokens in {tempfile.gettempdir()}", "$TMPDIR"), tempfile.TemporaryFile() as file:
-        for texts in _batches(documents):
-            for tokens in tokenizer.encode(texts):
-                file.write(np.concatenate([tokens.astype(dtype), np.array([tokenizer.separator], dtype)]).data)
-                sizes.append(len(tokens) + 1)
+        for batch in encode_all(documents, tokenizer):
+            file.write(batch.tokens.astype(dtype).data)
+            sizes.append(batch.sizes)
         if not sizes:
-            raise InputError("the corpus is empty: set data.path to files that hold some text")
+            raise empty_corpus()
         file.flush()
-        lengths = np.array(sizes)
-        return TokenStore(np.memmap(file, dtype, "r"), lengths.cumsum() - lengths, lengths, tokenizer.separator)
-
-
-def _batches(documents: Iterable[str]) -> Iterator[list[str]]:
-    """Groups the documents into batches, because a tokenizer is faster on many texts at once.
-
-    A batch is limited by its characters and not by its number of texts, since one text may be a whole book.
-    """
-    texts, size = [], 0
-    for text in documents:
-        texts.append(text)
-        size += len(text)
-        if size >= _CHARACTERS_AT_ONCE:
-            yield texts
-            texts, size = [], 0
-    if texts:
-        yield texts
+        lengths = np.concatenate(sizes)
+        store = TokenStore(np.memmap(file, dtype, "r"), lengths.cumsum() - lengths, lengths, tokenizer.separator)
+    return store.with_leads() if tokenizer.add_special_tokens else store

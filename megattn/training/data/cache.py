@@ -1,0 +1,226 @@
+"""Keeps the tokens of data files on disk, so that each file is tokenized once.
+
+An entry is named after the bytes of its files, the tokenizer and the columns, and gets that name only when it is
+complete. Processes that share the folder share the work, by locking the entry that each one is making.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import re
+import socket
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+import fsspec
+import numpy as np
+from tqdm import tqdm
+
+from megattn.common.errors import InputError
+from megattn.training.data.corpus import Corpus, CorpusFile, FileReader
+from megattn.training.data.encoding import Rendered, encode_all, render
+from megattn.training.data.files import File, RemoteFile, reading, size_of, stamp_of, unpacked_name
+from megattn.training.data.listing import is_remote, local_path
+from megattn.training.data.store import dtype_for
+from megattn.training.data.token_file import CACHE_VERSION, TokenFile, open_tokens, write_tokens
+from megattn.training.data.tokenizer import Tokenizer
+from megattn.training.data_schema import DataSet
+from megattn.training.writing import writing
+
+_SETTING = "data.cache_dir"
+_ENTRY_BYTES = 16 << 20  # Smaller files share an entry, since a corpus may have a file for each document.
+_DIGEST = re.compile("[0-9a-f]{32}")
+
+
+class _Entry(NamedTuple):
+    name: str
+    files: list[CorpusFile]
+    stamps: list[str | None]
+    settings: DataSet
+
+    @property
+    def size(self) -> int:
+        return sum(size_of(each.file) for each in self.files)
+
+
+class TokenCache:
+    """Tokens are memory-mapped, so a `location` in a bucket is mirrored in the default folder."""
+
+    def __init__(self, location: str | None, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._url, self._fs = tokenizer, location, None
+        if location is not None and is_remote(location):
+            try:
+                self._fs, self._root = fsspec.url_to_fs(location)
+            except (ImportError, ValueError) as error:
+                raise InputError(f"{_SETTING} {location} cannot be opened: {error}") from None
+        self.folder = _default_folder() if location is None or self._fs else local_path(location)
+        self._setting = "$MEGATTN_CACHE" if self._fs else _SETTING
+
+    def check(self, corpus: Corpus) -> None:
+        """Tries the first document of each file that is still to be tokenized, so that a wrong column shows at once."""
+        for entry in self._entries(corpus):
+            if not self._path(entry).exists() and not self._is_in_bucket(entry):
+                for source in entry.files:
+                    if source.kind not in ("text", "python"):
+                        next(self._documents(FileReader(source, entry.settings)), None)
+
+    def tokens(self, corpus: Corpus) -> list[TokenFile]:
+        """Returns the tokens of the corpus's files, in order, and first makes those that the cache lacks."""
+        entries = self._entries(corpus)
+        found = {entry.name: open_tokens(self._path(entry)) for entry in entries}
+        if missing := list({entry.name: entry for entry in entries if found[entry.name] is None}.values()):
+            found |= self._make_all(missing)
+        files = [file for entry in entries if (file := found[entry.name]) is not None]
+        corpus.note([held for file in files for held in file.contents])
+        return files
+
+    def _make_all(self, missing: list[_Entry]) -> dict[str, TokenFile]:
+        from torch import distributed
+
+        rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+        first, made = rank * len(missing) // ranks, {}  # A bucket has no locks, so each process starts elsewhere.
+        total, interval = sum(entry.size for entry in missing), 0.1 if sys.stderr.isatty() else 10
+        with tqdm(
+            desc="Tokenizing", total=total, unit="B", unit_scale=True, mininterval=interval, disable=rank > 0
+        ) as bar:
+            # The first round passes over the entries that others are making, and the second waits for them.
+            for timeout, entry in itertools.product((0, -1), missing[first:] + missing[:first]):
+                if entry.name in made:
+                    continue
+                with writing(self.folder, self._setting), contextlib.suppress(filelock.Timeout):
+                    self.folder.mkdir(parents=True, exist_ok=True)
+                    with filelock.FileLock(self.folder / f"{entry.name}.lock", timeout):
+                        done = bar.n + entry.size
+                        made[entry.name] = open_tokens(self._path(entry)) or self._make(entry, bar)
+                        bar.update(done - bar.n)
+        return made
+
+    def _make(self, entry: _Entry, bar: tqdm) -> TokenFile:
+        # Hosts may share a folder and not its locks, so each has its own unfinished file. Its next run overwrites that.
+        path, partial = self._path(entry), self.folder / f"{entry.name}.{socket.gethostname()}.partial"
+        try:
+            if is_new := not self._download(entry, partial):
+                self._tokenize(entry, partial, bar)
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        if is_new and self._fs is not None:
+            with self._using_bucket():
+                self._fs.makedirs(self._root, exist_ok=True)
+                self._fs.put_file(str(path), f"{self._root}/{path.name}")
+        if (made := open_tokens(path)) is None:
+            raise InputError(f"{path} could not be read back: check that disk, or set {self._setting} to another")
+        return made
+
+    def _tokenize(self, entry: _Entry, path: Path, bar: tqdm) -> None:
+        contents: list[str | None] = []
+
+        def documents() -> Iterator[str | Rendered]:
+            for source in entry.files:
+                reader, start, size = FileReader(source, entry.settings), bar.n, size_of(source.file)
+                for number, document in enumerate(self._documents(reader)):
+                    yield document
+                    if number % 64 == 63:
+                        bar.update(max(start + min(reader.position, size) - bar.n, 0))
+                bar.update(start + size - bar.n)
+                contents.append(reader.contents())
+
+        dtype = np.dtype("<i4") if entry.settings.has_conversations else dtype_for(self._tokenizer)
+        with path.open("wb") as file:
+            write_tokens(file, encode_all(documents(), self._tokenizer), dtype, contents)
+        for source, stamp in zip(entry.files, entry.stamps, strict=True):
+            if stamp_of(source.file) != stamp:
+                raise InputError(f"{source.file} changed while it was read: start again once it is complete")
+
+    def _documents(self, reader: FileReader) -> Iterator[str | Rendered]:
+        for place, document in reader:
+            try:
+                yield document if isinstance(document, str) else render(document, self._tokenizer)
+            except ValueError as error:
+                raise InputError(f"{reader.file}, {place}: {error}") from None
+
+    def _download(self, entry: _Entry, path: Path) -> bool:
+        if self._fs is None or not self._is_in_bucket(entry):
+            return False
+        with self._using_bucket():
+            self._fs.get_file(f"{self._root}/{self._path(entry).name}", str(path))
+        return (file := open_tokens(path)) is not None and file.is_intact()
+
+    def _is_in_bucket(self, entry: _Entry) -> bool:
+        if self._fs is None:
+            return False
+        with self._using_bucket():
+            self._fs.invalidate_cache()
+            return bool(self._fs.exists(f"{self._root}/{self._path(entry).name}"))
+
+    @contextlib.contextmanager
+    def _using_bucket(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each file system has its own errors.
+            raise InputError(
+                f"{_SETTING} {self._url} could not be used ({error}): make sure that you may read and write there, "
+                f"and that {self.folder} has room"
+            ) from None
+
+    def _path(self, entry: _Entry) -> Path:
+        return self.folder / f"{entry.name}.tokens"
+
+    def _entries(self, corpus: Corpus) -> list[_Entry]:
+        entries = []
+        for files in _groups(corpus.files):
+            stamps = [stamp_of(each.file) for each in files]
+            reading_as = [(each.kind, each.file.name.removeprefix(unpacked_name(each.file).name)) for each in files]
+            how = [CACHE_VERSION, self._tokenizer.fingerprint, list(corpus.settings.columns.items()), reading_as]
+            entries.append(_Entry(_digest([how, self._content(files, stamps)]), files, stamps, corpus.settings))
+        return entries
+
+    def _content(self, files: list[CorpusFile], stamps: list[str | None]) -> str:
+        """Returns a digest of the files' bytes. It is kept under their stamps, so that later runs read nothing."""
+        note = self.folder / f"{_digest(stamps)}.digest"
+        if None not in stamps:
+            with contextlib.suppress(OSError, ValueError):
+                if _DIGEST.fullmatch(known := note.read_text()):
+                    return known
+        digest = _digest([_file_digest(each.file, stamp) for each, stamp in zip(files, stamps, strict=True)])
+        with contextlib.suppress(OSError):  # A cache that is complete may be read-only.
+            self.folder.mkdir(parents=True, exist_ok=True)
+            note.write_text(digest)
+        return digest
+
+
+def _default_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("MEGATTN_CACHE") or f"{home}/megattn").expanduser() / "tokens"
+
+
+def _groups(files: list[CorpusFile]) -> Iterator[list[CorpusFile]]:
+    group, size = list[CorpusFile](), 0
+    for each in files:
+        if group and size + size_of(each.file) > _ENTRY_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(each)
+        size += size_of(each.file)
+    if group:
+        yield group
+
+
+def _file_digest(file: File, stamp: str | None) -> str:
+    if isinstance(file, RemoteFile) and stamp is not None:
+        return stamp  # Every host gets the same stamp from a bucket, so none has to download the file.
+    with reading(file), file.open("rb") as stored:
+        return hashlib.file_digest(stored, "sha256").hexdigest()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

@@ -1,0 +1,68 @@
+"""Renders a conversation with a tokenizer's chat template, and finds the answers in the text."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from typing import Any
+
+from megattn.training.data.conversations import Conversation, Message
+
+_MARK = "\ue000answer\ue001"  # These characters are private, so that no template or text holds them.
+
+
+class ChatTemplate:
+    """An answer is what the model would have to generate: from the end of its prompt through the end of its turn."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def prompt(self, text: str) -> str:
+        return self._render([{"role": "user", "content": text}], None, add_generation_prompt=True)
+
+    @functools.cached_property
+    def closing(self) -> str:
+        """The text with which the template follows the last answer."""
+        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
+        return self._render(exchange, None).partition(_MARK)[2]
+
+    def render(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
+        """Returns the text, and the start and the end of each answer in it. Raises ValueError if it cannot."""
+        text = self._render(conversation.messages, conversation.tools)
+        return text, [self._span(conversation, index, text) for index in conversation.answers]
+
+    def _span(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
+        messages, tools, ending = conversation.messages, conversation.tools, self.closing.rstrip()
+        start = end = None
+        if index and text.startswith(prompt := self._render(messages[:index], tools, add_generation_prompt=True)):
+            start = len(prompt)
+        through = text if index == len(messages) - 1 else self._render(messages[: index + 1], tools)
+        if text.startswith(through):
+            end = len(through.rstrip() if ending else through)  # The model stops before the white space between turns.
+        if start is None or end is None:
+            # Some templates write a turn differently once others follow it. The answer is then the part of the text
+            # that changes with it.
+            marked = [*messages[:index], {"role": "assistant", "content": _MARK}, *messages[index + 1 :]]
+            before, found, after = self._render(marked, tools).partition(_MARK)
+            if found and start is None:
+                start = _agreeing(before, text)
+            if found and end is None:
+                end = len(text) - _agreeing(after[::-1], text[::-1])
+                end += _agreeing(ending, text[end:])
+        content = messages[index]["content"].strip()
+        if start is None or end is None or start >= end or content[-1:] not in text[start:end]:
+            raise ValueError(f"the chat template leaves out message {index + 1}, which is an answer")
+        if not content and not text[start:end].removesuffix(ending).strip():
+            raise ValueError(f"the chat template leaves out the tool calls of message {index + 1}")
+        return start, end
+
+    def _render(self, messages: list[Message], tools: list[Any] | None, **options: bool) -> str:
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options))
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ValueError(f"the chat template refuses the conversation ({error})") from None
+
+
+def _agreeing(one: str, other: str) -> int:
+    """Returns the number of characters with which both texts begin."""
+    return bisect.bisect(range(1, len(one) + 1), False, key=lambda count: not other.startswith(one[:count]))

@@ -1,0 +1,134 @@
+"""Defines the keys under `data` in a training config, and the data sets that they describe."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from megattn.common.errors import suggest
+from megattn.common.fields import Checked, Name, Natural, Positive, Rate, Rule
+from megattn.masks.base import MAX_LENGTH
+
+MAIN = "held_out"  # the name of the set that `data.path` gives, under which its validation loss is logged
+_Length = Annotated[int, Rule(lambda x: 1 <= x <= MAX_LENGTH, f"an integer from 1 to {MAX_LENGTH}")]
+_Names = Annotated[tuple[Name, ...], Rule(bool, "a non-empty list of them")]
+_COLUMN_KEYS = ("text_key", "messages_key", "prompt_key", "completion_key")
+_SET_NAME = re.compile(r"[\w-]+")
+
+
+@dataclass(frozen=True)
+class DataSet(Checked):
+    """One corpus: where its files are, and which of their columns hold the documents."""
+
+    path: Name | _Names | None = None
+    text_key: Name = "text"
+    messages_key: Name | None = None
+    prompt_key: Name | _Names | None = None
+    completion_key: Name | None = None
+    weight: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.prompt_key is None) != (self.completion_key is None):
+            raise ValueError(
+                f"prompt_key is {self.prompt_key!r} and completion_key is {self.completion_key!r}: set both, or neither"
+            )
+        given = [key for key in _COLUMN_KEYS[:3] if getattr(self, key) != getattr(DataSet, key)]
+        if len(given) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} both say what a document is: remove one")
+        if self.has_conversations and self.path is None:
+            raise ValueError(f"{given[0]} is set, but no path is: name the files that hold the conversations")
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return _as_tuple(self.path)
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether the documents are conversations or prompt-completion pairs."""
+        return self.messages_key is not None or self.prompt_key is not None
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The columns that every record must have, each with the key that names it."""
+        if self.messages_key is not None:
+            return {self.messages_key: "messages_key"}
+        if self.completion_key is not None:
+            return dict.fromkeys(_as_tuple(self.prompt_key), "prompt_key") | {self.completion_key: "completion_key"}
+        return {self.text_key: "text_key"}
+
+
+@dataclass(frozen=True)
+class DataConfig(Checked):
+    path: Name | _Names | None = None  # None trains on `mix`, or else on Python's standard library
+    text_key: Name = "text"
+    tokenizer: Name | None = "bytes"  # None is allowed only with Megatron data, which is already tokenized
+    separator: Natural | None = None  # the end-of-document token, needed only when there is no tokenizer
+    seq_length: _Length = 1024
+    validation_fraction: Rate = 0.02
+    add_special_tokens: bool = False  # a document starts as transformers encodes it, and not with a separator
+    messages_key: Name | None = None
+    prompt_key: Name | _Names | None = None  # several columns are joined by blank lines
+    completion_key: Name | None = None
+    mix: dict[str, Any] | None = None  # data sets by name, each with a weight
+    validation: dict[str, Any] | None = None  # data sets by name
+    cache_dir: Name | None = None  # a folder or an fsspec URL for the tokens; None is the user's cache folder
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.is_mixed and self.path is not None:
+            raise ValueError(f"path is {self.path}, but data.mix also names the training data: set data.path=null")
+        if both := sorted(self.training_sets().keys() & self.validation_sets().keys()):
+            raise ValueError(f"validation.{both[0]} has the name of a training set's held-out part: rename it")
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return _as_tuple(self.path)
+
+    @property
+    def is_mixed(self) -> bool:
+        return any(entry is not None for entry in (self.mix or {}).values())
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether any of the training data is conversations or prompt-completion pairs."""
+        return any(each.has_conversations for each in self.training_sets().values())
+
+    def training_sets(self) -> dict[str, DataSet]:
+        if self.is_mixed:
+            return self._sets("mix", ("path", "weight", *_COLUMN_KEYS))
+        return {MAIN: DataSet(self.path, **self._column_keys())}
+
+    def validation_sets(self) -> dict[str, DataSet]:
+        return self._sets("validation", ("path", *_COLUMN_KEYS))
+
+    def _column_keys(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _COLUMN_KEYS}
+
+    def _sets(self, section: str, keys: tuple[str, ...]) -> dict[str, DataSet]:
+        """Returns the sets in the order of their names, so that their order in the config makes no difference."""
+        sets = {}
+        for name, entry in (getattr(self, section) or {}).items():
+            if not isinstance(name, str) or not _SET_NAME.fullmatch(name) or name in keys:
+                raise ValueError(
+                    f"{section} has an entry called {name!r}: give each set a name of letters, digits, _ and -, "
+                    f"as in data.{section}.books.path=books/"
+                )
+            if entry is None:  # This is how a config removes a set of the config that it extends.
+                continue
+            entry = entry if isinstance(entry, dict) else {"path": entry}
+            if unknown := [key for key in entry if key not in keys]:
+                raise ValueError(f"{section}.{name}.{unknown[0]} is an unknown key; {suggest(str(unknown[0]), keys)}")
+            for key in ("path", "weight"):
+                if key in keys and entry.get(key) is None:
+                    raise ValueError(f"{section}.{name}.{key} is required: set it")
+            try:
+                sets[name] = DataSet(**(entry if entry.keys() & _COLUMN_KEYS else self._column_keys() | entry))
+            except ValueError as error:
+                raise ValueError(f"{section}.{name}.{error}") from None
+        return dict(sorted(sets.items()))
+
+
+def _as_tuple(names: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else names or ()
