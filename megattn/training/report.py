@@ -100,7 +100,7 @@ class Report:
         self._pending = {"step": step, **values, **work.counts, **speed}
 
     def add_validation(self, measure: Callable[[], dict[str, float]]) -> None:
-        """Records `measure()` as the latest step's validation losses. Its time does not count against the throughput."""
+        """Records `measure()` as the latest step's validation losses. Its time does not lower the throughput."""
         record = self._read_pending()
         with self._pace.paused():
             losses = measure()

@@ -1,6 +1,7 @@
 """Small tokenizers with chat templates, and a short way to load data, for the tests of the data pipeline."""
 
 import json
+import shutil
 from pathlib import Path
 
 from megattn.training.data import load_data
@@ -26,6 +27,7 @@ def save_tokenizer(folder, template=TURNS, around="<s> $A"):
     inner.enable_truncation(5)  # Published files often hold a limit like this, which transformers ignores.
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>")
     tokenizer.chat_template = template
+    shutil.rmtree(folder, ignore_errors=True)
     tokenizer.save_pretrained(folder)
     return tokenizer
 

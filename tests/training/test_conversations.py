@@ -126,7 +126,9 @@ def test_answers_that_are_only_context_have_no_loss():
 
 def test_tools_reach_the_template_and_calls_have_a_loss():
     calls = "{{ m.content }}{% for call in m.tool_calls %}{{ call | tojson }}{% endfor %}"
-    tokenizer = save_tokenizer("tokenizer", "{{ tools[0].name }}" + TURNS.replace("{{ m.content | trim }}", calls))
+    tokenizer = save_tokenizer(
+        "tokenizer", "{{ tools[0].name if tools }}" + TURNS.replace("{{ m.content | trim }}", calls)
+    )
     call = {"role": "assistant", "content": None, "tool_calls": [{"add": 1.5}]}
     messages = [*chat("Add"), call, {"role": "tool", "content": "3"}, *chat("", "It is 3")[1:]]
     Path("a.json").write_text(json.dumps(records := [{"messages": messages, "tools": [{"name": "adder"}]}]))

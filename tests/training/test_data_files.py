@@ -52,13 +52,13 @@ def load(*overrides):
     [
         ("train.parquet", b"PAR1\0"),
         ("deep/er/TRAIN.PARQUET", b"PAR1\0"),
-        ("train.jsonl.gz", gzip.compress(RECORDS.encode(), mtime=0)),
+        ("train.jsonl.gz", gzip.compress(RECORDS.encode(), mtime=0)[:-9]),
         ("train.jsonl.zst", b"\x28\xb5\x2f\xfd"),
-        ("train.csv", "text\none\n"),
-        ("train.tsv", "text\none\n"),
+        ("train.csv", 'text\n"one\n'),
+        ("train.tsv", "body\none\n"),
         ("data-00000.arrow", b"\xff\xff"),
         ("book.pdf", b"%PDF"),
-        ("train.json", json.dumps([{"text": "one"}], indent=1)),
+        ("train.json", json.dumps([{"text": "one"}], indent=1)[:-1]),
         ("train.json", json.dumps({"data": [{"text": "one"}]})),
         ("train.json", BODIES),
         ("part-00000", BODIES),
@@ -77,7 +77,7 @@ def test_a_corpus_file_that_cannot_be_read_stops_the_run(beside, name, content):
         load()
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.TSV", "a.txt.bz2", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.xlsx", "a.ORC", "a.tar.bz2", "a.zip"])
 def test_a_table_or_archive_is_not_taken_for_text_when_it_is_named(name):
     make({name: "text\none\n"})
     with pytest.raises(InputError, match=f"data/{name}: .* not supported"):
@@ -204,6 +204,6 @@ def test_a_run_starts_by_naming_its_back_end_files_documents_and_tokens(run, cap
         "Read data/a.jsonl: 2 documents from the key 'text'",
         "Read data/b.txt: one document of raw JSON; for records, set data.text_key to one of ['body']",
         "Read data/c??.txt: one document of plain text",
-        *(f"Left out data/{name}: its suffix is not that of text or JSON lines" for name in sorted(pictures)),
+        *(f"Left out data/{name}: its suffix is not that of text or of a table" for name in sorted(pictures)),
         f"{len('onetwothree' + BODIES) + 4} tokens to train on, and 0 held out, in 4 and 0 documents",
     ]

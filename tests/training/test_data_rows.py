@@ -98,7 +98,7 @@ def test_files_read_the_same_however_they_were_saved(encoding, tmp_path):
         ("a.jsonl", b'{"text": null}', "must hold a string, got null"),
         ("a.jsonl", b'{"text": "a", "text": "b"}', "stands 2 times"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
-        ("a.json", b'[{"text": "a"}]', "each line must be one JSON object"),
+        ("a.json", b'["a"]', "item 1: each item of the array must be one JSON object"),
         ("a.txt", "fine\ncafé\n".encode("latin-1"), "a.txt, line 2: not utf-8 text"),
         ("a.txt", "cut short".encode("utf-16")[:-1], "not utf-16 text"),
         ("a.txt", b"some text\0", "line 1: .*remove its NUL"),

@@ -3,7 +3,6 @@
 import errno
 import resource
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,16 +15,15 @@ from .runs import FIXED, in_a_process
 
 def train_with_small_files(limit, *overrides):
     """The kernel refuses to grow a file past this limit, as it does when the disk is full."""
-    tempfile.tempdir = str(Path("scratch").absolute())
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
     with open("stderr.txt", "w") as sys.stderr:
-        sys.exit(main(["train", "tiny", *FIXED, *overrides]))
+        sys.exit(main(["train", "tiny", *FIXED, "data.cache_dir=scratch", *overrides]))
 
 
 @pytest.mark.parametrize(
     ("limit", "overrides", "path", "setting"),
     [
-        (1000, [], "scratch", "$TMPDIR"),
+        (1000, [], "scratch", "data.cache_dir"),
         (1000, ["data.path=short.txt"], "out/resolved.yaml", "output_dir"),
         (4000, ["data.path=short.txt", "train.steps=40"], "out/metrics.jsonl", "output_dir"),
         (4000, ["data.path=short.txt"], "out/loss.png", "output_dir"),

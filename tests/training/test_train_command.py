@@ -114,7 +114,8 @@ def test_only_matrices_decay():
 
 
 @pytest.mark.parametrize(
-    ("schedule", "decay"), [("cosine", [1.55, 0.65, 0.2]), ("linear", [1.4, 0.8, 0.2]), ("constant", [2, 2, 2])]
+    ("schedule", "decay"),
+    [("cosine", [1.55, 0.65, 0.2]), ("wsd", [2, 2, 0.2]), ("linear", [1.4, 0.8, 0.2]), ("constant", [2, 2, 2])],
 )
 def test_schedules(schedule, decay):
     settings = TrainConfig(steps=5, warmup_steps=2, lr=2, schedule=schedule)

@@ -49,6 +49,9 @@ def render(conversation: Conversation, tokenizer: Tokenizer) -> Rendered:
 
 def encode_all(documents: Iterable[str | Rendered], tokenizer: Tokenizer) -> Iterator[Encoded]:
     """The documents must be all texts or all conversations. Only a few batches are in memory at a time."""
+    if not tokenizer.is_parallel:
+        yield from (_encode(batch, tokenizer) for batch in _batches(documents))
+        return
     with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
         waiting = collections.deque[Future[Encoded]]()
         for batch in _batches(documents):

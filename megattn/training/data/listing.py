@@ -1,4 +1,4 @@
-"""Finds the files that an entry of `data.path` stands for. It may be a file, a folder or a glob, local or in a bucket."""
+"""Finds the files that an entry of `data.path` stands for. It is a file, a folder or a glob, local or in a bucket."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SHARD = re.compile(r"(.*?)(\d+)([-_]of[-_](\d+))(?:-[0-9a-f]{16})?([^/]*)")  # 
 
 
 class Listing(NamedTuple):
-    files: list[File]
+    files: Sequence[File]
     are_chosen: bool  # whether the user picked these files, as opposed to the folder that they lie in
 
 
@@ -98,6 +98,7 @@ def _remote(entry: str, ledger: Ledger) -> Listing:
     except (ImportError, ValueError) as error:
         raise InputError(f"data.path {entry} cannot be opened: {error}") from None
     files: dict[PurePosixPath, File] = {}
+    named = re.split(r"[*?[]", root)[0]  # As in a shell, a hidden folder is read only if the entry spells it out.
     with reading(entry):
         fs.invalidate_cache()
         try:
@@ -108,7 +109,8 @@ def _remote(entry: str, ledger: Ledger) -> Listing:
             inside = fs.find(match, detail=True) if details["type"] == "directory" else {match: details}
             for name, each in inside.items():
                 file = RemoteFile(fs.unstrip_protocol(name), fs, each | {"name": name})
-                if reason := next(filter(None, map(reason_to_skip, name.removeprefix(match).split("/"))), None):
+                parts = name.removeprefix(named).split("/")[not named.endswith("/") :]
+                if reason := next(filter(None, map(reason_to_skip, parts)), None):
                     ledger.left_out[file] = reason
                 elif not name.endswith("/"):  # A bucket's console marks a folder with an empty object.
                     files[PurePosixPath(name)] = file

@@ -20,7 +20,7 @@ class MixedRows(Rows):
     def __init__(self, sets: Mapping[str, SetRows], weights: Mapping[str, float]) -> None:
         self.sets = dict(sets)
         self.length, self.filler = next((rows.length, rows.filler) for rows in sets.values())
-        # Padding does not count, so a set with emptier rows gets more of them. Fractions give every host the same turns.
+        # Padding does not count, so a set with emptier rows gets more of them. Fractions make all hosts agree.
         rates = [Fraction(weights[name]) * rows.per_epoch / rows.store.size for name, rows in sets.items()]
         self._shares = [(rate / sum(rates[number:])).as_integer_ratio() for number, rate in enumerate(rates)]
 

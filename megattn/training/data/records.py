@@ -111,7 +111,7 @@ def _json_array(file: File, content: io.BufferedReader, settings: DataSet) -> It
     except ijson.JSONError as error:
         reason = str(error).splitlines()[0].rstrip(".")
         raise InputError(
-            f"{file}, at item {number}: {reason}; the file must be one JSON array of objects, or one object on each line"
+            f"{file}, at item {number}: {reason}; the file must be one JSON array of objects, or an object on each line"
         ) from None
     except ValueError as error:
         raise InputError(f"{file}, item {number}: {error}") from None
@@ -132,7 +132,7 @@ def _delimited(file: File, content: io.BufferedReader, settings: DataSet, marks:
         number += 1
         for cells in reader:
             if any(map(str.strip, cells)) and _names(cells) != header:  # Files joined by `cat` repeat their header.
-                if len(cells) <= max(places.values()) or any(cells[len(header) :]):
+                if any(header[len(cells) :]) or any(cells[len(header) :]):
                     raise csv.Error(f"the row has {len(cells)} cells, but the header has {len(header)}")
                 yield f"line {number}", {name: cells[place] for name, place in places.items()}
             number = above + reader.line_num + 2

@@ -24,6 +24,7 @@ class Tokenizer(Protocol):
     # With `add_special_tokens`, a document's first token is only an input. Otherwise the separator predicts it.
     add_special_tokens: bool
     template: ChatTemplate | None
+    is_parallel: bool  # whether it encodes without holding Python's lock, so that threads help
 
     @property
     def stop_tokens(self) -> frozenset[int]:
@@ -64,6 +65,7 @@ class _Bytes:
     template: ChatTemplate | None = None
     stop_tokens = frozenset({256})
     fingerprint = "bytes"
+    is_parallel = False
 
     def encode(self, texts: Sequence[str], special: bool = False) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -107,6 +109,7 @@ class _HuggingFace:
         # The Rust tokenizer is called directly, because several threads may share it and it can skip the offsets. One
         # call through transformers first gives it the settings of such a call: no truncation and no padding.
         self._rust = getattr(self._inner, "backend_tokenizer", None)
+        self.is_parallel = self._rust is not None
         self._inner("a")
 
     @functools.cached_property
