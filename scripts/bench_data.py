@@ -174,9 +174,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as folder:
             write_short_documents(path := Path(folder, "corpus.jsonl"), count)
             first, again = (apart(ours, "bytes", "jsonl", path, Path(folder, "cache")) for _ in range(2))
-        print(
-            f"{count:,} documents open in {again.seconds:.1f} s and {again.mib:.0f} MiB ({first.seconds:.0f} s at first)"
-        )
+        print(f"{count:,} documents: {again.seconds:.1f} s and {again.mib:.0f} MiB, {first.seconds:.0f} s at first")
         results.append(again.seconds <= MOST_SECONDS)
     return int(not all(results))
 

@@ -86,6 +86,9 @@ def test_no_set_validates_on_what_another_trains_on():
         assert set(stored_texts(data.validation[name])) == set(own) - trained
     with pytest.raises(InputError, match=r"every document of data\.validation\.x\.path a\.jsonl is also trained on"):
         load("data.path=[a.jsonl,b.jsonl]", "data.validation.x=a.jsonl")
+    Path("book.txt").write_text("one long document " * 20)  # Training has only its beginning.
+    with pytest.raises(InputError, match="is also trained on"):
+        load("data.path=book.txt", "data.validation.x=book.txt", "data.validation_fraction=0.1")
 
 
 def test_the_saved_config_holds_the_sets():

@@ -8,7 +8,7 @@ import numpy as np
 
 from megattn.common.errors import InputError
 from megattn.training.data.folders import Ledger
-from megattn.training.data.holdout import SPLIT_VERSION, hold_out, without_copies
+from megattn.training.data.holdout import SPLIT_VERSION, Trained, hold_out
 from megattn.training.data.mix import MixedRows
 from megattn.training.data.rows import PackedRows, Rows, SetRows
 from megattn.training.data.sets import SetOpener
@@ -59,8 +59,11 @@ def load_data(config: RunConfig, split_version: int | None = None) -> Data:
         for name, each in (training | settings.validation_sets()).items()
     }
 
-    splits = {name: hold_out(openers[name].open(size), settings.validation_fraction, version) for name in training}
-    sets = {}
+    splits, trained, sets = {}, {}, {}
+    for name in training:
+        splits[name] = hold_out(store := openers[name].open(size), settings.validation_fraction, version)
+        if settings.validation_sets() or (len(training) > 1 and settings.validation_fraction):
+            trained[name] = Trained(store, splits[name].training)
     for name, opener in openers.items():
         kept, held, remark = splits[name] if name in splits else (None, opener.open(size), None)
         if kept is not None and not kept.size:
@@ -68,8 +71,9 @@ def load_data(config: RunConfig, split_version: int | None = None) -> Data:
                 f"data.validation_fraction {settings.validation_fraction} leaves no token of {opener.key}.path to "
                 "train on: lower it, or add data"
             )
-        unseen = without_copies(held, [split.training for other, split in splits.items() if other != name])
-        remarks = [] if remark is None else [remark]
+        unseen, remarks = held, [] if remark is None else [remark]
+        for other in trained.keys() - {name}:
+            unseen = trained[other].removed_from(unseen)
         if kept is None and not unseen.size:
             raise InputError(
                 f"every document of {opener.key}.path {opener.settings.path} is also trained on: "

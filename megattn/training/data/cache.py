@@ -14,7 +14,8 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ from megattn.training.writing import writing
 
 _SETTING = "data.cache_dir"
 _ENTRY_BYTES = 16 << 20  # Smaller files share an entry, since a corpus may have a file for each document.
+_FILES_AT_ONCE = 4
 _DIGEST = re.compile("[0-9a-f]{32}")
 
 
@@ -64,16 +66,20 @@ class TokenCache:
         self._setting = "$MEGATTN_CACHE" if self._fs else _SETTING
 
     def check(self, corpus: Corpus) -> None:
-        """Tries the first document of each file that is still to be tokenized, so that a wrong column shows at once."""
-        for entry in self._entries(corpus):
-            if not self._path(entry).exists() and not self._is_in_bucket(entry):
-                for source in entry.files:
-                    if source.kind not in ("text", "python"):
-                        next(self._documents(FileReader(source, entry.settings)), None)
+        """Tries the first document of each file that may be new, so that a wrong column shows at once."""
+        sources = []
+        for files in _groups(corpus.files):
+            entry = self._entry(files, corpus.settings, None)
+            if entry is None or not (self._path(entry).exists() or self._is_in_bucket(entry)):
+                sources += [each for each in files if each.kind not in ("text", "python")]
+        readers = (self._documents(FileReader(source, corpus.settings)) for source in sources)
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:  # In a bucket, the time goes into waiting.
+            list(pool.map(_try_first, readers))
 
     def tokens(self, corpus: Corpus) -> list[TokenFile]:
         """Returns the tokens of the corpus's files, in order, and first makes those that the cache lacks."""
-        entries = self._entries(corpus)
+        with _progress("Reading new files", None, delay=2) as bar:
+            entries = [entry for files in _groups(corpus.files) if (entry := self._entry(files, corpus.settings, bar))]
         found = {entry.name: open_tokens(self._path(entry)) for entry in entries}
         if missing := list({entry.name: entry for entry in entries if found[entry.name] is None}.values()):
             found |= self._make_all(missing)
@@ -82,14 +88,9 @@ class TokenCache:
         return files
 
     def _make_all(self, missing: list[_Entry]) -> dict[str, TokenFile]:
-        from torch import distributed
-
-        rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+        rank, ranks = _process()
         first, made = rank * len(missing) // ranks, {}  # A bucket has no locks, so each process starts elsewhere.
-        total, interval = sum(entry.size for entry in missing), 0.1 if sys.stderr.isatty() else 10
-        with tqdm(
-            desc="Tokenizing", total=total, unit="B", unit_scale=True, mininterval=interval, disable=rank > 0
-        ) as bar:
+        with _progress("Tokenizing", sum(entry.size for entry in missing)) as bar:
             # The first round passes over the entries that others are making, and the second waits for them.
             for timeout, entry in itertools.product((0, -1), missing[first:] + missing[:first]):
                 if entry.name in made:
@@ -141,7 +142,7 @@ class TokenCache:
             if stamp_of(source.file) != stamp:
                 raise InputError(f"{source.file} changed while it was read: start again once it is complete")
 
-    def _documents(self, reader: FileReader) -> Iterator[str | Rendered]:
+    def _documents(self, reader: FileReader) -> Generator[str | Rendered]:
         for place, document in reader:
             try:
                 yield document if isinstance(document, str) else render(document, self._tokenizer)
@@ -175,27 +176,47 @@ class TokenCache:
     def _path(self, entry: _Entry) -> Path:
         return self.folder / f"{entry.name}.tokens"
 
-    def _entries(self, corpus: Corpus) -> list[_Entry]:
-        entries = []
-        for files in _groups(corpus.files):
-            stamps = [stamp_of(each.file) for each in files]
-            reading_as = [(each.kind, each.file.name.removeprefix(unpacked_name(each.file).name)) for each in files]
-            how = [CACHE_VERSION, self._tokenizer.fingerprint, list(corpus.settings.columns.items()), reading_as]
-            entries.append(_Entry(_digest([how, self._content(files, stamps)]), files, stamps, corpus.settings))
-        return entries
+    def _entry(self, files: list[CorpusFile], settings: DataSet, bar: tqdm | None) -> _Entry | None:
+        """Names an entry. The digest of its files is kept under their stamps, so that later runs read nothing.
 
-    def _content(self, files: list[CorpusFile], stamps: list[str | None]) -> str:
-        """Returns a digest of the files' bytes. It is kept under their stamps, so that later runs read nothing."""
+        Without a progress bar it reads no file, and returns None if it would have to.
+        """
+        stamps, content = [stamp_of(each.file) for each in files], ""
         note = self.folder / f"{_digest(stamps)}.digest"
         if None not in stamps:
             with contextlib.suppress(OSError, ValueError):
-                if _DIGEST.fullmatch(known := note.read_text()):
-                    return known
-        digest = _digest([_file_digest(each.file, stamp) for each, stamp in zip(files, stamps, strict=True)])
-        with contextlib.suppress(OSError):  # A cache that is complete may be read-only.
-            self.folder.mkdir(parents=True, exist_ok=True)
-            note.write_text(digest)
-        return digest
+                content = note.read_text()
+            if all(isinstance(each.file, RemoteFile) for each in files):
+                content = _digest(stamps)  # Every host gets the same stamps from a bucket, so none downloads the files.
+        if not _DIGEST.fullmatch(content):
+            if bar is None:
+                return None
+            content = _digest([_file_digest(each.file, bar) for each in files])
+            with contextlib.suppress(OSError):  # A cache that is complete may be read-only.
+                self.folder.mkdir(parents=True, exist_ok=True)
+                note.write_text(content)
+        formats = [(each.kind, each.file.name.removeprefix(unpacked_name(each.file).name)) for each in files]
+        how = [CACHE_VERSION, self._tokenizer.fingerprint, list(settings.columns.items()), formats]
+        return _Entry(_digest([how, content]), files, stamps, settings)
+
+
+def _process() -> tuple[int, int]:
+    """Returns this process's rank, and the number of processes in the run."""
+    from torch import distributed
+
+    return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+
+
+def _progress(title: str, total: int | None, delay: float = 0) -> tqdm:
+    interval, is_hidden = 0.1 if sys.stderr.isatty() else 10, _process()[0] > 0
+    return tqdm(
+        desc=title, total=total, unit="B", unit_scale=True, mininterval=interval, delay=delay, disable=is_hidden
+    )
+
+
+def _try_first(documents: Generator[object]) -> None:
+    with contextlib.closing(documents):
+        next(documents, None)
 
 
 def _default_folder() -> Path:
@@ -215,11 +236,13 @@ def _groups(files: list[CorpusFile]) -> Iterator[list[CorpusFile]]:
         yield group
 
 
-def _file_digest(file: File, stamp: str | None) -> str:
-    if isinstance(file, RemoteFile) and stamp is not None:
-        return stamp  # Every host gets the same stamp from a bucket, so none has to download the file.
+def _file_digest(file: File, bar: tqdm) -> str:
+    digest = hashlib.sha256()
     with reading(file), file.open("rb") as stored:
-        return hashlib.file_digest(stored, "sha256").hexdigest()
+        while block := stored.read(1 << 20):
+            digest.update(block)
+            bar.update(len(block))
+    return digest.hexdigest()
 
 
 def _digest(value: object) -> str:

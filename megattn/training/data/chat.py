@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 from typing import Any
 
@@ -24,7 +25,9 @@ class ChatTemplate:
     def closing(self) -> str:
         """The text with which the template follows the last answer."""
         exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
-        return self._render(exchange, None).partition(_MARK)[2]
+        with contextlib.suppress(ValueError):  # A template may insist on a system message, or on tools.
+            return self._render(exchange, None).partition(_MARK)[2]
+        return ""
 
     def render(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """Returns the text, and the start and the end of each answer in it. Raises ValueError if it cannot."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,16 +49,25 @@ def hold_out(store: TokenStore, fraction: float, version: int = SPLIT_VERSION) -
     return Holdout(store.heads(kept), store.tails(held), _remark(held, kept, wanted))
 
 
-def without_copies(validation: TokenStore, others: Sequence[TokenStore]) -> TokenStore:
-    """Returns the documents of `validation` that have no copy in any of the other stores."""
-    for other in others:
-        if validation.size and (validation.answers is None) == (other.answers is None):
-            validation, other = (store.select(np.argsort(store.starts)) for store in (validation, other))
-            ours, theirs = _marks(validation), _marks(other)
-            suspects = np.flatnonzero(np.isin(ours, theirs))
-            seen = np.isin(_digests(validation, suspects), _digests(other, np.flatnonzero(np.isin(theirs, ours))))
-            validation = validation.select(np.delete(np.arange(len(ours)), suspects[seen]))
-    return validation
+class Trained:
+    """Tells which documents of other sets a set trains on, as a whole or in part."""
+
+    def __init__(self, store: TokenStore, training: TokenStore) -> None:
+        self._store = store.select(np.isin(store.starts, training.starts))
+        marks = _marks(self._store)
+        self._order = np.argsort(marks)
+        self._marks = marks[self._order]
+
+    def removed_from(self, validation: TokenStore) -> TokenStore:
+        """Returns the documents of `validation` that have no copy here, in their order."""
+        stored = np.argsort(validation.starts)
+        marks = _marks(validation.select(stored))
+        firsts, stops = (np.searchsorted(self._marks, marks, side) for side in ("left", "right"))
+        alike = firsts < stops
+        ranges = set(zip(firsts[alike], stops[alike], strict=True))
+        ours = np.concatenate([self._order[:0], *(self._order[first:stop] for first, stop in ranges)])
+        copies = stored[alike][np.isin(_digests(validation, stored[alike]), _digests(self._store, ours))]
+        return validation.select(np.delete(np.arange(len(stored)), copies))
 
 
 def _hold_out_whole(store: TokenStore, original: np.ndarray, fraction: float) -> Holdout:

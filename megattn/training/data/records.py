@@ -10,7 +10,7 @@ import json
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import ijson
 
@@ -110,11 +110,20 @@ def _json_array(file: File, content: io.BufferedReader, settings: DataSet) -> It
         raise
     except ijson.JSONError as error:
         reason = str(error).splitlines()[0].rstrip(".")
+        if "invalid char" in reason:
+            reason += " (JSON has no NaN, no Infinity and no comments)"
         raise InputError(
             f"{file}, at item {number}: {reason}; the file must be one JSON array of objects, or an object on each line"
         ) from None
     except ValueError as error:
         raise InputError(f"{file}, item {number}: {error}") from None
+
+
+class _Header(NamedTuple):
+    line: int  # counted from 1
+    mark: str  # the delimiter
+    names: list[str]
+    is_spaced: bool  # whether a space follows each delimiter, and so is no part of the cells
 
 
 def _delimited(file: File, content: io.BufferedReader, settings: DataSet, marks: str) -> Iterator[tuple[str, Record]]:
@@ -125,17 +134,19 @@ def _delimited(file: File, content: io.BufferedReader, settings: DataSet, marks:
         top += itertools.islice(filter(str.strip, lines), 1)
         if not any(map(str.strip, top)):
             return
-    above, mark, header = _find_header(top, settings, marks)
-    reader, number = csv.reader(itertools.chain(top[above + 1 :], lines), delimiter=mark, strict=True), above + 1
+    start, mark, names, is_spaced = _find_header(top, settings, marks)
+    reader = csv.reader(itertools.chain(top[start:], lines), delimiter=mark, skipinitialspace=is_spaced, strict=True)
+    number, repeated = start, next(csv.reader(top[start - 1 : start], delimiter=mark, skipinitialspace=is_spaced))
     try:
-        places = {name: header.index(name) for name in _wanted(header, settings, "column")}
+        places = {name: names.index(name) for name in _wanted(names, settings, "column")}
         number += 1
         for cells in reader:
-            if any(map(str.strip, cells)) and _names(cells) != header:  # Files joined by `cat` repeat their header.
-                if any(header[len(cells) :]) or any(cells[len(header) :]):
-                    raise csv.Error(f"the row has {len(cells)} cells, but the header has {len(header)}")
+            # Files that were joined by `cat` repeat their header.
+            if any(map(str.strip, cells)) and [cells[0].removeprefix("\ufeff"), *cells[1:]] != repeated:
+                if any(names[len(cells) :]) or any(cells[len(names) :]):
+                    raise csv.Error(f"the row has {len(cells)} cells, but the header has {len(names)}")
                 yield f"line {number}", {name: cells[place] for name, place in places.items()}
-            number = above + reader.line_num + 2
+            number = start + reader.line_num + 1
     except InputError:
         raise
     except csv.Error as error:
@@ -147,23 +158,23 @@ def _delimited(file: File, content: io.BufferedReader, settings: DataSet, marks:
         raise InputError(f"{file}, line {number}: {error}") from None
 
 
-def _find_header(top: list[str], settings: DataSet, marks: str) -> tuple[int, str, list[str]]:
-    """Returns the index, the delimiter and the names of the first line that has the wanted columns.
+def _find_header(top: list[str], settings: DataSet, marks: str) -> _Header:
+    """Returns the first line that has the wanted columns, and more cells than any title above it.
 
     If there is none, it returns the first line that is not blank, so that the error can list its names.
     """
-    candidates = [
-        (index, mark, _names(next(csv.reader([line], delimiter=mark, skipinitialspace=True))))
-        for index, line in enumerate(top)
-        for mark in marks
-        if line.strip()
-    ]
-    fitting = [each for each in candidates if settings.columns.keys() <= set(each[2])]
-    return min(fitting or candidates, key=lambda each: (each[0], -len(each[2])))
-
-
-def _names(cells: list[str]) -> list[str]:
-    return [cell.removeprefix("\ufeff").strip() for cell in cells]
+    readings, fitting = [], []
+    for mark in marks:
+        widest = 0
+        for number, line in enumerate(top, 1):
+            names = [cell.strip() for cell in next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])]
+            wanted = {column.lower(): column for column in settings.columns if column not in names}
+            names = [wanted.get(name.lower(), name) for name in names]
+            if (width := sum(map(bool, names))) > widest:
+                readings.append(_Header(number, mark, names, line.count(f"{mark} ") >= max(width - 1, 1)))
+                fitting += readings[-1:] * (settings.columns.keys() <= set(names))
+                widest = width
+    return min(fitting or readings, key=lambda each: (each.line, -len(each.names)))
 
 
 def _columnar(
