@@ -1,4 +1,4 @@
-"""`megattn generate RUN_DIR [--prompt TEXT] [key=value ...]` continues a text with a checkpoint."""
+"""`megattn generate RUN_DIR [--prompt TEXT] [key=value ...]` continues a text, or answers it, with a checkpoint."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         from megattn.training.data.tokenizer import load_tokenizer
         from megattn.training.origins.reuse import config_of, running
         from megattn.training.origins.start import describe
-        from megattn.training.sample import generate
+        from megattn.training.sample import generate, prompt_of
 
         config = config_of(arguments.model, arguments.overrides)
         if config.data.tokenizer is None:
@@ -42,8 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
             assert runtime.origin is not None and config.data.tokenizer is not None
             if runtime.hosts.is_first:
                 print(*describe(runtime.origin, runtime.config, "Generating with"), sep="\n", file=sys.stderr)
-            tokenizer = load_tokenizer(config.data.tokenizer)
-            text = generate(runtime.build_model(vocab_size(config, tokenizer)), tokenizer, runtime)
+            tokenizer = load_tokenizer(config.data.tokenizer, config.data.add_special_tokens)
+            prompt = prompt_of(runtime.config, tokenizer)
+            text = generate(runtime.build_model(vocab_size(config, tokenizer)), prompt, tokenizer, runtime)
             if runtime.hosts.is_first:
                 print(_CONTROL.sub("?", text) if sys.stdout.isatty() else text)
     return 0

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megattn.layers.cache import KVCache
 from megattn.layers.config import AttentionConfig
 from megattn.layers.norms import RMSNorm
 from megattn.layers.self_attention import SparseSelfAttention, attention_weight_specs
@@ -36,8 +37,10 @@ class Block(nn.Module):
         self.down = self.layout.projection("row", config.ffn_size, config.hidden_size)
         self.post_ffn_norm = _norm(attention.config) if config.post_norms else nn.Identity()
 
-    def forward(self, hidden: Tensor, segment_ids: Tensor, position_ids: Tensor) -> Tensor:
-        attended = self.attention(self.attention_norm(hidden), segment_ids, position_ids)
+    def forward(
+        self, hidden: Tensor, segment_ids: Tensor, position_ids: Tensor, cache: KVCache | None = None
+    ) -> Tensor:
+        attended = self.attention(self.attention_norm(hidden), segment_ids, position_ids, cache=cache)
         hidden = hidden + self.post_attention_norm(attended.to(hidden.dtype))
         normed = self.ffn_norm(hidden)
         fed = self.down(self.activation(self.gate(normed)) * self.up(normed))
@@ -68,12 +71,17 @@ class GPT(nn.Module):
         self.run_block: Callable[..., Tensor] = nn.Module.__call__
         self.run_blocks: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
-    def forward(self, tokens: Tensor, segment_ids: Tensor, position_ids: Tensor) -> Tensor:
-        """Logits [B, S, vocabulary], from integers [B, S]."""
+    def forward(
+        self, tokens: Tensor, segment_ids: Tensor, position_ids: Tensor, caches: Sequence[KVCache] | None = None
+    ) -> Tensor:
+        """Logits [B, S, vocabulary], from integers [B, S]. The caches, from `new_caches`, hold the earlier tokens."""
         hidden = self.layout.embed(tokens, self.embedding.weight)
         if self.config.scale_embeddings:
             hidden = hidden * math.sqrt(self.config.hidden_size)
-        if self.run_blocks is None:
+        if caches is not None:
+            for block, cache in zip(self.blocks, caches, strict=True):
+                hidden = block(hidden, segment_ids, position_ids, cache)
+        elif self.run_blocks is None:
             for block in self.blocks:
                 hidden = self.run_block(block, hidden, segment_ids, position_ids)
         else:
@@ -81,6 +89,10 @@ class GPT(nn.Module):
         logits = self.layout.linear("column", self.norm(hidden), (self.head or self.embedding).weight)
         cap = self.config.logit_softcap
         return logits if cap is None else cap * torch.tanh(logits / cap)
+
+    def new_caches(self, batch_size: int, max_length: int) -> list[KVCache]:
+        layers = (module for module in self.modules() if isinstance(module, SparseSelfAttention))
+        return [layer.new_cache(batch_size, max_length) for layer in layers]
 
     def weight_specs(self) -> dict[str, PartitionSpec]:
         specs = self.layout.specs(embedding="column", head="column")

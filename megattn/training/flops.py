@@ -43,7 +43,7 @@ class Meter:
         self._per_token = 6 * (sum(p.numel() for p in matrices) + model.embedding.weight.numel())
         self._per_pair = collections.Counter[float]()  # by the layers' reach, for the scores and the values
         for layer in runtime.config.model.layers():
-            self._per_pair[layer_reach(layer)] += 12 * layer.num_attention_heads * layer.head_size
+            self._per_pair[layer_reach(layer)] += 6 * layer.num_attention_heads * (layer.head_size + layer.value_size)
         chip, rated = CHIPS.get(tpu_chip(runtime.device.type) or ""), runtime.config.train.peak_tflops
         each = rated * 1e12 if rated else None if chip is None else chip.flops
         self._peak = None if each is None else each * runtime.config.mesh.size

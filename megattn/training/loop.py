@@ -21,7 +21,7 @@ from megattn.training.origins.start import Start
 from megattn.training.overview import overview
 from megattn.training.report import Report
 from megattn.training.runtimes.base import Runtime
-from megattn.training.sample import generate
+from megattn.training.sample import generate, prompt_of
 from megattn.training.step import (
     make_optimizer,
     prepare_update,
@@ -47,6 +47,7 @@ def train(runtime: Runtime) -> bool:
 def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, origin: Start) -> bool:
     config, settings, saved = runtime.config, runtime.config.train, checkpoints.newest
     data = load_data(origin.config) if saved is None else load_data(origin.config, saved.run.get(SPLIT_KEY, 1))
+    prompt = None if data.tokenizer is None else prompt_of(config, data.tokenizer)
     origin.keep_recipe()
     model = runtime.build_model(data.vocab_size, from_origin=saved is None)
     optimizer = make_optimizer(model, runtime)
@@ -88,8 +89,8 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, origin: S
                 report.say(f"Stopped by SIGTERM, and saved step {step}. The same command resumes.")
                 return False
     report.summarize()
-    if config.sample.tokens and data.tokenizer is not None:
-        report.add_sample(generate(model, data.tokenizer, runtime))
+    if config.sample.tokens and prompt is not None and data.tokenizer is not None:
+        report.add_sample(generate(model, prompt, data.tokenizer, runtime))
     return True
 
 

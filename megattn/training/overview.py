@@ -86,7 +86,9 @@ def _backend(layer: SparseSelfAttention, runtime: Runtime) -> str:
         tiling=config.tiling,
         split=None if layer.sharding is None else split_of(layer.sharding),
     )
-    shape = 1, config.num_attention_heads, runtime.config.data.seq_length, config.head_size
-    x = torch.empty(shape, device="meta", requires_grad=True)
-    chosen = choice.explain(Call(settings, Operands(x, x, x)), runtime.device.type)
+    shape = 1, config.num_attention_heads, runtime.config.data.seq_length
+    q, v = (
+        torch.empty(*shape, size, device="meta", requires_grad=True) for size in (config.head_size, config.value_size)
+    )
+    chosen = choice.explain(Call(settings, Operands(q, q, v)), runtime.device.type)
     return f"{chosen.backend}, which auto takes because {chosen.reason}"

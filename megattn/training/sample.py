@@ -2,46 +2,79 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from megattn.common.errors import InputError
+from megattn.layers.cache import KVCache
 from megattn.models.gpt import GPT
 from megattn.training.data.tokenizer import Tokenizer
 from megattn.training.runtimes.base import Runtime
+from megattn.training.schema import RunConfig
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    shown: list[int]  # the tokens that the sample's text starts with
+    stops: frozenset[int]
+
+
+def prompt_of(config: RunConfig, tokenizer: Tokenizer) -> Prompt:
+    """Frames `sample.prompt` as the run framed its data: as the start of a document, or as a user's message."""
+    text, chat = config.sample.prompt, config.sample.chat
+    if chat and tokenizer.template is None:
+        raise InputError(
+            f"sample.chat is true, but data.tokenizer {config.data.tokenizer} has no chat template: "
+            "set sample.chat=null"
+        )
+    if tokenizer.template is not None and (config.data.has_conversations if chat is None else chat):
+        return Prompt(tokenizer.prompt(text, chat=True), [], tokenizer.stop_tokens)
+    return Prompt(tokenizer.prompt(text), tokenizer.encode([text])[0].tolist(), frozenset({tokenizer.separator}))
 
 
 @torch.no_grad()
-def generate(model: GPT, tokenizer: Tokenizer, runtime: Runtime) -> str:
-    """Returns the prompt followed by a sampled continuation, which stops early if the model ends the document."""
+def generate(model: GPT, prompt: Prompt, tokenizer: Tokenizer, runtime: Runtime) -> str:
+    """Returns a document with its sampled continuation, or the answer to a message. Either may end early."""
     model.eval()
-    config = runtime.config
-    settings, random = config.sample, torch.Generator().manual_seed(config.seed)
-    tokens = [tokenizer.separator, *tokenizer.encode([settings.prompt])[0].tolist()]
-    length = min(config.data.seq_length, len(tokens) + settings.tokens)
-    for _ in range(settings.tokens):
-        logits = _next_logits(model, tokens[-length:], length, runtime)[: tokenizer.vocab_size]
-        if settings.temperature:
-            token = int(torch.multinomial((logits / settings.temperature).softmax(0), 1, generator=random))
-        else:
-            token = int(logits.argmax())
-        if token == tokenizer.separator:
+    config, tokens = runtime.config, list(prompt.tokens)
+    temperature, random = config.sample.temperature, torch.Generator().manual_seed(config.seed)
+    for logits in _next_logits(model, tokens, config.sample.tokens, runtime):
+        known = logits[: tokenizer.vocab_size]
+        token = int(
+            torch.multinomial((known / temperature).softmax(0), 1, generator=random) if temperature else known.argmax()
+        )
+        if token in prompt.stops:
             break
         tokens.append(token)
-    return tokenizer.decode(tokens[1:])
+    return tokenizer.decode(prompt.shown + tokens[len(prompt.tokens) :])
 
 
-def _next_logits(model: GPT, context: list[int], length: int, runtime: Runtime) -> Tensor:
-    """Returns the logits of the token that follows `context`.
+def _next_logits(model: GPT, tokens: list[int], count: int, runtime: Runtime) -> Iterator[Tensor]:
+    """Yields the logits of the token after `tokens`, `count` times. The caller appends its choice each time.
 
-    The context is padded on the left to a fixed length, so that XLA compiles only once. Every row shard gets a copy of
-    the context, so that all hosts compute the same logits.
+    The model never sees more than `data.seq_length` tokens. Past that length every token's position changes with each
+    step, so the caches are of no use.
     """
-    inputs, segment_ids, position_ids = (np.full((runtime.row_shards, length), fill, np.int32) for fill in (0, -1, 0))
-    used = np.s_[:, length - len(context) :]
-    inputs[used], segment_ids[used], position_ids[used] = context, 0, np.arange(len(context))
-    with runtime.autocast():
-        logits = model(*map(runtime.place_rows, (inputs, segment_ids, position_ids)))
-    logits = model.layout.whole(logits)[0, int(runtime.token_order(length).argmax())].float()
-    runtime.launch()
-    return logits.cpu().double()
+    limit, cached = runtime.config.data.seq_length, 0
+    caches: list[KVCache] | None = None
+    for _ in range(count):
+        fits = len(tokens) <= limit
+        inputs = _placed(tokens[cached:], cached, runtime) if fits else _placed(tokens[-limit:], 0, runtime)
+        with runtime.autocast():
+            if fits and caches is None:
+                caches = model.new_caches(len(inputs[0]), min(limit, len(tokens) + count))
+            logits = model(*inputs, caches if fits else None)
+        last = model.layout.whole(logits)[0, int(runtime.token_order(inputs[0].shape[1]).argmax())].float()
+        runtime.launch()
+        cached = len(tokens)
+        yield last.cpu().double()
+
+
+def _placed(tokens: list[int], start: int, runtime: Runtime) -> list[Tensor]:
+    """Returns the model's inputs. Every row shard gets a copy, so that all hosts compute the same logits."""
+    fields = np.array([tokens, [0] * len(tokens), range(start, start + len(tokens))], np.int32)
+    return [runtime.place_rows(np.tile(field, (runtime.row_shards, 1))) for field in fields]

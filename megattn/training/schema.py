@@ -63,6 +63,7 @@ class SampleConfig(Checked):
     prompt: str = ""
     tokens: Natural = 128
     temperature: NonNegative = 0.8
+    chat: bool | None = None  # the prompt is a user's message; None says so if the run trains on conversations
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,15 @@ class ChatTemplate:
             return self._render(exchange, None).partition(_MARK)[2]
         return ""
 
+    @functools.cached_property
+    def stop_tokens(self) -> list[int]:
+        """The special token that ends an answer, if the template has one."""
+        added, closing = (
+            self._tokenizer.added_tokens_decoder,
+            self._tokenizer.encode(self.closing, add_special_tokens=False),
+        )
+        return [token for token in closing if token in added and added[token].content.strip()][:1]
+
     def render(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """Returns the text, and the start and the end of each answer in it. Raises ValueError if it cannot."""
         text = self._render(conversation.messages, conversation.tools)

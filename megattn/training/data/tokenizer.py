@@ -114,10 +114,7 @@ class _HuggingFace:
 
     @functools.cached_property
     def stop_tokens(self) -> frozenset[int]:
-        closing = [] if self.template is None else self.encode([self.template.closing])[0].tolist()
-        added = self._inner.added_tokens_decoder
-        endings = [token for token in closing if token in added and added[token].content.strip()]
-        return frozenset({self.separator, *endings[:1]})
+        return frozenset({self.separator, *([] if self.template is None else self.template.stop_tokens)})
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megattn.common.errors import InputError
+from megattn.training.data.chat import ChatTemplate
 from megattn.training.data.tokenizer import load_tokenizer
 from megattn.training.origins import tokenizer_files
 from megattn.training.origins.base import Origin
@@ -35,6 +36,8 @@ class TokenizerExport:
                     f"the run ended its documents with token {self.separator}, which is no special token of "
                     f"--tokenizer {name}: name the tokenizer that made the run's data"
                 )
+        has_template = getattr(tokenizer, "chat_template", None)
+        self.stop_tokens = [self.separator, *(ChatTemplate(tokenizer).stop_tokens if has_template else [])]
         self._starts_with_separator = not data["add_special_tokens"] or data["tokenizer"] == "bytes"
 
     def write(self, folder: Path) -> list[str]:
