@@ -69,6 +69,7 @@ def _next_logits(model: GPT, tokens: list[int], count: int, runtime: Runtime) ->
                 caches = model.new_caches(len(inputs[0]), min(limit, len(tokens) + count))
             logits = model(*inputs, caches if fits else None)
         last = model.layout.whole(logits)[0, int(runtime.token_order(inputs[0].shape[1]).argmax())].float()
+        last = model.layout.unsplit(last)  # torch_xla would compile anew each time that it gathers shards for the host.
         runtime.launch()
         cached = len(tokens)
         yield last.cpu().double()

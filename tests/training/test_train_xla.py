@@ -24,8 +24,11 @@ from megattn.estimator.step.absent_slice import placed_like
 from megattn.estimator.step.compiler import topology_devices
 from megattn.hardware import xla_compat
 from megattn.training import loop
+from megattn.training.data.tokenizer import load_tokenizer
 from megattn.training.loader import load_config
 from megattn.training.origins import open_origin
+from megattn.training.runtimes.base import Runtime
+from megattn.training.sample import generate, prompt_of
 
 from .runs import FIXED, VARIED, assert_same_metrics, column
 
@@ -80,6 +83,25 @@ def test_the_command_makes_its_own_devices_and_gives_the_cpu_losses(tmp_path):
     assert main([*shared, "device=cpu", f"output_dir={tmp_path}/cpu"]) == 0
     assert_same_metrics(tmp_path, tmp_path / "cpu", abs=2e-3)
     assert (tmp_path / "sample.txt").read_text() == (tmp_path / "cpu/sample.txt").read_text()
+
+
+def sample_on_a_mesh():
+    keys = [*FIXED, "model.init_std=0.3", "sample.temperature=0", "sample.tokens=20", "sample.prompt=hello"]
+    mesh = ["mesh.fsdp=2", "mesh.tensor=2", "mesh.context=2", "model.scan_layers=true"]
+    tokenizer, samples = load_tokenizer("bytes"), []
+    tokenizer.decode = list
+    plain = Runtime(torch.device("cpu"), load_config("tiny", keys))
+    for runtime in (plain, XlaRuntime(load_config("tiny", [*keys, *mesh, "device=xla"]))):
+        model = runtime.build_model(257)
+        runtime.launch()
+        metrics.clear_all()
+        samples.append(generate(model, prompt_of(runtime.config, tokenizer), tokenizer, runtime))
+    return samples, metrics.metric_data("CompileTime")[0]
+
+
+def test_a_sample_on_a_mesh_compiles_twice_and_equals_that_of_the_cpu(spmd):
+    (want, got), compiles = spmd(sample_on_a_mesh)
+    assert got == want and len(got) == 25 and compiles == 2
 
 
 def train_and_watch_shards(folder, *overrides):

@@ -78,9 +78,9 @@ class Layout:
         """
         return function(buffer, new, *by_row)
 
-    def unsplit(self, ids: Tensor) -> Tensor:
-        """Returns these integers, which are in an ordinary tensor, and keeps all of them on every device."""
-        return ids
+    def unsplit(self, x: Tensor) -> Tensor:
+        """Returns x, which is a small and ordinary tensor, and keeps all of it on every device."""
+        return x
 
     def dropout(self, hidden: Tensor, rate: float) -> Tensor:
         return F.dropout(hidden, rate)

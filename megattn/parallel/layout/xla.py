@@ -69,9 +69,9 @@ class XlaLayout(MeshLayout):
         shape = buffer.shape[:2] + out.shape[2:]
         return xs.disable_manual_sharding(out, _partition(spec), shape, mesh=mesh).global_tensor  # type: ignore[no-any-return]
 
-    def unsplit(self, ids: Tensor) -> Tensor:
+    def unsplit(self, x: Tensor) -> Tensor:
         """The compiler would split even a few ids to suit their neighbours, and it crashes on indexing such shards."""
-        return self.pin(ids, ((),) * ids.dim())
+        return self.pin(x, ((),) * x.dim())
 
     def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
         """Gathers the table, which is smaller than all chips' activations. Indexing keeps rows and tokens apart."""
