@@ -33,6 +33,8 @@ def explain(call: Call, device_type: str) -> Choice:
 
 
 def _facts(call: Call, device_type: str) -> tuple[str, bool, str, str | None]:
+    if device_type != "xla" and call.settings.split is not None:  # On a DeviceMesh every back end has every strategy.
+        call = call.with_settings(split=None)
     strategy = "all_gather" if call.settings.split is None else call.settings.split.strategy
     obstacle = lacking(REGISTERED["flex"], call, device_type) if device_type in ("cuda", "mps") else None
     return device_type, devices.tpu_chip(device_type) is not None, strategy, obstacle

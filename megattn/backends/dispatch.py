@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from megattn.backends.registry import REGISTERED, check_takes
 from megattn.core.call import Call, zeroed
 from megattn.core.operands import Result
 from megattn.parallel import Sharding, is_on_xla, xla_mesh
+
+if TYPE_CHECKING:
+    from megattn.parallel.exchanges import RankRing
 
 # The three unused imports above register the custom ops, which an exported program needs before any call is made.
 
@@ -38,9 +42,15 @@ def attend(name: str, call: Call, sharding: Sharding | None) -> Result:
     return xla_mesh.attend(functools.partial(_run, backend), call, sharding)
 
 
-def _run(backend: Backend, call: Call) -> Result:
+def _run(backend: Backend, call: Call, ranks: RankRing | None = None) -> Result:
     sinks = call.operands.sinks
-    result = _without_sinks(backend, call if sinks is None else call.with_operands(sinks=None))
+    plain = call if sinks is None else call.with_operands(sinks=None)
+    if ranks is None:
+        result = _without_sinks(backend, plain)
+    else:
+        from megattn.backends import ring
+
+        result = ring.attend(backend, functools.partial(_without_sinks, backend), plain, ranks)
     if sinks is not None:
         result = _add_sinks(result, sinks)
     if result.lse_offset is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Set
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from megattn.core.operands import FIELDS, Result
 from megattn.core.settings import Settings
@@ -60,6 +60,13 @@ class Backend(ABC):
         """Returns what this back end lacks for a call whose features it has all listed, or None if it lacks nothing.
 
         This is for limits that depend on the device or the shapes. The text completes the words "backend x has no".
+        """
+        return None
+
+    def _outputs_for(self, call: Call, result: Result) -> list[Any] | None:
+        """Returns the outputs of the forward op from which `attend` would make this result, if that can be told.
+
+        A ring's backward pass then need not run the forward pass again.
         """
         return None
 

@@ -35,9 +35,15 @@ class Kept:
         return _passing_through(lambda _: self._results.popleft())
 
     def _record(self, forward: Forward) -> Sequence[Tensor]:
-        results = forward()
+        with _passing_through(None):  # A ring keeps its own results, and not those of each hop.
+            results = forward()
         self._results.append([x.detach() for x in results])
         return results
+
+
+def replaced_by(outputs: Sequence[Tensor] | None) -> contextlib.AbstractContextManager[None]:
+    """Inside, a forward op is not run, and has these outputs. With None it runs as usual."""
+    return _passing_through(None if outputs is None else lambda _: [x.detach() for x in outputs])
 
 
 def nothing_to_keep() -> InputError:
@@ -57,7 +63,7 @@ def run_or_replay(forward: Forward) -> Sequence[Tensor]:
 
 
 @contextlib.contextmanager
-def _passing_through(through: Callable[[Forward], Sequence[Tensor]]) -> Iterator[None]:
+def _passing_through(through: Callable[[Forward], Sequence[Tensor]] | None) -> Iterator[None]:
     token = _through.set(through)
     try:
         yield

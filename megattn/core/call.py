@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megattn.core.operands import Operands
-from megattn.core.settings import Settings
+from megattn.core.settings import KeyShard, Settings
 from megattn.formulas.tensors import Region, captured_part, torch_library
 from megattn.masks import Pairs
 
@@ -34,6 +34,11 @@ class Call:
     def v(self) -> Tensor:
         return self.operands.v
 
+    @property
+    def keys(self) -> KeyShard:
+        """Where `k` and `v` lie in the whole call."""
+        return self.settings.placed_keys(self.k.shape)
+
     def with_settings(self, **changes: Any) -> Call:
         return Call(self.settings._replace(**changes), self.operands)
 
@@ -52,12 +57,13 @@ class Call:
     def pairs(self) -> Pairs:
         """Returns every query-key pair, as int32 indices that broadcast to [B, H, Sq, Sk]."""
         shard, device = self.settings.placed(self.q.shape), self.q.device
-        firsts, sizes = (shard.first_row, shard.first_head, shard.first_query, 0), (*self.q.shape[:3], self.k.shape[2])
+        firsts = shard.first_row, shard.first_head, shard.first_query, self.keys.first_key
+        sizes = *self.q.shape[:3], self.k.shape[2]
         batch, head, query, key = (
             torch.arange(first, first + size, dtype=torch.int32, device=device)
             for first, size in zip(firsts, sizes, strict=True)
         )
-        offset, asarray = self.k.shape[2] - shard.q_len, partial(torch.as_tensor, device=device)
+        offset, asarray = self.keys.k_len - shard.q_len, partial(torch.as_tensor, device=device)
         indices = batch[:, None, None, None], head[:, None, None], query[:, None], key
         library = torch_library(device, torch.promote_types(self.q.dtype, torch.float32))
         whole = slice(None), slice(None), slice(0, sizes[2]), slice(0, sizes[3])
@@ -66,13 +72,13 @@ class Call:
     def captured_part(self, place: int, region: Region) -> Tensor:
         """Returns the values of one captured input in a region of this call's pairs."""
         x, kind = self.operands.captured[place], self.settings.captured[place]
-        return captured_part(x, kind, self.in_whole(region), self.k.shape[2])
+        return captured_part(x, kind, self.in_whole(region), self.keys.k_len)
 
     def in_whole(self, region: Region) -> Region:
-        """Returns the region with its queries counted from the first query of the whole call."""
+        """Returns the region with its queries and keys counted from the first ones of the whole call."""
         rows, heads, queries, keys = region
-        first = self.settings.placed(self.q.shape).first_query
-        return rows, heads, slice(first + queries.start, first + queries.stop), keys
+        query, key = self.settings.placed(self.q.shape).first_query, self.keys.first_key
+        return rows, heads, slice(query + queries.start, query + queries.stop), slice(key + keys.start, key + keys.stop)
 
 
 def zeroed(x: Tensor, ids: Tensor) -> Tensor:

@@ -33,6 +33,14 @@ class Shard:
     q_len: int  # of the whole call
 
 
+@dataclass(frozen=True)
+class KeyShard:
+    """Where some consecutive keys lie in the whole call."""
+
+    first_key: int
+    k_len: int  # of the whole call
+
+
 class Settings(NamedTuple):
     """Everything about a call that is known before it runs, apart from its shapes.
 
@@ -51,7 +59,8 @@ class Settings(NamedTuple):
     score_mod: Formula | None = None
     captured: tuple[Captured, ...] = ()  # describes the tensors that the formulas of score_mod and the mask read
     split: Split | None = None  # how whole tensors are to be split over a mesh
-    shard: Shard | None = None  # present when the tensors are already one rank's part, with all the keys
+    shard: Shard | None = None  # present when the tensors are already one rank's part
+    key_shard: KeyShard | None = None  # present when that part has only some of the keys, as in a hop of a ring
 
     def traced(self, binding: Binding, score_mod: Any) -> Settings:
         """Returns these settings with formulas for `score_mod` and for the mask's mods."""
@@ -62,6 +71,10 @@ class Settings(NamedTuple):
     def placed(self, q: Shape) -> Shard:
         """Returns where queries of this shape lie in the whole call."""
         return self.shard or Shard(0, 0, 0, q[1], q[2])
+
+    def placed_keys(self, k: Shape) -> KeyShard:
+        """Returns where keys of this shape lie in the whole call."""
+        return self.key_shard or KeyShard(0, k[2])
 
     def tracks_row_max(self) -> bool:
         """Says whether the softmax must subtract a running maximum. Under a small softcap, exp cannot overflow."""

@@ -66,6 +66,15 @@ class Split:
         """Says whether the caller's tokens are already in the order that `chunks` gives."""
         return self.balanced and self.shards(self.sequence) > 1 and length % self.length_multiple == 0
 
+    def pieces(self, shard: int, length: int) -> tuple[range, ...]:
+        """Returns the tokens that a sequence shard of a DTensor holds. The last shards may be short, or empty."""
+        count = self.shards(self.sequence)
+        if self.arrives_balanced(length):
+            size = length // (2 * count)
+            return tuple([range(chunk * size, (chunk + 1) * size) for chunk in self.chunks()[shard]])
+        size = -(-length // count)
+        return (range(min(shard * size, length), min((shard + 1) * size, length)),)
+
     def token_order(self, length: int) -> np.ndarray:
         tokens = np.arange(length)
         if not self.arrives_balanced(length):

@@ -55,12 +55,15 @@ def program(settings: Settings, names: Sequence[str], chip: str | None) -> Progr
 def _located(settings: Settings, chip: Chip, operands: Operands) -> tuple[Problem, Operands]:
     """Describes the whole call and these operands' place in it, and gives int32 ids their axis of words."""
     shard, (q_len, k_len) = settings.placed(operands.q.shape), (operands.q.shape[2], operands.k.shape[2])
-    problem = Problem(settings, chip, shard.heads, shard.q_len, k_len, interpret=chip is INTERPRETER)
+    keys = settings.placed_keys(operands.k.shape)
+    problem = Problem(settings, chip, shard.heads, shard.q_len, keys.k_len, interpret=chip is INTERPRETER)
     if operands.q_ids is not None and operands.q_ids.ndim == 2:
         operands = operands._replace(q_ids=operands.q_ids[:, None], k_ids=operands.k_ids[:, None])
     if settings.shard is None:
         return problem, operands
-    place = Place((range(shard.first_query, shard.first_query + q_len),), (range(k_len),))
+    place = Place(
+        (range(shard.first_query, shard.first_query + q_len),), (range(keys.first_key, keys.first_key + k_len),)
+    )
     position = jnp.array([shard.first_row, shard.first_head, 0], jnp.int32)
     return replace(problem, places=(place,)), operands._replace(mesh_position=position)
 
@@ -87,7 +90,7 @@ def lower(run: Program, arguments: Arguments, platform: str) -> jax.stages.Lower
 
 def lower_to_hlo(run: Program, arguments: Arguments, platform: str, split: Split | None) -> bytes:
     """Returns the program as a serialized HloModuleProto."""
-    with jax_compat.use_shardy(False):  # torch_xla reads GSPMD's annotations, not Shardy's
+    with jax_compat.leaving_the_tpu_alone, jax_compat.use_shardy(False):  # torch_xla reads only GSPMD's annotations
         lowered = lower(run, arguments, platform)
         if split is not None and split.devices != tuple(sorted(split.devices)):
             jax_compat.renumber_devices(lowered.compiler_ir("stablehlo"), split.devices)
@@ -97,12 +100,12 @@ def lower_to_hlo(run: Program, arguments: Arguments, platform: str, split: Split
 
 def compile_for_cpu(run: Program, arguments: Arguments) -> Callable[[list[Any]], Sequence[jax.Array]]:
     """Returns the compiled program, as a function of a list of arrays that speak DLPack."""
-    with offline_tpu, jax.default_device(jax.devices("cpu")[0]):
+    with offline_tpu, jax_compat.leaving_the_tpu_alone, jax.default_device(jax.devices("cpu")[0]):
         compiled = lower(run, arguments, "cpu").compile()
 
     def call(given: list[Any]) -> Sequence[jax.Array]:
-        with jax_compat.use_x64(True):
-            results: Sequence[jax.Array] = compiled(*map(jax.dlpack.from_dlpack, given))
+        with jax_compat.leaving_the_tpu_alone, jax_compat.use_x64(True):
+            results: Sequence[jax.Array] = jax.block_until_ready(compiled(*map(jax.dlpack.from_dlpack, given)))
         return results
 
     return call

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 
 from megattn.common.scoped import SharedContext
+from megattn.hardware import environment
 
 # Scoped switches. JAX has no public one for Shardy, and has moved its public one for x64 between releases.
 use_shardy = config.use_shardy_partitioner
@@ -33,6 +35,29 @@ def _forward_compatible() -> Iterator[None]:
 # Makes JAX emit the older version of Mosaic's IR. jax 0.7.1 emits version 8, but libtpu 0.0.21, which torch_xla 2.9
 # pins beside it, accepts only version 7. Later releases of JAX need no such switch.
 older_mosaic_ir = SharedContext(_forward_compatible)
+
+
+@contextlib.contextmanager
+def _cpu_alone() -> Iterator[None]:
+    before = config.jax_platforms.value
+    if not environment.has_tpu() or xla_bridge.backends_are_initialized() or before == "cpu":
+        yield
+        return
+    cpu = xla_bridge._backend_factories["cpu"]
+    if not hasattr(cpu.factory, "cache_info"):  # What is compiled now must find the same client later.
+        cpu.factory = functools.cache(cpu.factory)
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        yield
+    finally:
+        jax.config.update("jax_platforms", before)
+        xla_bridge._clear_backends()
+        xla_bridge.get_backend.cache_clear()
+
+
+# Asked for any device, JAX starts every back end, and so takes the chips or waits for the slice's other hosts. Within
+# this context it starts only the CPU's. Afterwards it counts as not started, so the user's own JAX code gets the TPU.
+leaving_the_tpu_alone = SharedContext(_cpu_alone)
 
 
 def renumber_devices(module: Any, devices: Sequence[int]) -> None:

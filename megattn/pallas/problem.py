@@ -41,6 +41,11 @@ class Problem:
         """One past the last query that is no padding."""
         return min(self.q_len, max((place.queries[-1].stop for place in self.places), default=self.q_len))
 
+    @property
+    def key_stop(self) -> int:
+        """One past the last key that is no padding."""
+        return min(self.k_len, max((place.keys[-1].stop for place in self.places), default=self.k_len))
+
 
 class Outputs(NamedTuple):
     """The forward pass's results. Under `Settings.has_relative_lse`, lse is that of the scores less `max_logit`."""

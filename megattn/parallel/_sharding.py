@@ -42,7 +42,7 @@ class Sharding:
     ) -> None:
         on_xla = not hasattr(mesh, "mesh_dim_names")
         split = Split(*_describe(mesh, on_xla), _axes(batch), _axes(heads), _axes(sequence), strategy, bool(balanced))
-        _check(split, on_xla)
+        _check(split)
         for name, value in (("mesh", mesh), ("_split", split), ("_on_xla", on_xla)):
             object.__setattr__(self, name, value)
 
@@ -107,7 +107,7 @@ def _describe(mesh: Any, on_xla: bool) -> tuple[tuple[str, ...], tuple[int, ...]
     return tuple(names), tuple(map(int, shape)), tuple(map(int, mesh.device_ids if on_xla else mesh.mesh.flatten()))
 
 
-def _check(split: Split, on_xla: bool) -> None:
+def _check(split: Split) -> None:
     used = split.batch + split.heads + split.sequence
     for axis in used:
         if axis not in split.axis_names:
@@ -120,8 +120,6 @@ def _check(split: Split, on_xla: bool) -> None:
         raise ValueError(f"Sharding's strategy must be one of {', '.join(STRATEGIES)}, got {split.strategy!r}")
     if split.strategy != "all_gather" and not split.sequence:
         raise ValueError(f"the strategy {split.strategy!r} splits the sequence: give Sharding a sequence axis")
-    if split.strategy != "all_gather" and not on_xla:
-        raise ValueError(f"the strategy {split.strategy!r} needs a torch_xla mesh: on a DeviceMesh use 'all_gather'")
 
 
 def split_of(sharding: Sharding) -> Split:

@@ -50,8 +50,6 @@ def check_dtensors(mesh):
         torch.testing.assert_close(x.grad.full_tensor(), whole.grad)
     with pytest.raises(ValueError, match="q is a DTensor"):
         megattn.attention(x, x, x)
-    with pytest.raises(ValueError, match="'ring' needs a torch_xla mesh"):
-        megattn.Sharding(mesh, sequence="b", strategy="ring")
 
 
 def check_layers(mesh):

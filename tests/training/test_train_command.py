@@ -146,5 +146,4 @@ def test_a_bad_run_gives_one_message_and_leaves_earlier_output_alone(run, tmp_pa
     check_refusal("model.scan_layers=true", "needs device xla")
     monkeypatch.setenv("WORLD_SIZE", "2")
     check_refusal("mesh.fsdp=4", "is 4, but must equal the 2 ranks")
-    check_refusal("mesh.context_strategy=ring", "ring needs device=xla")
     check_refusal("device=xla", "torchrun trains on device cpu or cuda")

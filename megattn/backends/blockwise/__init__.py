@@ -24,6 +24,7 @@ class Blockwise(Backend):
             "captured",
             "dropout",
             "float64",
+            "key_shard",
             "lse",
             "mask",
             "max_logit",

@@ -21,14 +21,14 @@ def captured_ranges(call: Call) -> Callable[[slice], list[list[int]]]:
     mask, shard, k_len = call.settings.mask, call.settings.placed(call.q.shape), call.k.shape[2]
     assert mask is not None
     rows = shard.first_row + np.arange(call.q.shape[0])
-    keys = np.arange(k_len + -k_len % _KEY_BLOCK).clip(max=k_len - 1)
+    keys = call.keys.first_key + np.arange(k_len + -k_len % _KEY_BLOCK).clip(max=k_len - 1)
     arrays = [x.detach().cpu().numpy() for x in call.operands.captured[: max(captured_by(mask)) + 1]]
 
     def ranges(tile: slice) -> list[list[int]]:
         queries = shard.first_query + np.arange(tile.start, tile.stop)
-        values = values_at(list(zip(arrays, call.settings.captured, strict=False)), queries, keys, k_len)
+        values = values_at(list(zip(arrays, call.settings.captured, strict=False)), queries, keys, call.keys.k_len)
         indices = rows, queries[None], keys.reshape(-1, _KEY_BLOCK)
-        found = key_ranges([allowed_by_values(mask, indices, k_len - shard.q_len, values, NUMPY)])
+        found = key_ranges([allowed_by_values(mask, indices, call.keys.k_len - shard.q_len, values, NUMPY)])
         return np.minimum(found[:, :, 0].T * _KEY_BLOCK, k_len).tolist()
 
     return ranges

@@ -136,7 +136,7 @@ def _through_mod(scorer: Scorer, strip: Strip, span: Span, block: ScoreBlock, d_
     where = call.in_whole(scorer.unfolded_block(strip, slice(span.start, span.stop)))
     for place, slope in block.modified.by_captured.items():
         term = chain(unfolded, slope, scorer.library).flatten(1, 2)
-        add_to_part(sums.captured[place], call.settings.captured[place], where, call.k.shape[2], term)
+        add_to_part(sums.captured[place], call.settings.captured[place], where, call.keys.k_len, term)
     return fold(chain(unfolded, block.modified.by_score, scorer.library))
 
 

@@ -143,7 +143,8 @@ def _mask_spans(call: Call, sizes: _Sizes) -> Iterator[list[Span]]:
     shard = call.settings.placed(call.q.shape)
     own = distinct_heads(mask, range(shard.first_head, shard.first_head + heads))
     queries = Axis((range(shard.first_query, shard.first_query + q_len),), sizes.queries)
-    table = schedule(mask, queries, Axis.whole(k_len, sizes.key_block), k_len - shard.q_len, own)
+    keys = Axis((range(call.keys.first_key, call.keys.first_key + k_len),), sizes.key_block)
+    table = schedule(mask, queries, keys, call.keys.k_len - shard.q_len, own)
     gap = min(sizes.overhead // (batch * heads * sizes.queries), sizes.keys)
     for first, last in zip(table.offsets[:-1], table.offsets[1:], strict=True):
         spans: list[Span] = []

@@ -21,6 +21,7 @@ class Flex(Backend):
         {
             "backward",
             "captured",
+            "key_shard",
             "lse",
             "mask",
             "max_logit",

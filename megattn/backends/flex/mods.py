@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from megattn.backends.flex import large_scores
 from megattn.core import torch_compat
 from megattn.core.call import Call
-from megattn.core.settings import Settings
+from megattn.core.settings import KeyShard, Settings, Shard
 from megattn.formulas.graph import Array, Library
 from megattn.masks.pairs import Pairs
 from megattn.masks.queries import layouts_in
@@ -39,7 +39,7 @@ class Form(NamedTuple):
 
 def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tensor]]:
     """Returns the mods' form and the tensors that they read. Lengths are tensors, so a new one needs no new code."""
-    settings, k_len = call.settings, call.k.shape[2]
+    settings, k_len = call.settings, call.keys.k_len
     operands = {f"layout_{place}": table for place, table in enumerate(layouts)}
     if call.operands.q_ids is not None and call.operands.k_ids is not None:
         ids = (
@@ -54,6 +54,11 @@ def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tens
         operands["offset"] = call.q.new_full((1,), offset, dtype=torch.int32)
     if any(each.along == "diagonal" for each in settings.captured):
         operands["last_key"] = call.q.new_full((1,), k_len - 1, dtype=torch.int32)
+    if settings.key_shard is not None and (shard := settings.shard) is not None:  # One program serves a ring's hops.
+        for name, first in (("first_query", shard.first_query), ("first_key", settings.key_shard.first_key)):
+            operands[name] = call.q.new_full((1,), first, dtype=torch.int32)
+        anywhere = Shard(shard.first_row, shard.first_head, 0, shard.heads, shard.q_len)
+        settings = settings._replace(shard=anywhere, key_shard=KeyShard(0, k_len))
     axes = tuple([tuple([axis for axis in range(4) if x.shape[axis] > 1]) for x in call.operands.captured])
     for place, x in enumerate(call.operands.captured):
         operands[f"captured_{place}"] = x.reshape([x.shape[axis] for axis in axes[place]] or [1]).contiguous()
@@ -126,6 +131,8 @@ class _Reader:
         shard = form.settings.shard
         firsts = (0, 0, 0, 0) if shard is None else (shard.first_row, shard.first_head, shard.first_query, 0)
         self.whole = [index + first if first else index for index, first in zip(self.local, firsts, strict=True)]
+        if form.settings.key_shard is not None:
+            self.whole[2:] = self.local[2] + self._single("first_query"), self.local[3] + self._single("first_key")
 
     def visible(self) -> Array:
         b, _, query, key = self.local
@@ -158,7 +165,7 @@ class _Reader:
         return large_scores.halved(score) if self.form.stage == "first" else large_scores.squeezed(score)
 
     def _captured(self, place: int) -> Array:
-        (b, h, _, key), query = self.local, self.whole[2]
+        (b, h), (query, key) = self.local[:2], self.whole[2:]
         if self.settings.captured[place].along == "diagonal":
             key = query - key + self._single("last_key")
         index = tuple((b, h, query, key)[axis] for axis in self.form.axes[place])

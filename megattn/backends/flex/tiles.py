@@ -16,7 +16,7 @@ from megattn.core.narrowing import KEY_BLOCK, allowed_by_values, shared_document
 from megattn.core.operands import check_shapes
 from megattn.core.schedule import Axis, schedule
 from megattn.core.serialization import deserialize, serialize
-from megattn.core.settings import Shard
+from megattn.core.settings import KeyShard, Shard
 from megattn.formulas.graph import Library
 from megattn.formulas.tensors import torch_library
 from megattn.masks.base import Mask
@@ -25,7 +25,7 @@ from megattn.masks.queries import captured_by, distinct_heads, formulas_in, layo
 
 TILE = KEY_BLOCK
 LISTS = 8  # counts and indices, of partial and full tiles, by query tile and by key tile
-_CACHE_SIZE = 32  # these entries hold device memory
+_CACHE_SIZE = 128  # These entries hold device memory. A ring needs two for each of its ranks.
 
 
 def tables(call: Call) -> list[Tensor]:
@@ -39,7 +39,7 @@ def tables(call: Call) -> list[Tensor]:
 def _tables(call: Call) -> list[Tensor]:
     mask, (_, heads, q_len, _) = call.settings.mask, call.q.shape
     cells, lists, layouts = _static(
-        mask, call.settings.placed(call.q.shape), heads, q_len, call.k.shape[2], call.q.device
+        mask, call.settings.placed(call.q.shape), call.keys, heads, q_len, call.k.shape[2], call.q.device
     )
     if call.operands.q_ids is None and not captured_by(mask):
         return lists + layouts
@@ -55,14 +55,18 @@ def _tables(call: Call) -> list[Tensor]:
 
 @functools.lru_cache(_CACHE_SIZE)
 def _static(
-    mask: Mask | None, shard: Shard, heads: int, q_len: int, k_len: int, device: torch.device
+    mask: Mask | None, shard: Shard, keys: KeyShard, heads: int, q_len: int, k_len: int, device: torch.device
 ) -> tuple[Bounds, list[Tensor], list[Tensor]]:
     """Returns what the mask alone decides: its tiles as booleans [1, H or 1, query tiles, key tiles], their lists, and
     its block layouts.
     """
-    axes = Axis((range(shard.first_query, shard.first_query + q_len),), TILE), Axis.whole(k_len, TILE)
+    axes = [
+        Axis((range(first, first + n),), TILE) for first, n in ((shard.first_query, q_len), (keys.first_key, k_len))
+    ]
     own = distinct_heads(mask, range(shard.first_head, shard.first_head + heads))
-    by_head = [schedule(mask, *axes, k_len - shard.q_len, range(head, head + 1)).grid(_count(k_len)) for head in own]
+    by_head = [
+        schedule(mask, *axes, keys.k_len - shard.q_len, range(head, head + 1)).grid(_count(k_len)) for head in own
+    ]
     grid = np.stack(by_head, axis=1)[:, None]
     with torch.inference_mode(False):  # a later call may save these for its backward pass
         cells = Bounds(*(torch.as_tensor(x, device=device) for x in grid))
@@ -105,12 +109,12 @@ def _allowed_by_values(call: Call, mask: Mask) -> Bounds:
     shard = call.settings.placed(call.q.shape)
     queries, keys = (
         first + torch.arange(_count(length) * TILE, device=device).clamp(max=length - 1).view(-1, TILE)
-        for first, length in ((shard.first_query, q_len), (0, k_len))
+        for first, length in ((shard.first_query, q_len), (call.keys.first_key, k_len))
     )
     captured = [(x.detach(), kind) for x, kind in zip(call.operands.captured, call.settings.captured, strict=True)]
     indices = shard.first_row + torch.arange(batch, device=device), queries, keys
-    values = values_at(captured, queries, keys, k_len)
-    found = allowed_by_values(mask, indices, k_len - shard.q_len, values, _for_intervals(device))
+    values = values_at(captured, queries, keys, call.keys.k_len)
+    found = allowed_by_values(mask, indices, call.keys.k_len - shard.q_len, values, _for_intervals(device))
     return Bounds(*(x[:, None] for x in found))
 
 

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from megattn.backends.interface import Backend
 from megattn.core.operands import Result
@@ -22,6 +22,7 @@ class Pallas(Backend):
             "backward",
             "captured",
             "dropout",
+            "key_shard",
             "lse",
             "mask",
             "max_logit",
@@ -40,6 +41,11 @@ class Pallas(Backend):
         import megattn.backends.pallas.ops as ops
 
         return ops.attend(call, self.name)
+
+    def _outputs_for(self, call: Call, result: Result) -> list[Any]:
+        import megattn.backends.pallas.ops as ops
+
+        return ops.outputs_for(call, result)
 
 
 class PallasCallJax(Pallas):

@@ -19,6 +19,7 @@ class Reference(Backend):
             "captured",
             "dropout",
             "float64",
+            "key_shard",
             "lse",
             "mask",
             "max_logit",

@@ -117,8 +117,8 @@ def _without_padding(problem: Problem, places: list[Place]) -> masks.Mask | None
     A padded query scores 0 and does no harm, so it is hidden only when a score_mod could make something else of that 0.
     """
     parts = [] if problem.settings.mask is None else [problem.settings.mask]
-    if any(place.keys[-1].stop > problem.k_len for place in places):
-        parts.append(masks.prefix(problem.k_len))
+    if any(place.keys[-1].stop > problem.key_stop for place in places):
+        parts.append(masks.prefix(problem.key_stop))
     if problem.settings.score_mod is not None and any(place.queries[-1].stop > problem.query_stop for place in places):
         parts.append(first_queries(problem.query_stop))
     return functools.reduce(operator.and_, parts) if parts else None

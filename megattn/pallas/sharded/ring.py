@@ -15,9 +15,8 @@ import numpy as np
 from jax import lax
 
 from megattn.core.operands import Operands
-from megattn.core.schedule import Axis, schedule
+from megattn.core.ring import live_hops
 from megattn.core.settings import LOG2_E
-from megattn.masks.queries import distinct_heads
 from megattn.pallas.kernel.backward import backward
 from megattn.pallas.kernel.forward import forward
 from megattn.pallas.problem import Gradients, Outputs, Place, Problem, Saved
@@ -77,8 +76,8 @@ class Ring(Context):
         """Folds `take(total, operands, shards moved since the last hop)` over the hops. Returns the total and the last
         hop.
         """
-        live = np.reshape([_sees_anything(problem, place) for place in problem.places], (self.shards, -1))
-        hops = [hop for hop in range(self.shards) if hop == 0 or live[hop].any()]
+        queries, keys = zip(*problem.places[: self.shards], strict=True)
+        hops = live_hops(problem.settings.mask, problem.heads, problem.k_len - problem.q_len, queries, keys)
         distances = np.diff([0, *hops, hops[-1]]).tolist()
 
         def make_hop(moved: int, onward: int, hop: Any, state: tuple[Operands, Any]) -> tuple[Operands, Any]:
@@ -101,13 +100,6 @@ class Ring(Context):
     def _shift(self, arrays: Any, distance: int) -> Any:
         routes = [(shard, (shard + distance) % self.shards) for shard in range(self.shards)]
         return jax.tree.map(lambda x: lax.ppermute(x, self.axis, routes), arrays) if distance else arrays
-
-
-def _sees_anything(problem: Problem, place: Place) -> bool:
-    mask = problem.settings.mask
-    heads = distinct_heads(mask, range(problem.heads))
-    axes = (Axis(pieces, len(pieces[0])) for pieces in place)
-    return schedule(mask, *axes, problem.k_len - problem.q_len, heads).live_tiles > 0
 
 
 def _merge(total: Outputs, part: Outputs, relative: bool) -> Outputs:
