@@ -77,7 +77,7 @@ if [ "$stack" = torch-tpu ]; then
   venv=$venv-$stack
   create
   extra=$(extra_for torch-tpu)
-  install_megattn "$extra,test" --no-compile
+  install_megattn "$extra,test,test-triton" --no-compile
 else
   create
   extra=

@@ -46,6 +46,7 @@ def modern_gpus(monkeypatch):
     ("device", "given", "backend", "words"),
     [
         ("cuda", call(X.clone().requires_grad_(), needs_lse=True, needs_max=True, softcap=5.0), "flex", "has a kernel"),
+        ("cuda", call(torch.zeros(1, 1, 8, 1024)), "blockwise", "no room in shared memory"),
         ("cuda", call(dropout=0.1), "blockwise", "no dropout"),
         ("cuda", call(X.double()), "blockwise", "no float64"),
         ("mps", call(softcap=5.0), "flex", "has a kernel"),

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
 from megattn.backends.derivatives import first_order_only
+from megattn.backends.flex import cuda_options, tiles
 from megattn.backends.flex import mods as _mods
-from megattn.backends.flex import tiles
 from megattn.backends.flex.large_scores import Shift, Stage
 from megattn.core import torch_compat
 from megattn.core.call import Call
@@ -90,8 +90,16 @@ def _flex(
 
     layout: list[Any] = [(q.shape[2], k.shape[2]), *lists, (tiles.TILE, tiles.TILE), mask_mod]
     wanted = flex.AuxRequest(lse=needs_lse, max_scores=needs_max)
-    result: Any = flex.flex_attention(q, k, v, score_mod, flex.BlockMask(*layout), scale, True, return_aux=wanted)
+    options: Any = cuda_options.kernel_options(q, k, v) if _is_on_cuda(q) else None
+    blocks = flex.BlockMask(*layout)
+    result: Any = flex.flex_attention(
+        q, k, v, score_mod, blocks, scale, True, kernel_options=options, return_aux=wanted
+    )
     return result[0], result[1].lse, result[1].max_scores
+
+
+def _is_on_cuda(x: Tensor) -> bool:
+    return x.is_cuda
 
 
 @torch.compiler.assume_constant_result

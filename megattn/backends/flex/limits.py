@@ -7,6 +7,7 @@ import functools
 import torch
 from packaging.version import Version
 
+from megattn.backends.flex import cuda_options
 from megattn.backends.interface import TRANSFORMS
 from megattn.common.imports import installed
 from megattn.core.call import Call
@@ -40,7 +41,8 @@ def obstacle(call: Call, device_type: str) -> str | None:
     if is_transformed():
         return TRANSFORMS
     if device_type == "cuda":
-        return None
+        fits = cuda_options.row_bytes(call.q, call.v) <= cuda_options.MOST_ROW_BYTES
+        return None if fits else "room in shared memory for heads of this size"
     if settings.needs_max:
         return f"row maxima on {device_type}"
     if call.needs_gradient() and _is_torch_2_13():
