@@ -64,7 +64,7 @@ class TwoPasses:
         _library.define(
             f"{name}_backward(str job, Tensor[] operands, Tensor[] outputs, Tensor d_out, Tensor? d_lse) -> Tensor[]"
         )
-        _library.impl(forward_name, forward, "CompositeExplicitAutograd")
+        _library.impl(forward_name, _keepable(forward), "CompositeExplicitAutograd")
         _library.impl(backward_name, backward, "CompositeExplicitAutograd")
         torch.library.register_fake(forward_name, shapes)
         torch.library.register_fake(backward_name, _gradient_shapes)
@@ -116,6 +116,17 @@ class TwoPasses:
 
     def _refuse_second_derivative(self, ctx: Any, cotangents: Any) -> None:
         refuse(self.name, "second derivative")
+
+
+def _keepable(forward: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """A compiled block reaches the op without `_Eager`. It gets copies of what is kept, as it may write to them."""
+
+    def run(job: str, operands: list[Tensor]) -> list[Tensor]:
+        if not is_keeping():
+            return forward(job, operands)
+        return [x.clone() for x in run_or_replay(lambda: forward(job, operands))]
+
+    return run
 
 
 def _save(ctx: Any, inputs: tuple[Any, Sequence[Tensor]], output: Sequence[Tensor]) -> None:

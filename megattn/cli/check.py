@@ -10,7 +10,7 @@ from megattn.common.errors import InputError
 from megattn.common.imports import require_installed
 from megattn.estimator.step import absent_slice, memory, report
 from megattn.estimator.step.compiler import OutOfMemory, UnknownTopology, compile_graph, topology_devices
-from megattn.hardware.environment import use_offline_tpu
+from megattn.hardware.environment import only_compile
 from megattn.hardware.slices import Slice, find_slice
 from megattn.training.loader import load_config
 from megattn.training.schema import RunConfig
@@ -50,7 +50,7 @@ def _prepare(target: Slice) -> None:
     """Loads the TPU compiler, and torch_xla with one virtual device for each chip of the slice."""
     from megattn.hardware.pjrt import prepare_xla  # this loads torch
 
-    use_offline_tpu()
+    only_compile()
     absent_slice.use_compiler_flags(target.chip)
     prepare_xla(target.chips, "check", virtual=True)  # the step is only recorded, so it needs no chip
     require_installed(("jax", "libtpu"), "check", "xla")

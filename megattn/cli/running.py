@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from megattn.common.errors import InputError
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|RESOURCE_EXHAUSTED", re.I)
+_LESS_AT_ONCE = "raise train.accumulation_steps, set model.recompute=true, or lower data.seq_length or the model's size"
+_SMALLER_TILES = "set smaller blocks in model.attention.tiling, or leave it unset"
 
 
 @contextlib.contextmanager
@@ -20,10 +22,10 @@ def on_the_device() -> Iterator[None]:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         yield
-    except (MemoryError, RuntimeError) as error:  # torch and XLA signal "out of memory" only in the error's text
+    except InputError:
+        raise
+    except Exception as error:  # Only the text tells. The TPU compiler's error reaches Python as a ValueError.
         if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
-        raise InputError(
-            f"out of memory ({str(error).partition(chr(10))[0][:300]}): raise train.accumulation_steps, set "
-            "model.recompute=true, or lower data.seq_length or the model's size"
-        ) from None
+        cause = str(error).partition("\n")[0][:300]
+        raise InputError(f"out of memory ({cause}): {_SMALLER_TILES if 'vmem' in cause else _LESS_AT_ONCE}") from None

@@ -48,6 +48,12 @@ def use_offline_tpu() -> list[str]:
     return unset
 
 
+def only_compile() -> None:
+    """Keeps this process off the chips even on a machine that has some, where a run may be using them."""
+    os.environ.update(_OFFLINE | {"JAX_PLATFORMS": "cpu"} if has_tpu() else {})
+    use_offline_tpu()
+
+
 @contextlib.contextmanager
 def _offline_for_a_while() -> Iterator[None]:
     names = use_offline_tpu()

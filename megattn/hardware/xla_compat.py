@@ -64,6 +64,29 @@ def from_local_shards(shards: Sequence[Tensor], sharding: object, shape: Sequenc
     return whole
 
 
+def hosts_in_slice() -> int:
+    """The public calls count the hosts of all slices."""
+    from torch_xla._internal import tpu
+
+    return len(tpu.get_worker_ips())
+
+
+def address_of_first_process(own_name: str) -> str:
+    """Returns the IP address of process 0. All hosts must call this, and they exchange theirs through the chips."""
+    from torch_xla._internal import tpu
+
+    return str(tpu._spmd_find_master_ip(own_name))
+
+
+def set_matmul_precision(precision: str) -> str:
+    """Sets the precision of float32 matmuls, and returns the earlier one. The public call logs a warning each time."""
+    import torch_xla
+
+    before = str(torch_xla._XLAC._xla_get_mat_mul_precision())
+    torch_xla._XLAC._xla_set_mat_mul_precision(precision)
+    return before
+
+
 @contextlib.contextmanager
 def scan_without_flax() -> Iterator[None]:
     """Lets the backward pass of torch_xla's scan run without flax, for a caller that shards its own gradients.

@@ -27,6 +27,11 @@ class Layer:
         request, rows = lined_up(request, absolute=request.score_mod is not None or not is_relative(request.mask))
         mask, score_mod = _dense.as_mods(request)
         options = {name: self.overrides[name] for name in KEEP_THE_RESULT if name in self.overrides}
+        if (sharding := request.sharding) is not None:
+            options["sharding"] = sharding
+            if request.ids is not None:
+                q_ids, k_ids = (ids[:, sharding.token_order(ids.shape[1])] for ids in request.ids)
+                request = replace(request, ids=(q_ids, k_ids))
         out = attention(
             request.q,
             request.k,
@@ -58,6 +63,8 @@ class Layer:
         for name in ("mask", "score_mod"):
             if request.cross and name in self.overrides:
                 raise ValueError(f"the {name} override is for self-attention: leave cross-attention out of `layers`")
+        if request.sharding is not None and "sharding" in self.overrides:
+            raise ValueError("the model splits its sequences over ranks by itself: remove the sharding override")
         if "mask" not in self.overrides:
             return
         mask = self.overrides["mask"]

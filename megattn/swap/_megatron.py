@@ -15,6 +15,7 @@ from megattn.masks.bands import band
 from megattn.swap import _adapters, _dense, _documents, _overrides
 from megattn.swap._family import Wanted
 from megattn.swap._layer import set_layer
+from megattn.swap._megatron_context import Context, strategy_of
 from megattn.swap._request import Request
 
 _REFUSED = ("qk_clip", "log_max_attention_logit", "fp8_dot_product_attention", "fp8_multi_head_attention")
@@ -37,13 +38,15 @@ class CoreAttention(nn.Module):
         softmax_scale: float | None = None,
         k_channels: int | None = None,  # these two are read from the tensors
         v_channels: int | None = None,
-        cp_comm_type: str | None = None,  # for context parallelism, which is refused
+        cp_comm_type: str | None = None,
         pg_collection: Any = None,
         **overrides: Any,
     ) -> None:
         super().__init__()
         check_config(config)
         self.config, self.layer_number, self.tp_group = config, layer_number, getattr(pg_collection, "tp", None)
+        self.cp_group, self.cp_comm_type = getattr(pg_collection, "cp", None), cp_comm_type
+        strategy_of(cp_comm_type)
         self.attn_mask_type, self.attention_type, self.softmax_scale = attn_mask_type, attention_type, softmax_scale
         self.attention_dropout = nn.Dropout(
             config.attention_dropout if attention_dropout is None else attention_dropout
@@ -93,8 +96,6 @@ class Megatron(_adapters.ByForward):
 
 
 def check_config(config: Any) -> None:
-    if config.context_parallel_size > 1:
-        raise ValueError(f"context_parallel_size is {config.context_parallel_size}, but CoreAttention needs it to be 1")
     if config.softmax_type not in ("vanilla", "off-by-one", "learnable"):
         raise ValueError(f"softmax_type must be vanilla, off-by-one or learnable, got {config.softmax_type!r}")
     for name in _REFUSED:
@@ -114,17 +115,58 @@ def forward(
 ) -> Tensor:
     """Takes [s, b, H, D] and returns [s, b, H * Dv]. When packed, it takes [t, H, D] and returns [t, H * Dv]."""
     packed = packed_seq_params is not None
-    ids = _packed_ids(packed_seq_params, query, key) if packed else None
+    group = _context_group(module, packed_seq_params)
+    ids = _packed_ids(packed_seq_params, query, key, 1 if group is None else group.size()) if packed else None
     q, k, v = (rearrange(x[:, None] if packed else x, "s b h d -> b h s d") for x in (query, key, value))
+    context = None if group is None else _context(module, group, q, k, attention_bias, packed_seq_params)
+    if context is not None:
+        attention_mask = None if attention_mask is None else context.whole_mask(attention_mask, q.shape[2])
+        q, k, v = map(context.whole, (q, k, v))
     request = Request(q, k, v, ids=ids, scale=_scale(module), dropout=module.attention_dropout.p, bias=attention_bias)
     sinks = None if module.softmax_offset is None else module.softmax_offset.to(q.device)
-    request = replace(request, sinks=sinks, cross=module.attention_type == "cross")
+    request = replace(
+        request,
+        sinks=sinks,
+        cross=module.attention_type == "cross",
+        sharding=None if context is None else context.sharding,
+    )
     if attention_bias is not None:
         _dense.check_shape("attention_bias", attention_bias, request)
     request = _masked(request, module, attention_mask, attn_mask_type or module.attn_mask_type)
     with _own_randomness(module):
-        out = rearrange(_adapters.answer(module, request), "b h s d -> s b (h d)").contiguous()
+        out = _adapters.answer(module, request)
+    out = rearrange(out if context is None else context.own(out), "b h s d -> s b (h d)").contiguous()
     return out[:, 0] if packed else out
+
+
+def _context_group(module: Any, params: Any) -> Any:
+    """Returns the ranks that share this call's sequence, or None. A packed batch may name its own."""
+    if (size := getattr(params, "local_cp_size", None)) is not None:
+        if size > 1 and (params.cp_group is None or params.cp_group.size() != size):
+            raise ValueError(f"packed_seq_params.local_cp_size is {size}: set its cp_group to a group of that size")
+        return params.cp_group if size > 1 else None
+    if (size := module.config.context_parallel_size) == 1:
+        return None
+    from megatron.core import parallel_state
+
+    group = getattr(module, "cp_group", None) or parallel_state.get_context_parallel_group()
+    if group.size() != size:
+        raise ValueError(f"context_parallel_size is {size}, but its group has {group.size()} ranks: make them agree")
+    return group
+
+
+def _context(module: Any, group: Any, q: Tensor, k: Tensor, bias: Tensor | None, params: Any) -> Context:
+    if bias is not None:
+        raise ValueError("context parallelism takes no attention_bias: express it as a score_mod override")
+    if module.attention_type != "cross" and q.shape[2] != k.shape[2]:
+        raise ValueError(
+            f"context parallelism takes no cached keys, got {q.shape[2]} queries and {k.shape[2]} keys: "
+            "generate with a context_parallel_size of 1"
+        )
+    offsets = None if params is None else getattr(params, "cu_seqlens_q_padded", None)
+    if params is not None and offsets is None:
+        offsets = params.cu_seqlens_q
+    return Context.of(group, strategy_of(getattr(module, "cp_comm_type", None)), q.device.type, offsets)
 
 
 def _scale(module: Any) -> float | None:
@@ -145,27 +187,28 @@ def _masked(request: Request, module: Any, dense: Tensor | None, kind: Any) -> R
     return request if dense is None else _dense.with_dense_mask(request, dense, true_hides=True)
 
 
-def _packed_ids(params: Any, query: Tensor, key: Tensor) -> _documents.Ids:
+def _packed_ids(params: Any, query: Tensor, key: Tensor, ranks: int) -> _documents.Ids:
     if params.qkv_format != "thd" or query.dim() != 3:
         raise ValueError(
             f"packed_seq_params needs qkv_format 'thd' and a batch of 1, got {params.qkv_format!r} and queries of "
             f"shape {tuple(query.shape)}"
         )
-    if (getattr(params, "local_cp_size", None) or 1) > 1:
-        raise ValueError(f"packed_seq_params.local_cp_size is {params.local_cp_size}, but CoreAttention needs 1")
-    q_ids, k_ids = (_side_ids(params, name, x) for name, x in (("cu_seqlens_q", query), ("cu_seqlens_kv", key)))
+    q_ids, k_ids = (
+        _side_ids(params, name, len(x) * ranks).to(x.device)
+        for name, x in (("cu_seqlens_q", query), ("cu_seqlens_kv", key))
+    )
     if len(query) != len(key) or (_documents.readable(q_ids) and not torch.equal(q_ids, k_ids)):
         raise ValueError("cu_seqlens_q and cu_seqlens_kv must be equal: only self-attention can be packed")
     return q_ids, k_ids
 
 
-def _side_ids(params: Any, name: str, x: Tensor) -> Tensor:
+def _side_ids(params: Any, name: str, length: int) -> Tensor:
     offsets, padded = getattr(params, name), getattr(params, f"{name}_padded", None)
     if offsets is None or (padded is not None and padded.shape != offsets.shape):
         raise ValueError(f"packed_seq_params needs {name}, as long as {name}_padded if that is given, got {offsets}")
     if padded is None:
-        return _documents.from_offsets(name, offsets, len(x))[None].to(x.device)
-    return _documents.from_offsets(f"{name}_padded", padded, len(x), offsets.diff())[None].to(x.device)
+        return _documents.from_offsets(name, offsets, length)[None]
+    return _documents.from_offsets(f"{name}_padded", padded, length, offsets.diff())[None]
 
 
 def _own_randomness(module: Any) -> Any:

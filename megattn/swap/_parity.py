@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megattn.hardware.precision import full_float32, to_host
 from megattn.swap._segments import tensors_in
 
 # These tolerances are fractions of the largest output. Rounding errors in a deep model stay well below them.
@@ -28,8 +29,8 @@ def outputs(model: nn.Module, batch: Any) -> list[Tensor]:
     kwargs = {name: x if isinstance(x, Tensor) else copy.deepcopy(x) for name, x in kwargs.items()}
     modes = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad():
-            found = [x.cpu() for x in tensors_in(model.eval()(*args, **kwargs)) if x.is_floating_point()]
+        with torch.no_grad(), full_float32({weight.device.type for weight in model.parameters()}):
+            found = [to_host(x) for x in tensors_in(model.eval()(*args, **kwargs)) if x.is_floating_point()]
     finally:
         for module, training in modes.items():
             module.training = training

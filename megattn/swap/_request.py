@@ -12,6 +12,7 @@ from torch import Tensor
 from megattn.masks import Mask
 from megattn.masks.pairs import Pairs
 from megattn.masks.queries import varies_by_head
+from megattn.parallel import Sharding
 from megattn.swap._documents import Ids
 
 _NO_LIBRARY: Any = None
@@ -34,6 +35,7 @@ class Request:
     slot: int | Tensor | None = None  # the first query's index among the keys; None puts the last at the last key
     dropped: int = 0  # keys before the first, which a sliding cache has forgotten
     cross: bool = False  # the queries have no place among the keys
+    sharding: Sharding | None = None  # the model's own; q, k and v are then in its token order, and the rest is not
 
     @property
     def first_query(self) -> int | Tensor:

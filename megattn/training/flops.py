@@ -40,7 +40,9 @@ class Meter:
         # A weight costs 2 FLOPs for each token in the forward pass, and twice that in the backward pass. The embedding
         # is only looked up, and stands here for the output head, which has its size.
         matrices = [p for name, p in model.blocks.named_parameters() if p.dim() == 2 and ".score_mod." not in name]
-        self._per_token = 6 * (sum(p.numel() for p in matrices) + model.embedding.weight.numel())
+        self._per_token = 6 * (
+            sum(p.numel() for p in matrices) + model.embedding.num_embeddings * model.config.hidden_size
+        )
         self._per_pair = collections.Counter[float]()  # by the layers' reach, for the scores and the values
         for layer in runtime.config.model.layers():
             self._per_pair[layer_reach(layer)] += 6 * layer.num_attention_heads * (layer.head_size + layer.value_size)

@@ -7,18 +7,22 @@ import signal
 import threading
 from collections.abc import Iterator
 
+import numpy as np
 from torch import Tensor
 
 from megattn.common.errors import InputError
+from megattn.training.ahead import read_ahead
 from megattn.training.checkpoints import Checkpoints, Progress
 from megattn.training.checkpoints.claim import Claim
 from megattn.training.checkpoints.health import Diverged
 from megattn.training.checkpoints.state import SPLIT_KEY, identity_of, tensors_of
 from megattn.training.data import load_data
-from megattn.training.flops import Meter
+from megattn.training.data.rows import Batch
+from megattn.training.flops import Meter, Work
 from megattn.training.monitor import Monitor
 from megattn.training.origins.start import Start
 from megattn.training.overview import overview
+from megattn.training.profiling import Profile
 from megattn.training.report import Report
 from megattn.training.runtimes.base import Runtime
 from megattn.training.sample import generate, prompt_of
@@ -31,6 +35,8 @@ from megattn.training.step import (
     validation_losses,
 )
 
+_BATCHES_HELD = 3  # the one in use, and those that are read meanwhile
+
 
 def train(runtime: Runtime) -> bool:
     """Trains the model. Returns True if the run reached its last step, and False if SIGTERM stopped it."""
@@ -39,7 +45,10 @@ def train(runtime: Runtime) -> bool:
         report.lock_folder(locks)
         checkpoints = Checkpoints(Claim(runtime.config, runtime.hosts, locks), runtime)
         try:
-            return _train(runtime, report, checkpoints, Start(runtime, checkpoints, locks))
+            try:
+                return _train(runtime, report, checkpoints, Start(runtime, checkpoints, locks))
+            finally:
+                checkpoints.wait()
         except Diverged as error:
             raise InputError(f"{error}: lower train.lr, or warm up for longer. {checkpoints.way_back()}") from None
 
@@ -63,28 +72,42 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, origin: S
         if saved.health is None:
             checkpoints.rate_newest(monitor.measure(start.step))
 
-    rows_read, meter = start.rows, Meter(model, data, runtime)
-    with report.running(start.step, start.loss), _noting_sigterm() as sigterm:
-        for step in range(start.step + 1, settings.steps + 1):
-            parts = read_parts(data.rows, rows_read, runtime)
-            work = meter.work(rows_read)
-            rows_read += settings.batch_size
+    meter, steps = Meter(model, data, runtime), range(start.step + 1, settings.steps + 1)
+
+    def read_batch(step: int) -> tuple[list[Batch[np.ndarray]], Work, int]:
+        first = start.rows + (step - steps.start) * settings.batch_size
+        return read_parts(data.rows, first, runtime), meter.work(first), first + settings.batch_size
+
+    with (
+        report.running(start.step, start.loss),
+        _noting_sigterm() as sigterm,
+        read_ahead(read_batch, steps, threads=1, room=_BATCHES_HELD) as batches,
+        Profile(runtime, start.step, report.say) as profile,
+    ):
+        for step in steps:
+            profile.before(step)
+            parts, work, rows_read = next(batches)
             lr = prepare_update(optimizer, step, runtime)
             loss, grad_norm = train_step(model, optimizer, parts, work.targets, runtime)
             runtime.launch()
             report.add_step(step, work, loss=loss, grad_norm=grad_norm, lr=lr)
             monitor.note(step, loss)
+            profile.after(step, loss)
 
             last = step == settings.steps
             if data.validation and (step % settings.eval_every == 0 or last):
                 report.add_validation(lambda: validation_losses(model, data, runtime))
-            stopping, every = runtime.hosts.any(sigterm.is_set()), settings.checkpoint_every
+            # A failed save also stops all hosts at one step, where `wait` raises its error.
+            stopping, every = runtime.hosts.any(sigterm.is_set() or checkpoints.has_failed), settings.checkpoint_every
             if stopping or (every and step % every == 0) or (last and (every or saved or config.model.init_from)):
+                checkpoints.wait()
                 report.flush()  # raises if the loss is not finite
                 health = monitor.measure_quickly(step, loss) if stopping else monitor.measure(step)
                 if health.is_ruined and checkpoints.last_good is None:
                     checkpoints.save(Progress(), _initial_tensors(runtime, data.vocab_size), monitor.untrained())
-                checkpoints.save(Progress(step, rows_read, loss.item()), tensors_of(model, optimizer), health)
+                progress = Progress(step, rows_read, loss.item())
+                background = settings.save_in_background and not (stopping or last)
+                checkpoints.save(progress, tensors_of(model, optimizer), health, background=background)
             if stopping:
                 report.say(f"Stopped by SIGTERM, and saved step {step}. The same command resumes.")
                 return False

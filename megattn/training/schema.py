@@ -38,9 +38,17 @@ class TrainConfig(Checked):
     peak_tflops: Positive | None = None  # of one device, for MFU; None takes a TPU's from the table of chips
     tensorboard: bool = False
     wandb_project: Name | None = None
+    save_in_background: bool = True  # costs host memory for a copy of the host's shards
+    profile_steps: tuple[Count, Count] | None = None  # the first and the last step of a profiler's trace
+    compile: bool = False  # torch.compile each block; torch_xla always compiles the whole step
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.profile_steps is not None and not self.profile_steps[0] <= self.profile_steps[1] <= self.steps:
+            raise ValueError(
+                f"profile_steps is {list(self.profile_steps)}: name a first and a last step, in that order and up to "
+                f"train.steps {self.steps}"
+            )
         if self.decay_steps is not None and self.schedule != "wsd":
             raise ValueError(
                 f"decay_steps is {self.decay_steps}, but train.schedule {self.schedule} has no stable phase: "

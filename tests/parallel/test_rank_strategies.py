@@ -6,7 +6,7 @@ import math
 import oracle
 import pytest
 import torch
-import torch.distributed as dist
+from ranks import on_ranks
 from shared_cases import SMALL, every_lookup, odd_lengths_and_every_mask
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -46,8 +46,9 @@ def check_values(line, square):
         oracle.check(every_lookup(), sharding=Sharding(square, "a", None, "b", strategy), backend="reference")
 
 
-def check_kernels(pair):
+def check_kernels():
     """The keys of the second shard start inside one of the kernel's blocks."""
+    pair = init_device_mesh("cpu", (2,), mesh_dim_names=("b",))
     ring, pallas = Sharding(pair, sequence="b", strategy="ring"), {"backend": "pallas", "tiling": SMALL}
     layout = torch.rand(40, 40, generator=torch.Generator().manual_seed(0)).numpy() < 0.7
     mask = masks.causal() & masks.blocks(layout, 4)
@@ -108,17 +109,9 @@ def check_four_ranks():
     assert four < 0.7 * two and four < gathered
 
 
-def run_rank(rank, ranks, store):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
-    if ranks == 4:
-        check_four_ranks()
-    else:
-        check_kernels(init_device_mesh("cpu", (2,), mesh_dim_names=("b",)))
-    dist.destroy_process_group()
+def test_four_ranks_equal_the_reference(tmp_path):
+    on_ranks(check_four_ranks, 4, tmp_path)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(4, id="blockwise"), pytest.param(2, id="pallas_and_flex")])
-def test_the_ranks_equal_the_reference(tmp_path, monkeypatch, ranks):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run_rank, (ranks, tmp_path / "store"), nprocs=ranks)
+def test_pallas_and_flex_on_two_ranks_equal_the_reference(tmp_path):
+    on_ranks(check_kernels, 2, tmp_path)

@@ -152,7 +152,7 @@ def test_dropout_and_attention_bias():
 
 
 def test_what_core_attention_cannot_honour_is_refused():
-    for name, value in (("qk_clip", True), ("context_parallel_size", 2)):
+    for name, value in (("qk_clip", True), ("log_max_attention_logit", True)):
         model = build()
         setattr(model.config, name, value)
         with pytest.raises(ValueError, match=name):

@@ -6,6 +6,7 @@ import torch
 from tiny_models import POSITIONS, TOKENS, assert_same, build, swapped
 
 import megattn
+from megattn.hardware import xla_compat
 
 torch_xla = pytest.importorskip("torch_xla")
 xs = pytest.importorskip("torch_xla.distributed.spmd")
@@ -100,3 +101,24 @@ def test_documents_are_parted_or_refused_on_xla_too(spmd):
 
 def test_training_on_packed_rows_follows_eager_and_compiles_only_while_warming_up(spmd):
     spmd(train_on_the_mesh)
+
+
+def check_with_a_tpus_rounding():
+    def rounded(_, inputs):
+        """What a TPU does to the operands of a float32 matmul. The noise stands for another order of summation."""
+        if torch_xla.backends.get_mat_mul_precision() == "highest":
+            return inputs
+        noise = 1 + 1e-3 * torch.randn(inputs[0].shape).to("xla")
+        return (inputs[0] * noise).bfloat16().float()
+
+    xla_compat.set_matmul_precision("default")
+    model, tokens = build("llama").to("xla"), TOKENS.to("xla")
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(rounded)
+    megattn.swap_attention(model, backend="reference", check=tokens)
+    return torch_xla.backends.get_mat_mul_precision()
+
+
+def test_the_check_multiplies_float32_in_full_and_restores_the_setting(spmd):
+    assert spmd(check_with_a_tpus_rounding) == "default"

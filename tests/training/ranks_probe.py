@@ -8,6 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -15,6 +17,7 @@ from megattn import AttentionConfig, Sharding, SparseSelfAttention
 from megattn.cli import main
 from megattn.training import loop
 from megattn.training.loader import load_config
+from megattn.training.runtimes import base
 from megattn.training.runtimes.base import Runtime
 from megattn.training.runtimes.ranks import RanksRuntime
 
@@ -43,6 +46,28 @@ def relay(settings, *meshes):
             runtimes = RanksRuntime("cpu", config), Runtime(torch.device("cpu"), config)
             split, whole = (runtime.build_model(262).state_dict() for runtime in runtimes)
             torch.testing.assert_close({name: x.full_tensor() for name, x in split.items()}, whole, atol=0, rtol=0)
+
+
+def compiled(settings, *meshes):
+    """A back end that runs the graphs as they are stands in for TorchTPU's compiler."""
+
+    def record(graph, inputs):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    dist.init_process_group("gloo")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "init_process_group", lambda *_: None)
+        patch.setattr(dist, "destroy_process_group", lambda: None)
+        patch.setitem(
+            base.COMPILERS, "cpu", aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
+        )
+        for number, mesh in enumerate(meshes):
+            graphs = []
+            assert main(["train", "tiny", *settings.split(), *mesh.split(), f"output_dir=out-{number}"]) == 0
+            forward, backward = graphs  # Both blocks and all steps share them.
+            if "fsdp" in mesh:
+                assert "all_gather" in forward and "all_gather" in backward and "reduce_scatter" in backward
 
 
 def layer():
@@ -82,5 +107,5 @@ def compare(config, sharding, length, documents):
 
 
 if __name__ == "__main__":
-    {"relay": relay, "layer": layer}[sys.argv[1]](*sys.argv[2:])
+    {"relay": relay, "compiled": compiled, "layer": layer}[sys.argv[1]](*sys.argv[2:])
     dist.destroy_process_group()

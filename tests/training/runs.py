@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import threading
 
 import pytest
 
@@ -39,13 +40,21 @@ def saved(folder):
     return sorted(int(path.parent.name[5:]) for path in folder.glob("checkpoints/step-????????/index.json"))
 
 
+def wait_for_saves():
+    for thread in threading.enumerate():
+        if thread.name == "megattn-save":
+            thread.join()
+
+
 def on_call(owner, name, number, action, patch=setattr):
-    """Runs `action` just before the function's call of that number."""
+    """Runs `action` just before the function's call of that number. Before a step, it lets a save finish first."""
     original, calls = getattr(owner, name), []
 
     def wrapper(*args, **kwargs):
         calls.append(None)
         if len(calls) == number:
+            if name == "train_step":
+                wait_for_saves()
             action(*args)
         return original(*args, **kwargs)
 

@@ -40,22 +40,33 @@ def test_two_ranks_give_one_processs_losses_and_log_once(run, tmp_path):
 
 def test_four_ranks_hand_one_run_from_mesh_to_mesh(run, tmp_path):
     """One rank alone gets SIGTERM in each step, and the next mesh resumes. Rows of 512 are long enough to reorder."""
-    settings = [*RUN, "data.seq_length=512", "train.steps=5"]
+    settings = [*RUN, "data.seq_length=512", "train.steps=7"]
     meshes = [
         "mesh.tensor=2 mesh.context=2 mesh.sequence_parallel=true",
         "mesh.fsdp=2 mesh.tensor=2 model.recompute=true model.keep_attention=true",
         "mesh.data=2 mesh.fsdp=2 train.accumulation_steps=1",
         "mesh.tensor=4",  # more than the KV heads
         "mesh.data=2 mesh.context=2",
+        "mesh.tensor=2 mesh.context=2 mesh.context_strategy=ring model.recompute=true model.keep_attention=true",
+        "mesh.tensor=2 mesh.context=2 mesh.context_strategy=ulysses",
     ]
     assert run(*settings, "output_dir=one") == 0
     torchrun(4, RANKS, "relay", " ".join([*FIXED, *settings]), *meshes)
     assert_same_run(tmp_path / "out", tmp_path / "one")
-    shards = list((tmp_path / "out/checkpoints/step-00000004").glob("shard-*"))
+    shards = list((tmp_path / "out/checkpoints/step-00000006").glob("shard-*"))
     assert len(shards) == 4
     assert max(shard.stat().st_size for shard in shards) < 0.3 * sum(shard.stat().st_size for shard in shards)
-    assert run(*settings, "train.steps=6") == 0  # and so does one process
-    assert column(tmp_path / "out", "step") == [1, 2, 3, 4, 5, 6]
+    assert run(*settings, "train.steps=8") == 0  # and so does one process
+    assert column(tmp_path / "out", "step") == list(range(1, 9))
+
+
+def test_compiled_blocks_gather_their_weights_within_the_graph(run, tmp_path):
+    settings = [*RUN, "train.steps=2", "data.validation_fraction=0", "model.attention.backend=blockwise"]
+    assert run(*settings, "output_dir=one") == 0
+    meshes = "mesh.fsdp=2", "mesh.tensor=2 model.recompute=true model.keep_attention=true"
+    torchrun(2, RANKS, "compiled", " ".join([*FIXED, *settings, "train.compile=true"]), *meshes)
+    for number in range(2):
+        assert_same_run(tmp_path / f"out-{number}", tmp_path / "one")
 
 
 def test_the_layer_on_a_device_mesh_equals_the_plain_layer():

@@ -1,9 +1,11 @@
 """The trainer with `device=tpu`. CPU tensors stand in for the device's, and attention goes through jax_op."""
 
 import json
+import os
 
 import pytest
 import stand_ins
+import torch
 
 from megattn.cli import main
 from megattn.common.imports import installed
@@ -24,6 +26,17 @@ def train(tmp_path, monkeypatch):
 def chip(monkeypatch):
     monkeypatch.setattr(torch_tpu, "has_tpu", lambda: True)
     monkeypatch.setattr(torch_tpu, "_KIND", "cpu")
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+
+@pytest.mark.stacks("torch-tpu")
+def test_it_gets_a_compile_cache_and_full_float32(train, chip, monkeypatch):
+    precisions = []
+    monkeypatch.setattr(torch_tpu, "require_installed", lambda *_: None)
+    monkeypatch.setattr(torch, "set_float32_matmul_precision", precisions.append)
+    assert train("device=tpu") == 0
+    assert precisions == ["highest"]
+    assert os.environ["TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT"] == f"{os.environ['MEGATTN_CACHE']}/compiled/float32"
 
 
 @pytest.mark.libtpu

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -26,6 +27,7 @@ from megattn.hardware import xla_compat
 from megattn.training import loop
 from megattn.training.data.tokenizer import load_tokenizer
 from megattn.training.loader import load_config
+from megattn.training.monitor import Monitor
 from megattn.training.origins import open_origin
 from megattn.training.runtimes.base import Runtime
 from megattn.training.sample import generate, prompt_of
@@ -291,3 +293,34 @@ def check_loading(folder):
 def test_stored_weights_reach_their_shards_on_a_shuffled_mesh_with_no_copy_on_the_host(run, spmd, tmp_path):
     assert run(*RUN, "train.steps=1", "train.checkpoint_every=1", "model.attention.add_qkv_bias=true") == 0
     spmd(check_loading, tmp_path)
+
+
+def train_on_a_physical_ring(folder, *overrides):
+    chips, meshes = [SimpleNamespace(coords=[number % 2, number // 2, 0]) for number in range(8)], []
+    with (
+        placed_like(chips),
+        mock.patch.object(Monitor, "note", lambda monitor, *_: meshes.append(monitor._runtime.mesh)),
+    ):
+        assert train(folder, *overrides)[0] == 0
+    places = np.array([chips[number].coords for number in meshes[0].device_ids]).reshape(2, 4, 3)
+    assert (np.abs(places - np.roll(places, 1, 1)).sum(2) == 1).all()
+
+
+def test_the_context_axis_lies_on_neighbouring_chips(run, spmd, tmp_path):
+    settings = [*RUN, "train.steps=1", "model.num_layers=1"]
+    assert run(*settings, "output_dir=one") == 0
+    ring = "mesh.fsdp=2", "mesh.context=4", "mesh.context_strategy=ring"
+    spmd(train_on_a_physical_ring, tmp_path, *settings, *XLA, *ring)
+    assert_same_metrics(tmp_path / "out", tmp_path / "one", rel=1e-4)
+
+
+def matmul_precisions():
+    def asks_for_highest(precision):
+        x = XlaRuntime(load_config("tiny", [f"train.precision={precision}"])).place_rows(np.ones((8, 8), np.float32))
+        return "operand_precision={highest,highest}" in xs.xla_sharding.torch_xla._XLAC._get_xla_tensors_hlo([x @ x])
+
+    return [asks_for_highest(precision) for precision in ("float32", "bfloat16")]
+
+
+def test_float32_is_multiplied_in_full(spmd):
+    assert spmd(matmul_precisions) == [True, False]

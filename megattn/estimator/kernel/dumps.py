@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from megattn.hardware.environment import use_offline_tpu
+from megattn.hardware.environment import only_compile
 
 # We read this compiler pass because a bundle's address in it is the cycle in which the bundle issues. The later
 # `final_bundles` pass no longer shows the stall cycles.
@@ -25,7 +25,7 @@ def prepare() -> Path:
     """
     folder = Path(tempfile.mkdtemp(prefix="megattn-llo-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    use_offline_tpu()
+    only_compile()
     others = [flag for flag in os.environ.get("LIBTPU_INIT_ARGS", "").split() if not flag.startswith("--xla_jf_dump")]
     ours = [f"--xla_jf_dump_to={folder}", "--xla_jf_dump_llo_text=true", f"--xla_jf_dump_llo_pass_label_regex={_PASS}"]
     os.environ["LIBTPU_INIT_ARGS"] = " ".join(ours + others)

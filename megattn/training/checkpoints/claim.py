@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from megattn.common.errors import InputError
@@ -15,6 +14,7 @@ from megattn.training.checkpoints.storage import Folder
 from megattn.training.locks import Lease, locked
 from megattn.training.runtimes.hosts import Hosts
 from megattn.training.schema import RunConfig
+from megattn.training.stores import open_store
 from megattn.training.writing import remedy
 
 SETTING = "train.checkpoint_dir"
@@ -31,8 +31,8 @@ class Claim:
         self.location = location_of(config.train.checkpoint_dir, config.output_dir)
         self._lease: Lease | None = None
         try:
-            self.root = Folder(*fsspec.url_to_fs(self.location))
-        except (ValueError, ImportError) as error:
+            self.root = Folder(*open_store(self.location))
+        except (ValueError, ImportError, OSError) as error:
             raise InputError(f"{SETTING} {self.location} cannot be opened: {error}") from None
         hosts.from_first(lambda: self._hold(stack))
         if config.train.checkpoint_every or config.train.checkpoint_dir or config.model.init_from:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
-import warnings
-from collections.abc import Iterator
+import threading
+from concurrent.futures import Future
 from typing import Any
 
-import fsspec
 from torch import Tensor
-from torch.distributed import checkpoint as dcp
 from tqdm import tqdm
 
 from megattn.common.errors import InputError
@@ -19,11 +17,15 @@ from megattn.training.checkpoints import survey
 from megattn.training.checkpoints.claim import SETTING, Claim
 from megattn.training.checkpoints.comparison import first_change
 from megattn.training.checkpoints.health import Diverged, Health
+from megattn.training.checkpoints.loading import load
 from megattn.training.checkpoints.recipe import Recipe
+from megattn.training.checkpoints.saving import Snapshot
 from megattn.training.checkpoints.state import Progress
-from megattn.training.checkpoints.storage import Damaged, Folder, Reader, Writer, read_index
+from megattn.training.checkpoints.storage import Damaged, Folder, read_index
 from megattn.training.checkpoints.survey import START_ANEW, Findings, Finished, step_name
 from megattn.training.runtimes.base import Runtime
+from megattn.training.runtimes.hosts import Hosts
+from megattn.training.stores import open_store
 from megattn.training.writing import remedy, writing
 
 
@@ -31,11 +33,13 @@ class Checkpoints:
     """Saves, loads and prunes the checkpoints of one run. It removes only what it knows to be this run's.
 
     Every process must make the same calls. Only the first process lists, renames and removes folders.
+    While a save runs in the background, only `has_failed` and `wait` may be called.
     """
 
     def __init__(self, claim: Claim, runtime: Runtime) -> None:
         self.location = claim.location
-        self._claim, self._runtime, self._hosts, self._settings = claim, runtime, runtime.hosts, runtime.config.train
+        self._claim, self._runtime, self._hosts, self._settings = claim, runtime, Hosts(), runtime.config.train
+        self._saving: Future[None] | None = None
         found = self._hosts.from_first(self._survey)
         self._saved, self._disposable, self._damaged, self._renamed = found
         self._identity: dict[str, Any] = {}
@@ -82,17 +86,44 @@ class Checkpoints:
         """Supplies the health of a resumed checkpoint that recorded none."""
         self._saved[-1] = self._saved[-1]._replace(health=health)
 
-    def save(self, progress: Progress, tensors: dict[str, Tensor], health: Health) -> None:
-        """Saves a checkpoint. Older checkpoints are removed only once the new one is complete."""
+    def save(self, progress: Progress, tensors: dict[str, Tensor], health: Health, *, background: bool = False) -> None:
+        """In the background, this returns once the tensors are copied, and `wait` raises any error of the save."""
+        snapshot = Snapshot(tensors, self._runtime.save_planner(), copy=background)
+        if not background:
+            self._write(progress, snapshot, health)
+            return
+        saving = self._saving = Future[None]()
+
+        def write() -> None:
+            try:
+                self._write(progress, snapshot, health)
+            except BaseException as error:
+                saving.set_exception(error)
+            else:
+                saving.set_result(None)
+
+        # Unlike an executor's, a daemon thread lets a second Ctrl-C end the process.
+        threading.Thread(target=write, name="megattn-save", daemon=True).start()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._saving is not None and self._saving.done() and self._saving.exception() is not None
+
+    def wait(self) -> None:
+        """Returns when no save is under way."""
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
+
+    def _write(self, progress: Progress, snapshot: Snapshot, health: Health) -> None:
+        """Older checkpoints are removed only once the new one is complete."""
         step, folder = progress.step, self._folder(progress.step)
         self._hosts.from_first(lambda: self._make_room(step))
         facts = {**progress._asdict(), "run": self._identity, "health": health._asdict()}
         if self._recipe is not None:
             facts["recipe"] = self._recipe.stored()
         try:
-            with _plain_errors():
-                writer = Writer(folder, self._hosts.index, facts, self._tokenizer)
-                dcp.save(dict(tensors), storage_writer=writer, planner=self._runtime.save_planner())
+            snapshot.write(folder, self._hosts, facts, self._tokenizer)
         except (OSError, Diverged) as error:
             with contextlib.suppress(OSError):
                 self._hosts.from_first(folder.remove)
@@ -128,7 +159,7 @@ class Checkpoints:
                 raise self._all_damaged(found.damaged)
             survey.check_nothing_to_resume(root, found)
             if self._settings.checkpoint_dir is None:
-                survey.check_not_above_default(Folder(*fsspec.url_to_fs(self._runtime.config.output_dir)))
+                survey.check_not_above_default(Folder(*open_store(self._runtime.config.output_dir)))
         return found
 
     def _read_tokenizer(self) -> bytes | None:
@@ -152,9 +183,11 @@ class Checkpoints:
             raise InputError(f"{folder} is from a run in which {change}: to resume, set it back; {START_ANEW}")
         if saved.step > self._settings.steps:
             raise InputError(f"{folder} is past train.steps {self._settings.steps}: raise that; {START_ANEW}")
-        index = self._hosts.from_first(lambda: read_index(folder))
-        with _plain_errors():
-            dcp.load(dict(tensors), storage_reader=Reader(folder, index), planner=self._runtime.load_planner())
+        try:
+            index = self._hosts.from_first(lambda: read_index(folder))
+            load(folder, index, tensors, self._runtime.load_planner())
+        except OSError as error:
+            raise InputError(f"{folder} could not be read ({error}): try again, or make it readable") from None
         return Progress(index["step"], index["rows"], index.get("loss"))
 
     def _change_since(self, saved: Finished) -> str | None:
@@ -212,14 +245,3 @@ class Checkpoints:
     def _warn(self, text: str) -> None:
         if self._hosts.is_first:
             tqdm.write(text, sys.stderr)
-
-
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    """Unwraps the CheckpointException with which torch tells all processes of a failure, and raises the cause."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled|The function definition for SavePlanner")
-        try:
-            yield
-        except dcp.CheckpointException as error:
-            raise error.failures[min(error.failures)][0] from None

@@ -20,10 +20,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import filelock
-import fsspec
 import numpy as np
 from tqdm import tqdm
 
+from megattn.common.cache_folder import cache_folder
 from megattn.common.errors import InputError
 from megattn.training.data.corpus import Corpus, CorpusFile, FileReader
 from megattn.training.data.encoding import Rendered, encode_all, render
@@ -33,6 +33,7 @@ from megattn.training.data.store import dtype_for
 from megattn.training.data.token_file import CACHE_VERSION, TokenFile, open_tokens, write_tokens
 from megattn.training.data.tokenizer import Tokenizer
 from megattn.training.data_schema import DataSet
+from megattn.training.stores import open_store
 from megattn.training.writing import writing
 
 _SETTING = "data.cache_dir"
@@ -59,10 +60,10 @@ class TokenCache:
         self._tokenizer, self._url, self._fs = tokenizer, location, None
         if location is not None and is_remote(location):
             try:
-                self._fs, self._root = fsspec.url_to_fs(location)
+                self._fs, self._root = open_store(location)
             except (ImportError, ValueError) as error:
                 raise InputError(f"{_SETTING} {location} cannot be opened: {error}") from None
-        self.folder = _default_folder() if location is None or self._fs else local_path(location)
+        self.folder = (cache_folder() / "tokens") if location is None or self._fs else local_path(location)
         self._setting = "$MEGATTN_CACHE" if self._fs else _SETTING
 
     def check(self, corpus: Corpus) -> None:
@@ -217,11 +218,6 @@ def _progress(title: str, total: int | None, delay: float = 0) -> tqdm:
 def _try_first(documents: Generator[object]) -> None:
     with contextlib.closing(documents):
         next(documents, None)
-
-
-def _default_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("MEGATTN_CACHE") or f"{home}/megattn").expanduser() / "tokens"
 
 
 def _groups(files: list[CorpusFile]) -> Iterator[list[CorpusFile]]:

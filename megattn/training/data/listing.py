@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-import fsspec
-
 from megattn.common.errors import InputError
 from megattn.training.data.files import File, RemoteFile, reading
 from megattn.training.data.folders import Ledger, broken_link, reason_to_skip, walk
+from megattn.training.stores import open_store
 
 _SHARD = re.compile(r"(.*?)(\d+)([-_]of[-_](\d+))(?:-[0-9a-f]{16})?([^/]*)")  # as in train-00002-of-00008.parquet
 
@@ -94,7 +93,7 @@ def _local(entry: str, ledger: Ledger, output_dir: Path | None) -> Listing:
 
 def _remote(entry: str, ledger: Ledger) -> Listing:
     try:
-        fs, root = fsspec.url_to_fs(entry)
+        fs, root = open_store(entry)
     except (ImportError, ValueError) as error:
         raise InputError(f"data.path {entry} cannot be opened: {error}") from None
     files: dict[PurePosixPath, File] = {}

@@ -9,14 +9,13 @@ import contextlib
 import copy
 from typing import Any
 
-import fsspec
-
 from megattn.common.errors import InputError
 from megattn.layers.rope_scaling import FIELD_OF
 from megattn.models.config import ModelConfig
 from megattn.models.keys import NOT_ARCHITECTURE, differences, model_config
 from megattn.training.checkpoints import survey
 from megattn.training.checkpoints.storage import Folder
+from megattn.training.stores import open_store
 
 Keys = dict[str, Any]
 # Under another value of one of these, the weights would not fit, or would fit and mean something else.
@@ -67,7 +66,7 @@ def check_weights_fit(keys: Keys, config: ModelConfig) -> None:
 def recorded_keys(location: str, name: str) -> Keys | None:
     """Returns the keys that the origin `name` gave to the run whose checkpoints are in `location`, if there is one."""
     with contextlib.suppress(OSError, ValueError, ImportError):  # The run reports these when it claims the folder.
-        for saved in reversed(survey.survey(Folder(*fsspec.url_to_fs(location))).saved):
+        for saved in reversed(survey.survey(Folder(*open_store(location))).saved):
             if saved.recipe is not None and saved.recipe.config["model"]["init_from"] == name:
                 return saved.recipe.inherited
     return None

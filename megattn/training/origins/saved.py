@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from megattn.common.errors import InputError
@@ -20,6 +19,7 @@ from megattn.training.checkpoints.storage import INDEX, SHARD, UNFINISHED, Damag
 from megattn.training.checkpoints.weights import CheckpointWeights
 from megattn.training.loader import read_keys
 from megattn.training.origins.base import Origin
+from megattn.training.stores import open_store
 
 _RESOLVED = "resolved.yaml"
 
@@ -78,7 +78,7 @@ def find_checkpoint(name: str) -> tuple[Folder, Path | None] | None:
     The name is that of one checkpoint, of a folder of checkpoints, or of a run's output folder.
     """
     try:
-        folder = Folder(*fsspec.url_to_fs(name))
+        folder = Folder(*open_store(name))
     except (ValueError, ImportError) as error:
         raise InputError(f"{name} cannot be opened: {error}") from None
     names = folder.names() if folder.fs.isdir(folder.path) else []
@@ -107,7 +107,7 @@ def _checkpoints_of(run: Path) -> Folder:
             if is_inside or (not os.path.isabs(then[0]) and (run / relative).is_dir()):
                 location = os.path.normpath(run / relative)
     try:
-        return Folder(*fsspec.url_to_fs(str(location)))
+        return Folder(*open_store(str(location)))
     except (ValueError, ImportError) as error:
         raise InputError(f"{run} keeps its checkpoints in {location}, which cannot be opened: {error}") from None
 

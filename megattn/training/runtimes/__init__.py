@@ -13,6 +13,7 @@ from megattn.hardware.environment import has_tpu, use_offline_tpu
 from megattn.hardware.pjrt import prepare_xla
 from megattn.training.runtimes import torch_tpu
 from megattn.training.runtimes.base import Runtime, refuse_scan_layers
+from megattn.training.runtimes.compile_cache import keep_compiled_programs
 from megattn.training.schema import RunConfig
 
 
@@ -47,6 +48,8 @@ def start_runtime(config: RunConfig) -> Runtime:
 
 def _start_xla(config: RunConfig) -> Runtime:
     prepare_xla(config.mesh.size)
+    if os.environ["PJRT_DEVICE"] == "TPU":
+        keep_compiled_programs(config, "XLA_PERSISTENT_CACHE_PATH")
     from megattn.training.runtimes.xla import XlaRuntime
 
     return XlaRuntime(config)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megattn.backends.kept import Kept
 from megattn.common.errors import InputError
+from megattn.core import torch_compat
 from megattn.models.gpt import GPT, Block
 from megattn.models.weights import StoredWeights
 from megattn.training.data.rows import NO_TARGET
@@ -24,6 +27,9 @@ from megattn.training.schema import RunConfig
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
     from megattn.training.origins.base import Origin
+
+COMPILERS = {"tpu": "tpu"}
+_MOST_GRAPHS = 256  # one for each kind of block, in training and in validation
 
 
 class Runtime:
@@ -60,6 +66,8 @@ class Runtime:
             model = GPT(self.config.model, vocab_size, self.sharding, self.config.mesh.sequence_parallel)
         if self.config.model.recompute:
             model.run_block = self.recomputed
+        if self.config.train.compile and not self.compiles:
+            model.run_block = _compiling(model.run_block, self.device, self.config.model.recompute)
         origin = self.origin if from_origin else None
         self.place_weights(model, None if origin is None else origin.weights_for(model))
         return model
@@ -67,8 +75,9 @@ class Runtime:
     def place_weights(self, model: GPT, stored: StoredWeights | None) -> None:
         model.to_empty(device=self.device)
         if stored is None:
+            weights = dict(model.named_parameters())
             for name, values in model.initial_weights(self.config.seed):
-                self.set_weight(model.get_parameter(name).detach(), values)
+                self.set_weight(weights[name].detach(), values)
         else:
             for name, weight in model.named_parameters():
                 self.load_weight(stored, name, weight.detach())
@@ -148,11 +157,31 @@ class Runtime:
     def launch(self) -> None:
         """Starts the work that a lazy device has recorded since the last call, without waiting for it to finish."""
 
+    def tracing(self, folder: Path) -> AbstractContextManager[object]:
+        """Profiles the host and the device. The file's name holds the time, so it replaces no earlier trace."""
+        write = torch.profiler.tensorboard_trace_handler(str(folder), f"process-{self.hosts.index}")
+        return torch.profiler.profile(on_trace_ready=write)
+
     def save_planner(self) -> dcp.SavePlanner:
         return dcp.DefaultSavePlanner()
 
     def load_planner(self) -> dcp.LoadPlanner:
         return dcp.DefaultLoadPlanner()
+
+
+def _compiling(run_block: Callable[..., Tensor], device: torch.device, recompute: bool) -> Callable[..., Tensor]:
+    """Compiles block by block, so that blocks with equal settings share a graph. TorchTPU needs static shapes."""
+    compiled = torch.compile(_forward, backend=COMPILERS.get(device.type, "inductor"), dynamic=False)
+
+    def call(block: Block, *inputs: Tensor) -> Tensor:
+        with torch_compat.recompile_limit(_MOST_GRAPHS):
+            return compiled(block, *inputs)
+
+    return (lambda block, *inputs: run_block(functools.partial(call, block), *inputs)) if recompute else call
+
+
+def _forward(block: Block, *inputs: Tensor) -> Tensor:
+    return block(*inputs)
 
 
 def refuse_scan_layers(config: RunConfig, device: str) -> None:

@@ -14,7 +14,8 @@ Value = TypeVar("Value")
 class Hosts:
     """The processes of torch.distributed's default group, or just this process if there is no group.
 
-    They communicate over gloo on the CPU, so no method here waits for an accelerator.
+    They communicate over gloo on the CPU, so no method here waits for an accelerator. Each instance has a group of
+    its own, so two threads may each use one.
     """
 
     def __init__(self) -> None:
@@ -42,6 +43,21 @@ class Hosts:
         if outcome[1] is not None:
             raise outcome[1]
         return outcome[0]
+
+    def to_first(self, compute: Callable[[], Value]) -> list[Value]:
+        """Runs `compute` everywhere. The first process gets all results, and every process raises the first error."""
+        own: tuple[Any, Exception | None]
+        try:
+            own = compute(), None
+        except Exception as error:
+            own = None, error
+        outcomes: list[Any] = [own] * self.count if self.is_first else []
+        if self.count > 1:
+            dist.gather_object(own, outcomes or None, dst=0, group=self._group)
+        failure = self.from_first(lambda: next((error for _, error in outcomes if error is not None), None))
+        if failure is not None:
+            raise failure
+        return [value for value, _ in outcomes]
 
     def leave(self) -> None:
         if dist.is_initialized():

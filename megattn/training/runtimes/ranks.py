@@ -1,6 +1,6 @@
 """Trains on the ranks that `torchrun` starts, one for each device.
 
-FSDP2 handles the data and fsdp axes, and DTensors handle the context and tensor axes.
+FSDP2 handles the data and fsdp axes, unless the blocks are compiled. DTensors handle the context and tensor axes.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from megattn.common.errors import InputError
 from megattn.models.gpt import GPT
@@ -23,6 +23,7 @@ from megattn.models.weights import StoredWeights
 from megattn.parallel import Sharding
 from megattn.parallel.layout.dtensor import DTensorLayout
 from megattn.training.runtimes.base import Runtime
+from megattn.training.runtimes.gathered import shard_weights, unsplit_dimension
 from megattn.training.schema import MeshConfig, RunConfig
 
 
@@ -42,13 +43,14 @@ class RanksRuntime(Runtime):
         super().__init__(device, config)
 
         axes = {axis: size for axis, size in config.mesh.shape.items() if size > 1 or axis == "fsdp"}
-        mesh = init_device_mesh(kind, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        mesh = self._mesh = init_device_mesh(kind, tuple(axes.values()), mesh_dim_names=tuple(axes))
         self._row_mesh = mesh[tuple(axis for axis in axes if axis in ("data", "fsdp"))]
         self.row_shards = self._row_mesh.size()
         self._row_shard = self.hosts.index // (self.hosts.count // self.row_shards)
         if inner := tuple(axis for axis in axes if axis in ("context", "tensor")):
             heads, sequence = (axis if axis in inner else None for axis in ("tensor", "context"))
-            self.sharding = Sharding(mesh[inner], heads=heads, sequence=sequence, balanced=sequence is not None)
+            strategy = config.mesh.context_strategy if sequence else "all_gather"
+            self.sharding = Sharding(mesh[inner], None, heads, sequence, strategy, balanced=sequence is not None)
 
     def __str__(self) -> str:
         return f"{self.device.type} ({self.hosts.count} ranks, {self.config.mesh})"
@@ -56,9 +58,11 @@ class RanksRuntime(Runtime):
     def place_weights(self, model: GPT, stored: StoredWeights | None) -> None:
         model.layout.shard(model, model.weight_specs())
         _check_even(model, self.config.mesh)
-        for module in (*model.blocks, model):
+        if self.config.train.compile:
+            shard_weights(model, self._mesh, self._row_mesh)
+        for module in () if self.config.train.compile else (*model.blocks, model):
             # By default the root would stay gathered after validation, and a checkpoint would not find its shards.
-            fully_shard(module, mesh=self._row_mesh, shard_placement_fn=_unsplit_dimension, reshard_after_forward=True)
+            fully_shard(module, mesh=self._row_mesh, shard_placement_fn=unsplit_dimension, reshard_after_forward=True)
         super().place_weights(model, stored)
 
     def set_weight(self, weight: Tensor, values: Tensor) -> None:
@@ -87,7 +91,8 @@ class RanksRuntime(Runtime):
         return super().summed_loss(logits, targets)
 
     def backward(self, loss: Tensor) -> None:
-        (loss * self.row_shards).backward()  # FSDP averages the ranks' gradients, but we need their sum
+        # FSDP2 averages the ranks' gradients, but we need their sum.
+        (loss * (1 if self.config.train.compile else self.row_shards)).backward()
 
     def total(self, part: Tensor) -> Tensor:
         # Every tensor rank holds the same part of the loss, so we divide to count that part only once.
@@ -111,18 +116,10 @@ def _squares_per_copy(x: Tensor) -> Tensor:
     return x.to_local().square().sum() / copies
 
 
-def _unsplit_dimension(weight: nn.Parameter) -> Shard:
-    """Returns the placement for FSDP, on a dimension of `weight` that the tensor axis does not split.
-
-    Splitting one dimension twice would work only if both splits were even.
-    """
-    return Shard(1 if isinstance(weight, DTensor) and weight.dim() == 2 and Shard(0) in weight.placements else 0)
-
-
 def _check_even(model: GPT, mesh: MeshConfig) -> None:
     """FSDP pads only the first dimension of a weight. The second is the hidden size, or the rank of a latent."""
     for name, weight in model.named_parameters():
-        if _unsplit_dimension(weight).dim and weight.shape[1] % mesh.fsdp:
+        if unsplit_dimension(weight).dim and weight.shape[1] % mesh.fsdp:
             raise InputError(
                 f"{name} has {weight.shape[1]} inputs, which must be a multiple of {mesh.fsdp} with torchrun on the "
                 f"mesh {mesh}: change mesh.fsdp, or the layer's q_lora_rank or kv_lora_rank"
@@ -134,10 +131,6 @@ def _check_supported(kind: str, config: RunConfig) -> None:
     if kind == "cuda" and int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
         raise InputError(
             f"torchrun started more ranks than the {torch.cuda.device_count()} GPUs: lower --nproc-per-node"
-        )
-    if mesh.context_strategy != "all_gather":
-        raise InputError(
-            f"mesh.context_strategy {mesh.context_strategy} needs device=xla: with torchrun use all_gather"
         )
     if mesh.slices > 1:
         raise InputError(f"mesh.slices {mesh.slices} counts TPU slices: with torchrun set it to 1")

@@ -10,6 +10,7 @@ from megattn.common.errors import InputError
 from megattn.common.imports import installed, require_installed
 from megattn.hardware.environment import has_tpu
 from megattn.training.runtimes.base import Runtime, refuse_scan_layers
+from megattn.training.runtimes.compile_cache import keep_compiled_programs
 from megattn.training.schema import RunConfig
 
 _KIND = "tpu"  # torch knows this name only once TorchTPU has found a chip
@@ -25,6 +26,9 @@ def start(config: RunConfig, ranks: int) -> Runtime:
     if not has_tpu():
         raise InputError("device is tpu, but this machine has no TPU: use device=auto")
     refuse_scan_layers(config, "tpu")
+    keep_compiled_programs(config, "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT")
+    if config.train.precision == "float32":
+        torch.set_float32_matmul_precision("highest")  # TorchTPU's default rounds to bfloat16.
     if ranks > 1:
         return _start_ranks(config)
     if config.mesh.size > 1:
