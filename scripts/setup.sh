@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Creates the virtual environment in .venv or $MEGATTN_VENV, and installs megattn in it unless it is up to date.
-# $PYTHON chooses the interpreter. The other scripts source this one, and then use $root, $venv and $extra.
+# $PYTHON chooses the interpreter, which find_python.sh does otherwise. The other scripts source this one, and then use
+# $root, $venv and $extra.
 # $MEGATTN_STACK is xla (the default), call-jax or torch-tpu. The last two append their name to the environment's
 # folder, as in .venv-torch-tpu.
 set -euo pipefail
@@ -13,27 +14,9 @@ case $stack in
   *) echo "MEGATTN_STACK must be xla, call-jax or torch-tpu, not $stack" >&2; exit 1 ;;
 esac
 
-is_supported() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; }
-
-has_xla_wheels() {
-  "$1" -c '
-import platform, sys
-system, (libc, version) = (sys.platform, platform.machine()), platform.libc_ver()
-fits = system == ("linux", "x86_64") and libc == "glibc" and [*map(int, version.split(".")[:2])] >= [2, 31]
-sys.exit(not (fits and (3, 11) <= sys.version_info[:2] <= (3, 13)))' 2>/dev/null
-}
-
-find_python() {
-  local check python
-  for check in has_xla_wheels is_supported; do
-    for python in ${PYTHON:+"$PYTHON"} python3 python3.11 python3.12 python3.13 python3.14 python; do
-      if $check "$python"; then echo "$python"; return; fi
-      [ -z "${PYTHON:-}" ] || break
-    done
-  done
-  echo "megattn needs Python 3.11 or newer${PYTHON:+, which $PYTHON is not}: install one, or name it in \$PYTHON" >&2
-  return 1
-}
+source "$root/scripts/python_checks.sh"
+fetched=$venv-python
+find_python() { "$root/scripts/find_python.sh" "$fetched"; }
 
 create() {
   local python
@@ -66,8 +49,6 @@ extra_for() {
   fi
 }
 
-packages_of() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
-
 if [ "$stack" != xla ] && ! has_xla_wheels "$(find_python)"; then
   echo "MEGATTN_STACK=$stack needs Linux on x86-64 and Python 3.11 to 3.13: leave it unset here" >&2
   exit 1
@@ -83,6 +64,7 @@ else
   extra=
   if has_xla_wheels "$venv/bin/python"; then extra=$(extra_for xla); fi
   install_megattn "${extra:+$extra,}hf,dev"
+  [ -z "$extra" ] || link_libpython "$venv"
 fi
 
 # If flax is installed, torch_xla loads torchax whenever it shards a tensor. So flax goes into a second environment,
@@ -90,6 +72,6 @@ fi
 if [ "$stack" = call-jax ]; then
   beneath=$venv venv=$venv-$stack
   create "$beneath/bin/python"
-  packages_of "$beneath" >"$(packages_of "$venv")/beneath.pth"
+  packages_of "$beneath/bin/python" >"$(packages_of "$venv/bin/python")/beneath.pth"
   install_megattn "call-jax${extra#xla}" --no-compile
 fi

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +15,15 @@ from megattn.backends import choice
 from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.settings import Settings
-from megattn.functional import attention
+from megattn.functional import attention, attention_with_stats
 from megattn.hardware import devices
+from megattn.hardware.precision import full_float32, to_host
+from megattn.parallel import Sharding
 
 TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 2e-2}  # of each array's largest value, or of 1
 _BATCH, _HEADS, _KV_HEADS = 2, 4, 2
+_BIASES = 16
+_NO_KEY = -7.0  # stands for the statistics' -inf, which cannot be subtracted
 
 
 class Trial(NamedTuple):
@@ -28,6 +34,14 @@ class Trial(NamedTuple):
     trains: bool = True
     softcap: float | None = None
     sinks: bool = False
+    kv_heads: int = _KV_HEADS
+    value_size: int | None = None
+    queries: int | None = None  # if they are fewer than the keys
+    q_offset: tuple[int, int] | None = None  # for each row
+    learned_bias: bool = False
+    dropout: float = 0.0
+    stats: bool = False
+    float32: bool = False  # even on a device that trains in bfloat16
 
 
 TRIALS = (
@@ -48,28 +62,73 @@ def choices(device: torch.device) -> Iterator[tuple[str, choice.Choice]]:
         yield purpose, choice.explain(Call(Settings(masks.causal(), dropout=dropout), Operands(x, x, x)), device.type)
 
 
-def errors(trial: Trial, device: torch.device, backend: str) -> dict[str, float]:
+def dtype_of(trial: Trial, device: torch.device) -> torch.dtype:
+    return torch.float32 if trial.float32 else dtype_for(device)
+
+
+def errors(trial: Trial, device: torch.device, backend: str, sharding: Sharding | None = None) -> dict[str, float]:
     """The greatest error of each result, on the scale of TOLERANCE."""
-    dtype = dtype_for(device)
-    got = _results(trial, dtype, {"device": device, "dtype": dtype}, backend)
-    want = _results(trial, dtype, {"device": "cpu", "dtype": torch.float64}, "reference")
+    dtype = dtype_of(trial, device)
+    attend = functools.partial(attention_with_stats if trial.stats else attention, backend=backend, sharding=sharding)
+    with full_float32([device.type] if trial.float32 else []):
+        got = _results(trial, dtype, {"device": device, "dtype": dtype}, attend)
+    reference = functools.partial(attend, backend="reference", sharding=None)
+    if trial.dropout:
+        reference = functools.partial(_dropping, got["out"].view(_BATCH, _HEADS, trial.length, -1))
+    want = _results(trial, dtype, {"device": "cpu", "dtype": torch.float64}, reference)
     return {name: float((got[name] - x).abs().max() / x.abs().max().clamp(min=1)) for name, x in want.items()}
 
 
-def _results(trial: Trial, dtype: torch.dtype, place: dict[str, Any], backend: str) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(_BATCH, heads, trial.length, trial.head_size) for heads in (_HEADS, _HEADS, _KV_HEADS, _KV_HEADS)]
-    d_out, *drawn = (torch.randn(shape, generator=generator).to(dtype).to(**place) for shape in [*shapes, (_HEADS,)])
-    q, k, v, logits = (x.requires_grad_(trial.trains) for x in drawn)
-    sinks = logits if trial.sinks else None
-    inputs = {name: x for name, x in {"q": q, "k": k, "v": v, "sinks": sinks}.items() if x is not None}
+def _results(trial: Trial, dtype: torch.dtype, place: dict[str, Any], attend: Callable[..., Any]) -> dict[str, Tensor]:
+    d_out, d_lse, inputs = _inputs(trial, dtype, place)
     ids = torch.arange(trial.length) // torch.tensor([[trial.length // 3], [trial.length * 3 // 4]])
     ids[0, -20:] = -1
+    options: dict[str, Any] = {"softcap": trial.softcap, "sinks": inputs.get("sinks"), "dropout": trial.dropout}
+    if trial.queries is None:
+        options["segment_ids"] = ids.to(place["device"])
+    if trial.q_offset is not None:
+        options["q_offset"] = torch.tensor(trial.q_offset).to(place["device"])
+    if trial.learned_bias:
+        bias = inputs["bias"]
+        options["score_mod"] = lambda score, b, h, i, j: score + bias[h, (i - j).abs().clamp(max=_BIASES - 1)]
 
-    out = attention(q, k, v, trial.mask, ids.to(place["device"]), softcap=trial.softcap, sinks=sinks, backend=backend)
-    results = {"out": out}
+    out = attend(inputs["q"], inputs["k"], inputs["v"], trial.mask, **options)
+    results = dict(zip(("out", "lse", "max"), out, strict=True)) if trial.stats else {"out": out}
     if trial.trains:
-        gradients = torch.autograd.grad(out, list(inputs.values()), d_out)
+        ends = [(results["out"], d_out), *([(results["lse"], d_lse.to(results["lse"].dtype))] if trial.stats else [])]
+        gradients = torch.autograd.grad([x for x, _ in ends], list(inputs.values()), [d for _, d in ends])
         results |= {f"d{name}": x for name, x in zip(inputs, gradients, strict=True)}
-    joined = torch.cat([x.detach().flatten() for x in results.values()]).cpu().double()  # one graph, on a lazy device
+    joined = torch.cat([x.detach().flatten() for x in results.values()])  # one graph, on a lazy device
+    joined = to_host(joined).double().nan_to_num(torch.nan, torch.inf, _NO_KEY)
     return dict(zip(results, joined.split([x.numel() for x in results.values()]), strict=True))
+
+
+def _inputs(trial: Trial, dtype: torch.dtype, place: dict[str, Any]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """Draws the gradients of the output and of lse, and the tensors that get gradients. `dtype` holds them exactly."""
+    generator = torch.Generator().manual_seed(0)
+    queries, keys = (_BATCH, _HEADS, trial.queries or trial.length), (_BATCH, trial.kv_heads, trial.length)
+    size, value_size = trial.head_size, trial.value_size or trial.head_size
+    shapes: dict[str, tuple[int, ...]]
+    shapes = {"d_out": (*queries, value_size), "q": (*queries, size), "k": (*keys, size), "v": (*keys, value_size)}
+    shapes |= ({"sinks": (_HEADS,)} if trial.sinks else {}) | (
+        {"bias": (_HEADS, _BIASES)} if trial.learned_bias else {}
+    )
+    drawn = {name: torch.randn(shape, generator=generator) for name, shape in (shapes | {"d_lse": queries}).items()}
+    if trial.dropout:  # The output's first columns then show which weights the device kept.
+        drawn["v"][..., : trial.length] = torch.eye(trial.length)
+    placed = {name: x.to(dtype).to(**place) for name, x in drawn.items()}
+    d_out, d_lse = placed.pop("d_out"), placed.pop("d_lse")
+    return d_out, d_lse, {name: x.requires_grad_(trial.trains) for name, x in placed.items()}
+
+
+def _dropping(
+    seen: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: masks.Mask, dropout: float, **options: Any
+) -> Tensor:
+    """Computes attention without the weights that the device dropped, which its output `seen` shows."""
+    length = k.shape[2]
+    identity = torch.eye(length, dtype=v.dtype).expand(*k.shape[:3], length)
+    weights, kept = attention(q, k, identity, mask, **options, backend="reference"), seen[..., :length] != 0
+    dropped = ~kept[weights > 0]
+    if abs((share := float(dropped.double().mean())) - dropout) > 6 * math.sqrt(dropout / len(dropped)):
+        raise ArithmeticError(f"a dropout of {dropout} dropped {share:.3f} of the weights")
+    return (weights * kept / (1 - dropout)) @ v.repeat_interleave(_HEADS // k.shape[1], 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
 from megattn.common.errors import InputError
 from megattn.hardware.chips import CHIPS
@@ -41,3 +42,10 @@ def choose_chips(asked: list[str] | None, timed: bool) -> list[str]:
         wanted = " and ".join(asked) if asked else f"any of {', '.join(CHIPS)}"
         raise InputError(f"this machine has a {kind}, so it cannot time {wanted}: add --estimate")
     return attached
+
+
+def make_room(path: Path) -> None:
+    """Creates the folder of an output file, so that a bad path fails now and not after minutes of measuring."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder: name a file")
+    path.parent.mkdir(parents=True, exist_ok=True)

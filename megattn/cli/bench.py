@@ -12,7 +12,7 @@ from typing import Any
 from megattn.bench import peers, table
 from megattn.bench.rows import measure_row
 from megattn.bench.workloads import WORKLOADS, Workload
-from megattn.cli.arguments import choose_chips
+from megattn.cli.arguments import choose_chips, make_room
 from megattn.common.errors import InputError
 from megattn.common.imports import installed
 from megattn.hardware.chips import CHIPS
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.seed < 0:
         raise InputError(f"--seed must be at least 0, got {arguments.seed}")
     if arguments.json:
-        _make_room(arguments.json)
+        make_room(arguments.json)
     mode = next((mode for mode in _MODES if getattr(arguments, mode)), None)
     results, met = _run_tpu(arguments) if mode is None else _run_with_torch(mode, arguments)
     if arguments.json:
@@ -101,7 +101,7 @@ def _run_tpu(arguments: argparse.Namespace) -> tuple[dict[str, Any], bool]:
     if chart.suffix.lower() != ".png":
         raise InputError(f"--chart must name a .png file, got {chart}")
     workloads, chips = _workloads(arguments), choose_chips(arguments.chips, timed)
-    _make_room(chart)
+    make_room(chart)
 
     rows = []
     for chip in chips:
@@ -122,10 +122,3 @@ def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
     if arguments.seed and not any(work.documents for work in chosen.values()):
         raise InputError(f"--seed {arguments.seed} draws documents, and no chosen workload has any: leave it out")
     return {name: work.with_seed(arguments.seed) for name, work in chosen.items()}
-
-
-def _make_room(path: Path) -> None:
-    """Creates the folder of an output file, so that a bad path fails now and not after minutes of measuring."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder: name a file")
-    path.parent.mkdir(parents=True, exist_ok=True)

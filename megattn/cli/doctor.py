@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import argparse
-import os
 import platform
-import sys
-from typing import TYPE_CHECKING
+import time
+from pathlib import Path
 
 from megattn import __version__
 from megattn.backends import BACKENDS
+from megattn.cli.arguments import make_room
 from megattn.common.errors import InputError
 from megattn.hardware import versions
 from megattn.hardware.environment import attached_tpu, use_offline_tpu
-
-if TYPE_CHECKING:
-    import torch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     devices = ("auto", "cpu", "cuda", "mps", "xla", "tpu")
     parser.add_argument("--device", choices=devices, default="auto", help="xla is torch_xla's, and tpu TorchTPU's")
     parser.add_argument("--backend", choices=BACKENDS, default="auto", help="the back end to test")
+    parser.add_argument("--full", action="store_true", help="test every feature, time the device, and write a report")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="where --full writes (default: a new file here)")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.report and not arguments.full:
+        raise InputError(f"--report {arguments.report} needs --full, which writes the report")
     use_offline_tpu()
     found, chip = versions.installed(), attached_tpu()
     _section("Versions", {"megattn": __version__, "Python": platform.python_version()})
@@ -34,50 +35,30 @@ def run(arguments: argparse.Namespace) -> int:
     for is_problem, text in findings:
         print(f"  {'PROBLEM' if is_problem else 'note'}: {text}", flush=True)
 
-    present = _devices(found, chip)
-    _section("\nDevices", present)
-    device = _start(next(iter(present)) if arguments.device == "auto" else arguments.device, present)
-    failures = _test(device, arguments.backend) + sum(each.is_problem for each in findings)
+    failures = _test_fully(arguments) if arguments.full else _test(arguments.device, arguments.backend)
+    failures += sum(each.is_problem for each in findings)
     print(f"\n{failures} to fix, above." if failures else "\nAll is well.")
     return int(failures > 0)
 
 
-def _devices(found: versions.Versions, chip: str | None) -> dict[str, str]:
-    """By torch's name for each, with the best first."""
-    import torch
+def _test_fully(arguments: argparse.Namespace) -> int:
+    from megattn.bench.checkup.report import write_report
 
-    present = {}
-    if chip is not None and "torch-tpu" in found:
-        present["tpu"] = f"TPU {chip}, through TorchTPU"
-    if chip is not None and "torch_xla" in found and os.environ.get("PJRT_DEVICE", "TPU") == "TPU":
-        present["xla"] = f"TPU {chip}, through torch_xla"
-    if torch.cuda.is_available():
-        present["cuda"] = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    if torch.mps.is_available():
-        present["mps"] = "Apple GPU"
-    present["cpu"] = f"{platform.machine()}, {os.cpu_count()} cores"
-    if "torch_xla" in found:
-        present.setdefault("xla", "a virtual device on the CPU" + (", as PJRT_DEVICE asks" if chip else ""))
-    return present
+    path = arguments.report or Path(time.strftime("megattn-report-%Y%m%d-%H%M%S.md"))
+    make_room(path)
+    failures = write_report(path, arguments.device, arguments.backend)
+    print(f"\nThe report is in {path}. Nothing was sent anywhere.")
+    return failures
 
 
-def _start(name: str, present: dict[str, str]) -> torch.device:
-    import torch
-
-    from megattn.hardware.pjrt import prepare_xla
-
-    if name not in present:
-        raise InputError(f"--device is {name}, but the devices here are {', '.join(present)}")
-    if name == "xla":
-        prepare_xla()
-        sys.modules["torch_xla"].device()  # the device must exist before the reference runs a backward pass
-    return torch.device(name)
-
-
-def _test(device: torch.device, backend: str) -> int:
+def _test(asked: str, backend: str) -> int:
     """The number of trials that failed."""
     from megattn.bench import trials
+    from megattn.hardware.present import choose_device, devices_present, start_device
 
+    present = devices_present(versions.installed(), attached_tpu())
+    _section("\nDevices", present)
+    device = start_device(choose_device(asked, present))
     reasons = {purpose: f"{choice.backend}, because {choice.reason}" for purpose, choice in trials.choices(device)}
     _section(f"\nThe back end that auto takes on {device}", reasons)
     dtype = trials.dtype_for(device)

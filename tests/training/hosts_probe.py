@@ -37,10 +37,9 @@ def of_all_devices(own):
 
 def become_a_host():
     xr.use_spmd()
-    torch_xla.device()
-    os.environ["PJRT_DEVICE"] = (
-        "TPU"  # The CPU's client has started, so this only makes Python take the TPU's branches.
-    )
+    assert torch_xla._XLAC._xla_get_all_runtime_devices() == DEVICES
+    # The CPU's client has started, so this only makes Python take the TPU's branches.
+    os.environ["PJRT_DEVICE"] = "TPU"
     devices._attached_chip = lambda _: None
     xr.process_count, xr.process_index, socket.gethostname = lambda: 2, lambda: INDEX, lambda: ADDRESSES[INDEX]
 

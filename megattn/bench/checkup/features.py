@@ -1,0 +1,60 @@
+"""Holds each feature of attention against the float64 reference."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from megattn import masks
+from megattn.bench import trials
+from megattn.bench.trials import Trial
+from megattn.hardware.pjrt import prepare_xla
+from megattn.hardware.present import start_device
+from megattn.parallel import Sharding
+
+_CAUSAL = masks.causal()
+_FEATURES = (
+    *trials.TRIALS,
+    Trial("a window on both sides, one KV head", masks.window(100, 60), 512, 64, kv_heads=1),
+    Trial("chunks and a prefix, no shared KV heads", masks.chunked(192) | masks.prefix(40), 512, 128, kv_heads=4),
+    Trial("a layout of blocks", masks.blocks(np.tri(4, dtype=bool) & ~np.eye(4, k=-2, dtype=bool), 128), 512, 64),
+    Trial("a mask for each head", masks.per_head([_CAUSAL, masks.window(70)] * 2), 384, 64),
+    Trial("a mask_mod", masks.from_mod(lambda b, h, i, j: (j <= i) & ((i - j) % 3 != 1)), 384, 64),
+    Trial("a score_mod that learns", _CAUSAL, 384, 64, learned_bias=True),
+    Trial("lse and row maxima", _CAUSAL, 384, 64, stats=True),
+    Trial("dropout", _CAUSAL, 128, 64, value_size=256, dropout=0.25),
+    Trial("heads of 256", _CAUSAL, 512, 256, softcap=50.0),
+    Trial("latent heads: keys of 192, values of 128", _CAUSAL, 512, 192, value_size=128),
+    Trial("fewer queries than keys", _CAUSAL, 512, 128, queries=100),
+    Trial("decoding at each row's own position", _CAUSAL, 512, 128, trains=False, queries=1, q_offset=(77, 400)),
+    Trial("float32", _CAUSAL, 384, 160, softcap=5.0, float32=True),
+)
+FEATURES = {trial.name: trial for trial in _FEATURES}
+STRATEGIES = ("heads", "all_gather", "ring", "ulysses")
+_VIRTUAL_DEVICES = 4
+
+
+def check_feature(name: str, device: str, backend: str) -> dict[str, Any]:
+    return _check(FEATURES[name], device, backend, None)
+
+
+def check_strategy(name: str, device: str, backend: str) -> dict[str, Any]:
+    """Splits the heads or the sequence over a torch_xla mesh. It needs a process in which XLA has run nothing else."""
+    prepare_xla(_VIRTUAL_DEVICES)
+    import torch_xla.distributed.spmd as xs
+    import torch_xla.runtime as xr
+
+    xr.use_spmd()
+    count = xr.global_runtime_device_count()
+    shards = min(count, 4)
+    mesh = xs.Mesh(np.arange(count), (count // shards, shards), ("copies", "shards"))
+    split: dict[str, Any] = {"heads": "shards"} if name == "heads" else {"sequence": "shards", "strategy": name}
+    return _check(Trial(name, _CAUSAL, 256 * shards, 128, softcap=5.0), device, backend, Sharding(mesh, **split))
+
+
+def _check(trial: Trial, name: str, backend: str, sharding: Sharding | None) -> dict[str, Any]:
+    device = start_device(name)
+    errors, limit = trials.errors(trial, device, backend, sharding), trials.TOLERANCE[trials.dtype_of(trial, device)]
+    listed = ", ".join(f"{result} {error:.1e}" for result, error in errors.items())
+    return {"passed": all(error <= limit for error in errors.values()), "detail": f"{listed} (limit {limit:g})"}

@@ -1,0 +1,90 @@
+"""Times the benchmark's rows and a short training run, as a torch program runs them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megattn.bench import trials
+from megattn.bench.workloads import WORKLOADS, Workload
+from megattn.functional import attention
+from megattn.hardware.present import start_device
+from megattn.training.loader import load_config
+from megattn.training.loop import train
+from megattn.training.runtimes import start_runtime
+
+_ROUNDS = 3
+_STEPS = 16  # The last step's rate is a mean over ten steps, none of which compiled.
+
+
+def workload(name: str, small: bool) -> Workload:
+    work = WORKLOADS[name]
+    if not small:
+        return work
+    return dataclasses.replace(
+        work,
+        batch=min(work.batch, 2),
+        heads=work.heads // work.kv_heads,
+        kv_heads=1,
+        length=max(work.length // 16, 128),
+        window=work.window and work.window // 16,
+    )
+
+
+def time_row(name: str, kind: str, backend: str, small: bool) -> dict[str, Any]:
+    """Times the forward and backward passes. Each round queues its calls back to back, and the best round counts."""
+    device, work, calls = start_device(kind), workload(name, small), 1 if small else 10
+    shapes = [(work.batch, heads, work.length, work.head_dim) for heads in (work.heads,) * 2 + (work.kv_heads,) * 2]
+    d_out, *inputs = (torch.randn(shape).to(device, trials.dtype_for(device)).requires_grad_() for shape in shapes)
+    ids = torch.from_numpy(work.segment_ids()).to(device) if work.documents else None
+    (q, k, v), mask, (launch, wait) = inputs, work.mask(), _launch_and_wait(kind)
+
+    rounds = []
+    for _ in range(1 + _ROUNDS):  # The first round compiles.
+        start = time.perf_counter()
+        for _ in range(calls):
+            out = attention(q, k, v, mask, ids, softcap=work.softcap, backend=backend)
+            gradients = torch.autograd.grad(out, inputs, d_out.detach())
+            launch()
+        wait()
+        rounds.append((time.perf_counter() - start) / calls)
+    passed, seconds = all(bool(x.isfinite().all()) for x in gradients), min(rounds[1:])
+    rate = f"{work.useful_flops() / seconds / 1e12:.3g} TFLOP/s" + ("" if passed else ", but a gradient is not finite")
+    return {"passed": passed, "ms": 1e3 * seconds, "detail": f"{1e3 * seconds:.3f} ms, {rate}"}
+
+
+def _launch_and_wait(kind: str) -> tuple[Callable[[], object], Callable[[], object]]:
+    if kind != "xla":
+        return lambda: None, getattr(torch, kind).synchronize
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+
+    return torch_xla.sync, xm.wait_device_ops
+
+
+def time_training(config: str, kind: str, backend: str, devices: int) -> dict[str, Any]:
+    """Trains a shipped config on Python's standard library, which needs no download."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"device": kind, "model.attention.backend": backend, "output_dir": json.dumps(folder)}
+        settings |= {"data.tokenizer": "bytes", "data.validation_fraction": "0", "sample.tokens": "0"}
+        schedule = {"steps": _STEPS, "warmup_steps": 4, "batch_size": 4 * devices, "accumulation_steps": 1}
+        settings |= {f"train.{key}": str(value) for key, value in (schedule | {"checkpoint_every": "null"}).items()}
+        runtime = start_runtime(load_config(config, [f"{key}={value}" for key, value in settings.items()]))
+        train(runtime)
+        runtime.hosts.leave()
+        if not runtime.hosts.is_first:
+            return {"passed": True, "detail": "it ran, and another host's report has the figures"}
+        first, *_, last = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    ms = 1e3 * last["tokens"] / last["tokens_per_second"]
+    detail = f"loss {first['loss']:.3f} -> {last['loss']:.3f} in {_STEPS} steps on {runtime}; {ms:.1f} ms a step, "
+    detail += f"{last['tokens_per_second']:,.0f} tokens/s, {last['tflops_per_second']:.3g} TFLOP/s"
+    if "mfu" in last:
+        detail += f"; at the chips' rated speed a step would take {ms * last['mfu']:.1f} ms (MFU {last['mfu']:.1%})"
+    return {"passed": last["loss"] < first["loss"], "detail": detail}
