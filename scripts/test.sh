@@ -4,13 +4,19 @@
 # With CI=true, a skipped test fails the run. The one exception is a package index that offers no libtpu. The run then
 # ends by naming each test that needs libtpu.
 set -euo pipefail
+# Python compiles only the few modules that the tests import, and only once.
+export PIP_COMPILE=false
+unset PYTHONDONTWRITEBYTECODE
 MEGATTN_STACK=xla source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 cd "$root"
 
 scratch=$(mktemp -d)
 set -m # each background job gets a process group, so that all of it can be stopped
 trap 'for job in $(jobs -p); do kill -- "-$job" 2>/dev/null || true; done; rm -rf "$scratch"' EXIT
-export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} # the workers already fill the cores
+# The workers already fill the cores.
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} TORCHINDUCTOR_COMPILE_THREADS=${TORCHINDUCTOR_COMPILE_THREADS:-1}
+# Inductor would start a process for each vector extension to try it, and large tensors would fault in page by page.
+export TORCHINDUCTOR_VEC_ISA_OK=${TORCHINDUCTOR_VEC_ISA_OK:-1} GLIBC_TUNABLES=${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1}
 
 others=()
 if [ $# -eq 0 ] && has_xla_wheels "$venv/bin/python"; then

@@ -13,8 +13,11 @@ STACKS = ("xla", "call-jax", "torch-tpu")
 
 use_offline_tpu()
 os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="8", JAX_PLATFORMS="cpu")
-# Compiling interpreted kernels for the CPU takes most of the suite's time. The TPU compiler does not read this flag.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Compiling interpreted kernels for the CPU takes most of the suite's time. The TPU compiler does not read these flags.
+_QUICK = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes --xla_cpu_parallel_codegen_split_count=1"
+)
+os.environ.setdefault("XLA_FLAGS", _QUICK + (" --xla_cpu_use_fusion_emitters=false" if installed("torch_xla") else ""))
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

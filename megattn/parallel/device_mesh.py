@@ -13,7 +13,7 @@ from megattn.core.call import Call
 from megattn.core.operands import Operands, Result
 from megattn.core.settings import Shard
 from megattn.parallel import Sharding, split_of
-from megattn.parallel.exchanges import RankRing, Ulysses
+from megattn.parallel.exchanges import RankRing, RankUlysses
 from megattn.parallel.layout.base import PartitionSpec
 from megattn.parallel.placements import from_local_parts, local_part
 from megattn.parallel.reordering import reordered, repeat_kv_heads
@@ -59,7 +59,7 @@ class _Rank:
         return self.run(self.placed(self.operands(self.split.sequence)), ring)
 
     def by_heads(self) -> Result:
-        whole, local, trade = self.call.operands, self.operands(self.split.sequence), Ulysses(self.sharding)
+        whole, local, trade = self.call.operands, self.operands(self.split.sequence), RankUlysses(self.sharding)
         count = local.q.shape[1] // self.sharding.sequence_shards
         first = self.index(self.split.sequence) * count
         q, k, v = (trade.to_heads(own, x.shape[2]) for own, x in zip(local[:3], whole[:3], strict=True))

@@ -55,7 +55,7 @@ class RankRing:
         return wait
 
 
-class Ulysses:
+class RankUlysses:
     """Trades a rank's part of the sequence, for all its heads, against the whole sequence for some of them."""
 
     def __init__(self, sharding: Sharding) -> None:

@@ -15,7 +15,7 @@ from megattn.masks.bands import band
 from megattn.swap import _adapters, _dense, _documents, _overrides
 from megattn.swap._family import Wanted
 from megattn.swap._layer import set_layer
-from megattn.swap._megatron_context import Context, strategy_of
+from megattn.swap._megatron_context import ContextGroup, strategy_of
 from megattn.swap._request import Request
 
 _REFUSED = ("qk_clip", "log_max_attention_logit", "fp8_dot_product_attention", "fp8_multi_head_attention")
@@ -155,7 +155,7 @@ def _context_group(module: Any, params: Any) -> Any:
     return group
 
 
-def _context(module: Any, group: Any, q: Tensor, k: Tensor, bias: Tensor | None, params: Any) -> Context:
+def _context(module: Any, group: Any, q: Tensor, k: Tensor, bias: Tensor | None, params: Any) -> ContextGroup:
     if bias is not None:
         raise ValueError("context parallelism takes no attention_bias: express it as a score_mod override")
     if module.attention_type != "cross" and q.shape[2] != k.shape[2]:
@@ -166,7 +166,7 @@ def _context(module: Any, group: Any, q: Tensor, k: Tensor, bias: Tensor | None,
     offsets = None if params is None else getattr(params, "cu_seqlens_q_padded", None)
     if params is not None and offsets is None:
         offsets = params.cu_seqlens_q
-    return Context.of(group, strategy_of(getattr(module, "cp_comm_type", None)), q.device.type, offsets)
+    return ContextGroup.of(group, strategy_of(getattr(module, "cp_comm_type", None)), q.device.type, offsets)
 
 
 def _scale(module: Any) -> float | None:

@@ -31,7 +31,7 @@ def strategy_of(cp_comm_type: str | None) -> str:
     return _STRATEGIES[cp_comm_type]
 
 
-class Context(NamedTuple):
+class ContextGroup(NamedTuple):
     """One call's ranks. `offsets` delimit the packed documents in the whole sequence, if there are any."""
 
     group: dist.ProcessGroup
@@ -39,7 +39,7 @@ class Context(NamedTuple):
     offsets: tuple[int, ...] | None
 
     @classmethod
-    def of(cls, group: dist.ProcessGroup, strategy: str, device_type: str, offsets: Tensor | None) -> Context:
+    def of(cls, group: dist.ProcessGroup, strategy: str, device_type: str, offsets: Tensor | None) -> ContextGroup:
         edges = None if offsets is None else tuple(offsets.tolist())
         return cls(group, _sharding(group, strategy, device_type), edges)
 
@@ -78,7 +78,7 @@ def _sharding(group: dist.ProcessGroup, strategy: str, device_type: str) -> Shar
     return Sharding(mesh, sequence="cp", strategy=strategy, balanced=True)
 
 
-def _megatrons_order(context: Context, tokens: int) -> np.ndarray:
+def _megatrons_order(context: ContextGroup, tokens: int) -> np.ndarray:
     """Returns the positions of all ranks' tokens, one rank after the other."""
     ranks = context.group.size()
     offsets = context.offsets or (0, tokens * ranks)
@@ -106,7 +106,7 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(8)
-def _trades(context: Context, tokens: int, device: torch.device) -> tuple[_Plan | None, _Plan | None]:
+def _trades(context: ContextGroup, tokens: int, device: torch.device) -> tuple[_Plan | None, _Plan | None]:
     """Returns the trade from Megatron's order to ours and the one back, or None where the orders agree."""
     ranks, me = context.group.size(), context.group.rank()
     sources = _megatrons_order(context, tokens).argsort()[context.sharding.token_order(tokens * ranks)]

@@ -62,5 +62,5 @@ def test_one_pass_is_estimated_alone_with_documents_dropout_and_a_trained_mod():
 
 def test_a_layer_that_it_would_measure_with_other_shapes_is_refused(arguments, capsys):
     latent = ["multi_latent_attention=true", "kv_channels=null", "num_query_groups=null"]
-    assert main([*arguments, *(f"model.attention.{x}" for x in latent), "--chip", "v5e"]) == 2
+    assert main(["tune", *arguments, *(f"model.attention.{x}" for x in latent), "--chip", "v5e"]) == 1
     assert "values of 128 channels" in capsys.readouterr().err

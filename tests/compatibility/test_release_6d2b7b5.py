@@ -73,3 +73,17 @@ def test_a_pickled_swap_can_be_reported_and_undone(name, inputs):
     before = model(inputs)[0]
     assert not torch.allclose(megattn.swap.restore(model)(inputs)[0], before, atol=1e-3)
     assert not [key for module in model.modules() for key in vars(module) if "megattn" in key or key == "forward"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_program_can_still_save_and_load_through_the_storage_layer(tmp_path):
+    import fsspec
+    from torch.distributed import checkpoint as dcp
+
+    from megattn.training.checkpoints.storage import Folder, Reader, Writer, read_index
+
+    folder, tensors = Folder(fsspec.filesystem("file"), f"{tmp_path}/step-00000003"), {"a": torch.randn(3, 5).T}
+    dcp.save(tensors, storage_writer=Writer(folder, 0, {"step": 3, "rows": 6, "run": {}}))
+    loaded = {"a": torch.zeros(5, 3)}
+    dcp.load(loaded, storage_reader=Reader(folder, read_index(folder)))
+    assert loaded["a"].equal(tensors["a"])

@@ -6,7 +6,7 @@ import layer_kinds
 import oracle
 import pytest
 import torch
-import torch.distributed as dist
+from ranks import on_ranks
 from shared_cases import SMALL, every_lookup, odd_lengths_and_every_mask
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -59,16 +59,12 @@ def check_layers(mesh):
     layer_kinds.check_sharded("llama 4", megattn.Sharding(mesh, heads="a", sequence="b", balanced=True), length=512)
 
 
-def run_rank(rank, store):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=4)
+def check_all():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
     check_dtensors(mesh)
     check_against_the_oracle(mesh)
     check_layers(mesh)
-    dist.destroy_process_group()
 
 
-def test_four_ranks_equal_one(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=4)
+def test_four_ranks_equal_one(tmp_path):
+    on_ranks(check_all, 4, tmp_path)

@@ -102,4 +102,6 @@ def test_no_two_classes_share_a_name():
 
 def test_each_folder_of_tests_is_named_after_a_room():
     folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
-    assert folders - set(ROOMS) == {"compatibility", "project"} and not list((ROOT / "tests").glob("test_*.py"))
+    assert folders - set(ROOMS) == {"compatibility", "launch", "project"} and not list(
+        (ROOT / "tests").glob("test_*.py")
+    )

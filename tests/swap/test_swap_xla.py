@@ -104,9 +104,11 @@ def test_training_on_packed_rows_follows_eager_and_compiles_only_while_warming_u
 
 
 def check_with_a_tpus_rounding():
+    from torch_xla.backends import get_mat_mul_precision
+
     def rounded(_, inputs):
         """What a TPU does to the operands of a float32 matmul. The noise stands for another order of summation."""
-        if torch_xla.backends.get_mat_mul_precision() == "highest":
+        if get_mat_mul_precision() == "highest":
             return inputs
         noise = 1 + 1e-3 * torch.randn(inputs[0].shape).to("xla")
         return (inputs[0] * noise).bfloat16().float()
@@ -117,7 +119,7 @@ def check_with_a_tpus_rounding():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(rounded)
     megattn.swap_attention(model, backend="reference", check=tokens)
-    return torch_xla.backends.get_mat_mul_precision()
+    return get_mat_mul_precision()
 
 
 def test_the_check_multiplies_float32_in_full_and_restores_the_setting(spmd):

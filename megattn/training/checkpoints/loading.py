@@ -21,10 +21,10 @@ _BYTES_AHEAD = 512 << 20
 
 def load(folder: Folder, index: dict[str, Any], tensors: dict[str, Tensor], planner: dcp.LoadPlanner) -> None:
     with plain_errors():
-        dcp.load(dict(tensors), storage_reader=_Reader(folder, index), planner=planner)
+        dcp.load(dict(tensors), storage_reader=Reader(folder, index), planner=planner)
 
 
-class _Reader(Storage, dcp.StorageReader):
+class Reader(Storage, dcp.StorageReader):
     def __init__(self, folder: Folder, index: dict[str, Any]) -> None:
         self._folder = folder
         self._shapes = {name: torch.Size(tensor["shape"]) for name, tensor in index["tensors"].items()}

@@ -6,6 +6,7 @@ import itertools
 import math
 import threading
 import zlib
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -54,36 +55,15 @@ class Snapshot(Storage, dcp.StorageWriter):
         """Writes the checkpoint. If it fails on one process, all raise that error."""
         hosts.from_first(folder.begin)
         written = hosts.to_first(lambda: self._write_shards(folder, hosts, facts["step"]))
-
-        def commit() -> None:
-            tensors: dict[str, Any] = {name: {"shape": shape, "chunks": []} for name, shape in self._shapes.items()}
-            for name, chunk in itertools.chain.from_iterable(written):
-                tensors[name]["chunks"].append(chunk._asdict())
-            for name, tensor in tensors.items():
-                if sum(math.prod(chunk["sizes"]) for chunk in tensor["chunks"]) != math.prod(tensor["shape"]):
-                    raise RuntimeError(f"the shards that were written do not add up to {name}")
-            if tokenizer is not None:
-                with folder.create(TOKENIZER) as file:
-                    file.write(tokenizer)
-            write_index(folder, facts, tensors)
-
-        hosts.from_first(commit)
+        chunks = itertools.chain.from_iterable(written)
+        hosts.from_first(lambda: _commit(folder, self._shapes, chunks, facts, tokenizer))
 
     def _write_shards(self, folder: Folder, hosts: Hosts, step: int) -> list[tuple[str, Chunk]]:
+        def values(item: dcp.WriteItem) -> Tensor:
+            return self._copies.pop(item.index) if self._copy else self._from_device(item)
+
         def write_file(number: int, items: list[dcp.WriteItem]) -> list[tuple[str, Chunk]]:
-            name, chunks, start = f"shard-{hosts.index + number * hosts.count:05}.bin", [], 0
-            with folder.create(name) as file:
-                for item in items:
-                    tensor = self._copies.pop(item.index) if self._copy else self._from_device(item)
-                    if not tensor.isfinite().all():
-                        raise Diverged(f"{item.index.fqn} is not finite at step {step}")
-                    if size := tensor.nbytes:
-                        file.write(content := tensor.numpy().data.cast("B"))
-                        box = _box(item)
-                        chunk = Chunk(list(box.offsets), list(box.sizes), name, start, zlib.crc32(content))
-                        chunks.append((item.index.fqn, chunk))
-                        start += size
-            return chunks
+            return _write_shard(folder, hosts.index + number * hosts.count, items, values, step)
 
         folder.fs.makedirs(folder.path, exist_ok=True)
         files = _shares(self._items, min(TRANSFERS, _FILE_NAMES // hosts.count))
@@ -93,8 +73,74 @@ class Snapshot(Storage, dcp.StorageWriter):
     def _from_device(self, item: dcp.WriteItem) -> Tensor:
         with self._using_planner:
             tensor = self._planner.resolve_data(item)
-        assert isinstance(tensor, Tensor) and tensor.dtype == torch.float32
-        return tensor.detach().to("cpu", copy=self._copy).contiguous()
+        return _on_host(tensor, self._copy)
+
+
+class Writer(Storage, dcp.StorageWriter):
+    """Writes a checkpoint in one go and with one file for each process, for a program that calls `dcp.save` itself."""
+
+    def __init__(self, folder: Folder, process: int, facts: dict[str, Any], tokenizer: bytes | None = None) -> None:
+        self._folder, self._process, self._facts, self._tokenizer = folder, process, facts, tokenizer
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if is_coordinator:  # No process writes a shard before this has returned.
+            self._folder.begin()
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        self._folder.fs.makedirs(self._folder.path, exist_ok=True)
+        step = self._facts.get("step")
+        chunks = _write_shard(
+            self._folder, self._process, plan.items, lambda x: _on_host(planner.resolve_data(x)), step
+        )
+        return done([WriteResult(dcp.metadata.MetadataIndex(name), 0, chunk) for name, chunk in chunks])
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        entries: dict[str, Any] = metadata.state_dict_metadata
+        shapes = {name: list(entry.size) for name, entry in entries.items()}
+        chunks = ((result.index.fqn, result.storage_data) for process in results for result in process)
+        _commit(self._folder, shapes, chunks, self._facts, self._tokenizer)
+
+
+def _on_host(tensor: object, copy: bool = False) -> Tensor:
+    assert isinstance(tensor, Tensor) and tensor.dtype == torch.float32
+    return tensor.detach().to("cpu", copy=copy).contiguous()
+
+
+def _write_shard(
+    folder: Folder, number: int, items: list[dcp.WriteItem], values: Callable[[dcp.WriteItem], Tensor], step: int | None
+) -> list[tuple[str, Chunk]]:
+    name, chunks, start = f"shard-{number:05}.bin", [], 0
+    with folder.create(name) as file:
+        for item in items:
+            tensor, box = values(item), _box(item)
+            if not tensor.isfinite().all():
+                raise Diverged(f"{item.index.fqn} is not finite at step {step}")
+            if size := tensor.nbytes:
+                file.write(content := tensor.numpy().data.cast("B"))
+                chunks.append(
+                    (item.index.fqn, Chunk(list(box.offsets), list(box.sizes), name, start, zlib.crc32(content)))
+                )
+                start += size
+    return chunks
+
+
+def _commit(
+    folder: Folder,
+    shapes: dict[str, list[int]],
+    chunks: Iterable[tuple[str, Chunk]],
+    facts: dict[str, Any],
+    tokenizer: bytes | None,
+) -> None:
+    tensors: dict[str, Any] = {name: {"shape": shape, "chunks": []} for name, shape in shapes.items()}
+    for name, chunk in chunks:
+        tensors[name]["chunks"].append(chunk._asdict())
+    for name, tensor in tensors.items():
+        if sum(math.prod(chunk["sizes"]) for chunk in tensor["chunks"]) != math.prod(tensor["shape"]):
+            raise RuntimeError(f"the shards that were written do not add up to {name}")
+    if tokenizer is not None:
+        with folder.create(TOKENIZER) as file:
+            file.write(tokenizer)
+    write_index(folder, facts, tensors)
 
 
 def _box(item: dcp.WriteItem) -> dcp.ChunkStorageMetadata:

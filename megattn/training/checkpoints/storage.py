@@ -8,6 +8,7 @@ marks the folder as unfinished, so that an interrupted save is never confused wi
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 import os
 import re
@@ -140,3 +141,10 @@ def write_index(folder: Folder, facts: dict[str, Any], tensors: dict[str, Any]) 
 
 def _checksum(index: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(index, sort_keys=True).encode())
+
+
+def __getattr__(name: str) -> Any:
+    """Earlier releases had these two classes here."""
+    if home := {"Writer": "saving", "Reader": "loading"}.get(name):
+        return getattr(importlib.import_module(f"{__package__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
