@@ -29,6 +29,7 @@ from megattn.backends.flex import kernel
 SHARED_BYTES = 232_448
 H100 = types.SimpleNamespace(
     name="NVIDIA H100",
+    gcnArchName="NVIDIA H100",
     major=9,
     minor=0,
     multi_processor_count=132,
