@@ -21,6 +21,7 @@ from megattn.core.traced_call import with_mods
 from megattn.masks import Mask
 from megattn.masks.queries import has_mods
 from megattn.parallel import Sharding, split_of
+from megattn.parallel.uncompiled import around_a_ring
 
 ScoreMod = Callable[..., Any]
 SegmentIds = Tensor | tuple[Tensor, Tensor]
@@ -67,7 +68,7 @@ def attention(
     """
     operands = checked_operands(q, k, v, segment_ids, sinks)
     settings = _settings(operands, mask, scale, softcap, dropout, tiling, stats=False)
-    return _attend(settings, operands, score_mod, q_offset, sharding, backend).out
+    return around_a_ring(_attend, sharding)(settings, operands, score_mod, q_offset, sharding, backend).out
 
 
 def attention_with_stats(
@@ -94,7 +95,7 @@ def attention_with_stats(
     """
     operands = checked_operands(q, k, v, segment_ids, sinks)
     settings = _settings(operands, mask, scale, softcap, dropout, tiling, stats=True)
-    result = _attend(settings, operands, score_mod, q_offset, sharding, backend)
+    result = around_a_ring(_attend, sharding)(settings, operands, score_mod, q_offset, sharding, backend)
     return result.out, result.lse, result.max_logit
 
 

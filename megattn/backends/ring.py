@@ -27,7 +27,6 @@ from megattn.parallel.exchanges import RankRing
 Compute = Callable[[Call], Result]
 
 
-@torch.compiler.disable(reason="each rank of a ring makes other calls")
 def attend(backend: Backend, compute: Compute, call: Call, ring: RankRing) -> Result:
     """`compute` runs the back end on one piece of this rank's queries and one of the keys that are passing."""
     settings = call.settings._replace(needs_lse=True, key_shard=KeyShard(0, ring.k_len))

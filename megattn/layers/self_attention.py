@@ -19,6 +19,7 @@ from megattn.layers.heads import PARALLELISM, heads_of
 from megattn.layers.passes import in_one_pass, through_cache
 from megattn.parallel import Sharding, is_on_xla
 from megattn.parallel.layout import Layout, PartitionSpec, layout_for
+from megattn.parallel.uncompiled import around_a_ring
 
 
 class SparseSelfAttention(nn.Module):
@@ -112,7 +113,7 @@ class SparseSelfAttention(nn.Module):
         if cache is not None and hidden.shape[1]:
             out = through_cache(self, cache, hidden, segment_ids, position_ids)
         else:
-            out = in_one_pass(self, hidden, segment_ids, position_ids)
+            out = around_a_ring(in_one_pass, self.sharding)(self, hidden, segment_ids, position_ids)
         out = self.linear_proj(rearrange(out, "b s h d -> b s (h d)"))
         if self.training and config.output_dropout:
             out = layout.dropout(out, config.output_dropout)

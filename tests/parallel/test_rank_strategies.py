@@ -115,3 +115,26 @@ def test_four_ranks_equal_the_reference(tmp_path):
 
 def test_pallas_and_flex_on_two_ranks_equal_the_reference(tmp_path):
     on_ranks(check_kernels, 2, tmp_path)
+
+
+def check_compiled():
+    pair = init_device_mesh("cpu", (2,), mesh_dim_names=("b",))
+    for strategy in STRATEGIES:
+        torch.manual_seed(0)
+        sharding = Sharding(pair, sequence="b", strategy=strategy)
+        layer = megattn.SparseSelfAttention(megattn.AttentionConfig(16, 2, attention_output_gate=True), sharding)
+        hidden, ids = torch.randn(1, 24, 16, requires_grad=True), torch.arange(24)[None] // 9
+        q = distribute_tensor(torch.randn(1, 2, 24, 8), pair, [Shard(2)]).requires_grad_()
+
+        def attend(q, sharding=sharding):
+            return megattn.attention(q, q + 1, 2 * q, masks.causal(), sharding=sharding).full_tensor()
+
+        for function, inputs in ((layer, (hidden, ids)), (attend, (q,))):
+            outputs = [each(*inputs) for each in (function, torch.compile(function, backend="aot_eager"))]
+            want, got = (torch.autograd.grad(out.square().sum(), inputs[0])[0] for out in outputs)
+            torch.testing.assert_close(outputs[1], outputs[0])
+            torch.testing.assert_close(*(x if function is layer else x.full_tensor() for x in (got, want)))
+
+
+def test_both_strategies_give_the_same_under_torch_compile(tmp_path):
+    on_ranks(check_compiled, 2, tmp_path)
