@@ -43,7 +43,7 @@ test_stack() {
   "$venv-$1/bin/python" -m pytest --numprocesses 2 --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
     --ignore tests/backends/test_xla_bridge.py \
     tests/backends tests/cli tests/functional tests/hardware tests/training/test_train_on_torch_tpu.py \
-    tests/launch/test_torch_tpu_script.py tests/pallas/test_tpu_compiler.py
+    tests/training/test_torchrun.py tests/launch/test_torch_tpu_script.py tests/pallas/test_tpu_compiler.py
 }
 
 if [ ${#others[@]} -gt 0 ]; then

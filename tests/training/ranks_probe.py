@@ -65,9 +65,7 @@ def compiled(settings, *meshes):
         for number, mesh in enumerate(meshes):
             graphs = []
             assert main(["train", "tiny", *settings.split(), *mesh.split(), f"output_dir=out-{number}"]) == 0
-            # All blocks and steps share two graphs, but a DTensor from the uncompiled embedding needs its own pair.
-            assert len(graphs) <= (4 if "tensor" in mesh else 2)
-            forward, backward = graphs[0], graphs[-1]
+            forward, backward = graphs  # Both blocks and all steps share them.
             if "fsdp" in mesh:
                 assert "all_gather" in forward and "all_gather" in backward and "reduce_scatter" in backward
 

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from .runs import FIXED, VARIED, assert_same_metrics, column
 
 RANKS = str(Path(__file__).with_name("ranks_probe.py"))
@@ -60,11 +62,12 @@ def test_four_ranks_hand_one_run_from_mesh_to_mesh(run, tmp_path):
     assert column(tmp_path / "out", "step") == list(range(1, 9))
 
 
+@pytest.mark.stacks("torch-tpu")
 def test_compiled_blocks_gather_their_weights_within_the_graph(run, tmp_path):
     settings = [*RUN, "train.steps=2", "data.validation_fraction=0", "model.attention.backend=blockwise"]
     settings += ["model.layer_pattern=[{}]", "sample.tokens=0"]
     assert run(*settings, "output_dir=one") == 0
-    meshes = "mesh.fsdp=2", "mesh.tensor=2 model.recompute=true model.keep_attention=true"
+    meshes = "mesh.fsdp=2", "mesh.context=2 model.recompute=true model.keep_attention=true"
     torchrun(2, RANKS, "compiled", " ".join([*FIXED, *settings, "train.compile=true"]), *meshes)
     for number in range(2):
         assert_same_metrics(tmp_path / f"out-{number}", tmp_path / "one", rel=1e-4)

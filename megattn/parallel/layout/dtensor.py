@@ -52,7 +52,10 @@ class DTensorLayout(MeshLayout):
 
     def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
         hidden = F.embedding(self.local(tokens, self._tokens), self._local_weight(table, ()))
-        return self.stream(from_local_parts(hidden, (*tokens.shape, table.shape[1]), self.sharding, self._tokens))
+        hidden = self.stream(from_local_parts(hidden, (*tokens.shape, table.shape[1]), self.sharding, self._tokens))
+        # The copy's local part needs no gradient, like that of a compiled block's output. Otherwise the first block
+        # would get a graph of its own, and be recomputed with another.
+        return hidden.clone()
 
     def stream(self, hidden: Tensor) -> Tensor:
         return redistributed(hidden, self.sharding, self._stream)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.utils.checkpoint import checkpoint
@@ -174,6 +175,8 @@ def _compiling(run_block: Callable[..., Tensor], device: torch.device, recompute
     compiled = torch.compile(_forward, backend=COMPILERS.get(device.type, "inductor"), dynamic=False)
 
     def call(block: Block, *inputs: Tensor) -> Tensor:
+        for x in inputs:  # einops notes each new type of tensor, and the graph would be compiled again after that.
+            rearrange(x, "... -> ...")
         with torch_compat.recompile_limit(_MOST_GRAPHS):
             return compiled(block, *inputs)
 

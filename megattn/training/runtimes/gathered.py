@@ -46,7 +46,9 @@ def _gathering(kind: type, weights: tuple[tuple[str, DeviceMesh | None], ...]) -
         def read(module: nn.Module) -> Tensor:
             weight = module._parameters[name]
             assert isinstance(weight, DTensor)
-            if torch.compiler.is_compiling():  # The backward pass gathers again, so that no whole weight is kept.
+            # The backward pass gathers again, so that no whole weight is kept. Dynamo also reads some weights outside
+            # its graph, and a checkpoint there would upset that of `model.recompute`.
+            if torch.compiler.is_dynamo_compiling():
                 return checkpoint(functools.partial(_gathered, inner=inner), weight, use_reentrant=False)
             return _gathered(weight, inner)
 
