@@ -56,6 +56,14 @@ def test_the_report_has_per_shard_kernels_and_counts_donated_buffers_once(check)
 
 
 @pytest.mark.libtpu
+def test_latent_attention_compiles(check):
+    latent = ["model.attention.multi_latent_attention=true", "model.attention.num_query_groups=null"]
+    step = ["data.seq_length=512", "train.batch_size=4", "train.accumulation_steps=1", "mesh.fsdp=4"]
+    code, report, errors = check("v5e:2x2", *MODEL[:-1], *latent, *step)
+    assert code == 0 and "3 x backward" in report, errors
+
+
+@pytest.mark.libtpu
 def test_a_step_that_the_compiler_cannot_fit_is_refused_with_remedies(check):
     """The weights would fit if the chips split them, so only the compiler can tell."""
     step = ["model.num_layers=1", "model.scan_layers=false", "model.recompute=false", "model.vocab_size=1_500_000"]
