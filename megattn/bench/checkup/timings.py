@@ -48,14 +48,14 @@ def time_row(name: str, kind: str, backend: str, small: bool) -> dict[str, Any]:
 
     rounds = []
     for _ in range(1 + _ROUNDS):  # The first round compiles.
-        start = time.perf_counter()
+        start, results = time.perf_counter(), []  # A device that defers its work might skip results that are dropped.
         for _ in range(calls):
             out = attention(q, k, v, mask, ids, softcap=work.softcap, backend=backend)
-            gradients = torch.autograd.grad(out, inputs, d_out.detach())
+            results.append(torch.autograd.grad(out, inputs, d_out.detach()))
             launch()
         wait()
         rounds.append((time.perf_counter() - start) / calls)
-    passed, seconds = all(bool(x.isfinite().all()) for x in gradients), min(rounds[1:])
+    passed, seconds = all(bool(x.isfinite().all()) for x in results[-1]), min(rounds[1:])
     rate = f"{work.useful_flops() / seconds / 1e12:.3g} TFLOP/s" + ("" if passed else ", but a gradient is not finite")
     return {"passed": passed, "ms": 1e3 * seconds, "detail": f"{1e3 * seconds:.3f} ms, {rate}"}
 
