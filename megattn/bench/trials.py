@@ -110,9 +110,10 @@ def _inputs(trial: Trial, dtype: torch.dtype, place: dict[str, Any]) -> tuple[Te
     size, value_size = trial.head_size, trial.value_size or trial.head_size
     shapes: dict[str, tuple[int, ...]]
     shapes = {"d_out": (*queries, value_size), "q": (*queries, size), "k": (*keys, size), "v": (*keys, value_size)}
-    shapes |= ({"sinks": (_HEADS,)} if trial.sinks else {}) | (
-        {"bias": (_HEADS, _BIASES)} if trial.learned_bias else {}
-    )
+    if trial.sinks:
+        shapes["sinks"] = (_HEADS,)
+    if trial.learned_bias:
+        shapes["bias"] = (_HEADS, _BIASES)
     drawn = {name: torch.randn(shape, generator=generator) for name, shape in (shapes | {"d_lse": queries}).items()}
     if trial.dropout:  # The output's first columns then show which weights the device kept.
         drawn["v"][..., : trial.length] = torch.eye(trial.length)

@@ -25,6 +25,7 @@ def full_float32(device_types: Collection[str]) -> Iterator[None]:
 
 def to_host(x: Tensor) -> Tensor:
     """torch_xla finds a compiled graph again whatever the precision is now, so a barrier sets this graph apart."""
-    x = x.clone()
-    xla_compat.keep_recomputed(x)
+    if x.device.type == "xla":
+        x = x.clone()
+        xla_compat.keep_recomputed(x)
     return x.cpu()

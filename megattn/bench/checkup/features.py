@@ -9,6 +9,7 @@ import numpy as np
 from megattn import masks
 from megattn.bench import trials
 from megattn.bench.trials import Trial
+from megattn.core.split import STRATEGIES as CONTEXT_STRATEGIES
 from megattn.hardware.pjrt import prepare_xla
 from megattn.hardware.present import start_device
 from megattn.parallel import Sharding
@@ -31,7 +32,7 @@ _FEATURES = (
     Trial("float32", _CAUSAL, 384, 160, softcap=5.0, float32=True),
 )
 FEATURES = {trial.name: trial for trial in _FEATURES}
-STRATEGIES = ("heads", "all_gather", "ring", "ulysses")
+STRATEGIES = ("heads", *CONTEXT_STRATEGIES)
 _VIRTUAL_DEVICES = 4
 
 

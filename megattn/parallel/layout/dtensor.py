@@ -54,7 +54,7 @@ class DTensorLayout(MeshLayout):
         hidden = F.embedding(self.local(tokens, self._tokens), self._local_weight(table, ()))
         hidden = self.stream(from_local_parts(hidden, (*tokens.shape, table.shape[1]), self.sharding, self._tokens))
         # The copy's local part needs no gradient, like that of a compiled block's output. Otherwise the first block
-        # would get a graph of its own, and be recomputed with another.
+        # would get a graph of its own.
         return hidden.clone()
 
     def stream(self, hidden: Tensor) -> Tensor:

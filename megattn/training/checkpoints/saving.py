@@ -22,7 +22,7 @@ from megattn.training.checkpoints.storage import TOKENIZER, TRANSFERS, Chunk, Fo
 from megattn.training.runtimes.hosts import Hosts
 
 _LEAST_FILE_BYTES = 16 << 20  # A smaller share is not worth a transfer of its own.
-_FILE_NAMES = 100_000
+_FILE_NAMES = 100_000  # A shard file's number has five digits.
 
 
 class Snapshot(Storage, dcp.StorageWriter):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import collections
+import functools
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
+from megattn.training.ahead import read_ahead
 from megattn.training.data.conversations import Conversation
 from megattn.training.data.corpus import check_encodable
 from megattn.training.data.tokenizer import Spans, Tokenizer, opening
@@ -52,13 +52,9 @@ def encode_all(documents: Iterable[str | Rendered], tokenizer: Tokenizer) -> Ite
     if not tokenizer.is_parallel:
         yield from (_encode(batch, tokenizer) for batch in _batches(documents))
         return
-    with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
-        waiting = collections.deque[Future[Encoded]]()
-        for batch in _batches(documents):
-            waiting.append(pool.submit(_encode, batch, tokenizer))
-            if len(waiting) > _BATCHES_AT_ONCE:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)
+    encode = functools.partial(_encode, tokenizer=tokenizer)
+    with read_ahead(encode, _batches(documents), threads=_BATCHES_AT_ONCE, room=_BATCHES_AT_ONCE + 1) as encoded:
+        yield from encoded
 
 
 def _batches(documents: Iterable[str | Rendered]) -> Iterator[list[str | Rendered]]:

@@ -60,9 +60,12 @@ class RanksRuntime(Runtime):
         _check_even(model, self.config.mesh)
         if self.config.train.compile:
             shard_weights(model, self._mesh, self._row_mesh)
-        for module in () if self.config.train.compile else (*model.blocks, model):
+        else:
             # By default the root would stay gathered after validation, and a checkpoint would not find its shards.
-            fully_shard(module, mesh=self._row_mesh, shard_placement_fn=unsplit_dimension, reshard_after_forward=True)
+            for module in (*model.blocks, model):
+                fully_shard(
+                    module, mesh=self._row_mesh, shard_placement_fn=unsplit_dimension, reshard_after_forward=True
+                )
         super().place_weights(model, stored)
 
     def set_weight(self, weight: Tensor, values: Tensor) -> None:
