@@ -76,7 +76,7 @@ def train(folder, *overrides, stop_at=None):
 
 
 def test_the_command_makes_its_own_devices_and_gives_the_cpu_losses(tmp_path):
-    shared = ["train", "tiny", "train.steps=5", "train.eval_batches=1", "sample.tokens=0"]
+    shared = ["train", "tiny", "train.steps=5", "train.eval_batches=1", "sample.tokens=2", "sample.temperature=0"]
     command = [sys.executable, "-m", "megattn", *shared, *XLA, "mesh.data=2", "mesh.tensor=2", f"output_dir={tmp_path}"]
     plain = {name: value for name, value in os.environ.items() if name not in ("PJRT_DEVICE", "CPU_NUM_DEVICES")}
     result = subprocess.run(command, capture_output=True, text=True, timeout=900, env=plain)
@@ -84,6 +84,7 @@ def test_the_command_makes_its_own_devices_and_gives_the_cpu_losses(tmp_path):
     assert "data=2 fsdp=1 tensor=2" in result.stdout
     assert main([*shared, "device=cpu", f"output_dir={tmp_path}/cpu"]) == 0
     assert_same_metrics(tmp_path, tmp_path / "cpu", abs=2e-3)
+    assert (tmp_path / "sample.txt").read_text() == (tmp_path / "cpu/sample.txt").read_text()
 
 
 def sample_on_a_mesh():
