@@ -14,12 +14,14 @@ from megattn.core.call import Call
 from megattn.core.dropout_seed import draw_seed
 from megattn.core.operands import Operands, Result
 from megattn.core.placement import with_offset
+from megattn.core.selection import with_selection
 from megattn.core.settings import Settings, check_dropout, check_mask, check_scale, check_softcap, check_tiling
 from megattn.core.tensor_checks import checked_operands, without_autocast
 from megattn.core.tiling import Tiling
 from megattn.core.traced_call import with_mods
 from megattn.masks import Mask
 from megattn.masks.queries import has_mods
+from megattn.masks.selection_parts import has_selection
 from megattn.parallel import Sharding, split_of
 from megattn.parallel.uncompiled import around_a_ring
 
@@ -129,6 +131,8 @@ def _attend(
 
     with without_autocast(q):
         call = Call(settings, operands)
+        if has_selection(settings.mask):
+            call = with_selection(call)
         if score_mod is not None or has_mods(settings.mask):
             call = with_mods(call, score_mod)
         result = dispatch.attend(backend, call, sharding)

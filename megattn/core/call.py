@@ -7,12 +7,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from einops import repeat
 from torch import Tensor
 
+from megattn.core.coverage import covered
 from megattn.core.operands import Operands
 from megattn.core.settings import KeyShard, Settings
 from megattn.formulas.tensors import Region, captured_part, torch_library
 from megattn.masks import Pairs
+from megattn.masks.selection import Chosen
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,14 @@ class Call:
         indices = batch[:, None, None, None], head[:, None, None], query[:, None], key
         library = torch_library(device, torch.promote_types(self.q.dtype, torch.float32))
         whole = slice(None), slice(None), slice(0, sizes[2]), slice(0, sizes[3])
-        return Pairs(*indices, offset, asarray, library, lambda place: self.captured_part(place, whole))
+
+        def selected(chosen: Chosen) -> Tensor:
+            found = covered(self.operands.selection[..., chosen.columns], chosen.block_size, 0, sizes[3])
+            return (
+                found if found.shape[1] == 1 else repeat(found, "b g q k -> b (g n) q k", n=sizes[1] // found.shape[1])
+            )
+
+        return Pairs(*indices, offset, asarray, library, lambda place: self.captured_part(place, whole), None, selected)
 
     def captured_part(self, place: int, region: Region) -> Tensor:
         """Returns the values of one captured input in a region of this call's pairs."""
@@ -78,7 +88,8 @@ class Call:
         """Returns the region with its queries and keys counted from the first ones of the whole call."""
         rows, heads, queries, keys = region
         query, key = self.settings.placed(self.q.shape).first_query, self.keys.first_key
-        return rows, heads, slice(query + queries.start, query + queries.stop), slice(key + keys.start, key + keys.stop)
+        queries = slice(query + queries.start, query + queries.stop) if isinstance(queries, slice) else query + queries
+        return rows, heads, queries, slice(key + keys.start, key + keys.stop)
 
 
 def zeroed(x: Tensor, ids: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class Operands(NamedTuple):
     captured: tuple[Array, ...] = ()  # what `Settings.captured` describes, for this shard's rows and heads
     sinks: Array = None  # [H]. No back end sees them, since they are applied to its result.
     mesh_position: Array = None  # int32 [3], in JAX only: a device's first row, first head and `Problem.places` index
+    selection: Array = None  # int32 [B, G or 1, Sq, K]: the first key of each block that a query chose, or -1
     seed: Array = None  # int32 [2], present when there is dropout
 
     def scalars(self) -> dict[str, Array]:
@@ -56,8 +57,8 @@ class Operands(NamedTuple):
 
     def map_queries(self, move: Move) -> Operands:
         """Applies `move` to each array that runs along the queries."""
-        q = move(self.q, 2)
-        return self._replace(q=q, q_ids=None if self.q_ids is None else move(self.q_ids, self.q_ids.ndim - 1))
+        q, q_ids = move(self.q, 2), None if self.q_ids is None else move(self.q_ids, self.q_ids.ndim - 1)
+        return self._replace(q=q, q_ids=q_ids, selection=None if self.selection is None else move(self.selection, 2))
 
     def map_keys(self, move: Move) -> Operands:
         """Applies `move` to each array that runs along the keys."""

@@ -18,6 +18,7 @@ from megattn.formulas.tracing.binding import BuiltInMod, as_function, fitted
 from megattn.masks import Mask, from_mod
 from megattn.masks.base import MAX_LENGTH
 from megattn.masks.queries import as_mod, check_fits
+from megattn.masks.selection_parts import around_selections
 
 Place = Callable[[Any, Any], Any]  # takes a batch row and an index, and returns the position
 
@@ -36,7 +37,9 @@ def placed(
 
     if mask is not None:
         check_fits(mask, q.shape[1], length, length, q.shape[0])
-        mask = from_mod(moved(as_mod(mask, functools.partial(torch.as_tensor, device=q.device))))
+        asarray = functools.partial(torch.as_tensor, device=q.device)
+        # A selection has a row for each query of the call, wherever that query lies.
+        mask = around_selections(mask, lambda part: from_mod(moved(as_mod(part, asarray))), lambda part: part)
     if isinstance(score_mod, BuiltInMod):
         score_mod = fitted(score_mod, (*q.shape[:2], length, length))
     return mask, moved(as_function(score_mod)) if callable(score_mod) else score_mod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from megattn.formulas.graph import Captured, Library
 
-Region = tuple[slice, slice, slice, slice]  # slices of the batch rows, heads, queries and keys
+# These are slices of the batch rows, heads, queries and keys. Unless a diagonal is read, a tensor may list the queries.
+Region = tuple[slice, slice, Any, slice]
 
 
 def torch_library(device: torch.device, dtype: torch.dtype, integers: torch.dtype = torch.int32) -> Library:

@@ -11,6 +11,7 @@ from megattn.masks.flex_block_mask import from_block_mask
 from megattn.masks.heads import per_head
 from megattn.masks.mask_mod import from_mod
 from megattn.masks.pairs import Bounds, Pairs, Rectangles
+from megattn.masks.selection import selected
 
 __all__ = [
     "Bounds",
@@ -24,6 +25,7 @@ __all__ = [
     "from_mod",
     "per_head",
     "prefix",
+    "selected",
     "window",
 ]
 

@@ -6,6 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -91,6 +92,9 @@ class Mask(ABC):
     def _has_mods(self) -> bool:
         return any(child._has_mods() for child in self._children())
 
+    def _has_selection(self) -> bool:
+        return True in [child._has_selection() for child in self._children()]
+
     def _traced(self, trace: Trace) -> Mask:
         children = self._children()
         return type(self)(*(child._traced(trace) for child in children)) if children else self
@@ -113,21 +117,33 @@ class OnHost(NamedTuple):
     head: int
     q_len: int
     k_len: int
+    starts: np.ndarray | None = None  # [Sq, columns], the first keys of the blocks that are selected
 
     def allows(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
         parts = [kind.at(x, queries, keys, self.k_len)[0, 0] for x, kind in self.captured]
         row, head, query, key = (np.asarray(x, np.int32) for x in (self.row, self.head, queries[:, None], keys))
-        pairs = Pairs(row, head, query, key, self.k_len - self.q_len, captured=parts.__getitem__)
+
+        def selected(chosen: Any) -> np.ndarray:
+            assert self.starts is not None
+            starts = self.starts[queries][:, chosen.columns].T[..., None]
+            return reduce(operator.or_, ((x >= 0) & (x <= keys) & (keys < x + chosen.block_size) for x in starts))
+
+        pairs = Pairs(row, head, query, key, self.k_len - self.q_len, captured=parts.__getitem__, selected=selected)
         with np.errstate(all="ignore"):
             return np.broadcast_to(self.mask.allows(pairs), (len(queries), len(keys))).copy()
 
 
 def on_host(mask: Mask, row: int, head: int, q_len: int, k_len: int) -> OnHost:
+    starts = None
+    if mask._has_selection():
+        from megattn.masks.selection_parts import selections_on_host  # it imports this module
+
+        mask, starts = selections_on_host(mask, row, head, q_len, k_len)
     if not mask._has_mods():
-        return OnHost(mask, [], row, head, q_len, k_len)
+        return OnHost(mask, [], row, head, q_len, k_len, starts)
     from megattn.formulas.tracing.binding import trace_on_host  # it loads torch
 
-    return OnHost(*trace_on_host(mask._traced, row, head, q_len, k_len), row, head, q_len, k_len)
+    return OnHost(*trace_on_host(mask._traced, row, head, q_len, k_len), row, head, q_len, k_len, starts)
 
 
 @dataclass(frozen=True, repr=False)

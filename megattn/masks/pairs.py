@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Pairs:
     library: Library = NUMPY
     captured: Callable[[int], Array] = ().__getitem__  # gives the values of the call's nth captured input here
     score: Array = None
+    selected: Any = None  # takes one of the call's selections, and gives whether it covers these pairs
 
     @property
     def position(self) -> Array:

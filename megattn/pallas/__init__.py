@@ -1,7 +1,8 @@
 """The Pallas TPU kernels, for JAX arrays. Importing this package loads JAX but not torch.
 
-`plan` chooses the tiles, `kernel` computes on one device, and `sharded` spreads that over a mesh. `api` wraps them as
-a JAX function, and `export` as a program that the torch back end can splice into its own graph.
+`plan` chooses the tiles, `kernel` computes on one device, and `gathered` does so for blocks that are selected at run
+time. `passes` picks between those two, and `sharded` spreads them over a mesh. `api` wraps all that as a JAX function,
+and `export` as a program that the torch back end can splice into its own graph.
 """
 
 from megattn.pallas.api import attention

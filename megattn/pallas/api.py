@@ -7,18 +7,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from megattn.core.operands import Operands, check_shapes, split_segment_ids
+from megattn.core.operands import Operands, Shape, check_shapes, split_segment_ids
 from megattn.core.settings import Settings, check_mask, check_scale, check_softcap, check_tiling
 from megattn.core.tiling import Tiling
 from megattn.hardware.chips import INTERPRETER, find_chip
 from megattn.hardware.environment import offline_tpu
 from megattn.masks import Mask
 from megattn.masks.queries import has_mods
+from megattn.masks.selection import Selected
+from megattn.masks.selection_parts import selected_in, with_chosen
 from megattn.pallas.ids import id_words
 from megattn.pallas.jax_compat import older_mosaic_ir
-from megattn.pallas.kernel.backward import backward
-from megattn.pallas.kernel.forward import forward
+from megattn.pallas.passes import backward, forward
 from megattn.pallas.problem import Outputs, Problem
 
 
@@ -65,9 +67,24 @@ def attention(
     target = INTERPRETER if chip is None else find_chip(chip)
     if not interpret:
         older_mosaic_ir.keep()  # the caller's jax.jit lowers the kernels later, so the switch cannot end with this call
-    return _attend(
-        Problem(settings, target, q.shape[1], q.shape[2], k.shape[2], interpret=interpret), Operands(*arrays)
-    )
+    operands = Operands(*arrays)
+    if settings.mask is not None and (parts := selected_in(settings.mask)):
+        settings = settings._replace(mask=with_chosen(settings.mask, parts))
+        operands = operands._replace(selection=_selection(parts, q.shape, k.shape))
+    return _attend(Problem(settings, target, q.shape[1], q.shape[2], k.shape[2], interpret=interpret), operands)
+
+
+def _selection(parts: list[Selected], q: Shape, k: Shape) -> jax.Array:
+    columns = []
+    for part in parts:
+        if not isinstance(x := part.indices, jax.Array | np.ndarray):
+            raise TypeError(f"selected's indices must be a JAX or numpy array here, got {type(x).__name__}")
+        part.check_shape(q[0], k[1], q[2])
+        columns.append(
+            jnp.asarray(part.starts(x if x.dtype == np.int64 else x.astype(np.int32), q[2], k[2]), jnp.int32)
+        )
+    groups = max(x.shape[1] for x in columns)
+    return jnp.concatenate([jnp.broadcast_to(x, (q[0], groups, *x.shape[2:])) for x in columns], 3)
 
 
 _forward, _backward = (jax.jit(one_pass, static_argnums=0) for one_pass in (forward, backward))

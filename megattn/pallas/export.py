@@ -16,8 +16,7 @@ from megattn.core.split import Split
 from megattn.hardware.chips import INTERPRETER, Chip, find_chip
 from megattn.hardware.environment import offline_tpu
 from megattn.pallas import jax_compat
-from megattn.pallas.kernel.backward import backward
-from megattn.pallas.kernel.forward import forward
+from megattn.pallas.passes import backward, forward
 from megattn.pallas.problem import Outputs, Place, Problem
 from megattn.pallas.sharded.spmd import sharded_backward, sharded_forward
 

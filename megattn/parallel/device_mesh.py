@@ -97,6 +97,10 @@ class _Rank:
         if whole.q_ids is not None:
             own["q_ids"] = self.part(whole.q_ids, (batch, sequence))
             own["k_ids"] = self.natural(self.part(whole.k_ids, (batch,)), 1)
+        if (x := whole.selection) is not None:
+            own["selection"] = (
+                self.part(x, (batch, (), sequence)) if x.shape[1] == 1 else self.repeated_part(x, sequence)
+            )
         if whole.sinks is not None:
             own["sinks"] = self.part(whole.sinks, (heads,))
         captured = [
@@ -105,7 +109,7 @@ class _Rank:
         return whole._replace(q=self.part(whole.q, self.by_queries), k=k, v=v, captured=tuple(captured), **own)
 
     def repeated_part(self, x: Tensor, key_axes: tuple[str, ...]) -> Tensor:
-        """Returns the keys or values of the KV heads that this rank's query heads use."""
+        """Returns the keys, values or selections of the KV heads that this rank's query heads use."""
         split = self.split
         if x.shape[1] % split.shards(split.heads) == 0:
             own = self.part(x, (split.batch, split.heads, key_axes))

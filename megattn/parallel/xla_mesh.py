@@ -38,6 +38,9 @@ def attend(backend: Callable[[Call], Result], call: Call, sharding: Sharding) ->
     )
     # These and their gradients stay whole, since XLA partitions their scatter wrongly on some permuted meshes.
     captured = tuple(mark_sharding_with_gradients(x * 1, sharding.mesh, (None,) * 4) for x in operands.captured)
+    if (x := operands.selection) is not None:
+        x = x if x.shape[1] == 1 else repeat_kv_heads(x, split)
+        operands = operands._replace(selection=reordered(x, 2, split, natural=True))
     q = annotated(call.q, split.sequence)
     operands = operands._replace(q=q, k=k, v=v, q_ids=q_ids, k_ids=k_ids, captured=captured)
     result = backend(Call(call.settings._replace(split=None), operands))

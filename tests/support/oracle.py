@@ -4,6 +4,7 @@ Nothing here uses megattn's own mask evaluation: each mask comes with a predicat
 """
 
 import math
+import operator
 import random
 from dataclasses import dataclass, field
 
@@ -98,6 +99,36 @@ def random_ids(rng, batch, length):
 
 
 @dataclass
+class Selection:
+    indices: torch.Tensor
+    block_size: int
+    query_block: int = 1
+    join: object = operator.and_  # takes the selection and the case's mask, both as masks or both as booleans
+
+    def visible(self, case):
+        rows = self.indices.long()[:, :, torch.arange(case.q_len) // self.query_block]
+        seen = (rows[..., None] == torch.arange(case.k_len) // self.block_size).any(3)
+        return seen.repeat_interleave(case.heads // seen.shape[1], 1)
+
+
+def random_indices(case, block_size, count, query_block=1, rows=None, groups=None, seed=0):
+    """Among these are negative, repeated and future blocks, and blocks past the last."""
+    shape = rows or case.batch, groups or case.kv_heads, math.ceil(case.q_len / query_block), count
+    generator = torch.Generator().manual_seed(seed)
+    indices = torch.randint(-1, math.ceil(case.k_len / block_size) + 1, shape, generator=generator)
+    indices[:, :, ::3, -1] = indices[:, :, ::3, 0]
+    indices[:, :, 1::7, 0] = torch.tensor([2**32, -(2**32), 2**31 // block_size + 1, 2**62])[seed % 4]
+    return indices
+
+
+def with_selection(case, block_size, count, query_block=1, join=operator.and_, **options):
+    case.selection = Selection(
+        random_indices(case, block_size, count, query_block, **options), block_size, query_block, join
+    )
+    return case
+
+
+@dataclass
 class Case:
     batch: int = 2
     heads: int = 4
@@ -117,12 +148,15 @@ class Case:
     captured: dict = field(default_factory=dict)  # tensors by name; the floating-point ones are trained
     mods: object = None  # takes those by name, and gives a mask_mod and a score_mod, or None for either
     coarse: bool = False  # q and k are multiples of 1/4, so that every dtype multiplies them exactly
+    selection: object = None  # a Selection, which is joined to `mask`
     in_padding: object = None  # what `actual` finds in each padded token and its cotangents
 
     def visible(self):
         h, i, j = np.ogrid[: self.heads, : self.q_len, : self.k_len]
         allowed = True if self.predicate is None else self.predicate(h, i + self.k_len - self.q_len, j)
         visible = torch.tensor(np.broadcast_to(allowed, (1, self.heads, self.q_len, self.k_len)))
+        if self.selection is not None:
+            visible = self.selection.join(self.selection.visible(self), visible)
         if self.ids is None:
             return visible
         q_ids, k_ids = self.ids[0][:, None, :, None], self.ids[1][:, None, None, :]
@@ -238,8 +272,12 @@ def actual(case, device="cpu", **options):
         qkv = (reordered(x, 2) for x in (q, k, v))
         arguments = {"mask": case.mask, "segment_ids": ids, "sinks": sinks, **case.options, **options}
         arguments["score_mod"] = score_mod
+        if (own := case.selection) is not None:
+            chosen = masks.selected(reordered(own.indices, 2).to(device), own.block_size, own.query_block)
+            arguments["mask"] = own.join(chosen, masks.prefix(case.k_len) if case.mask is None else case.mask)
         if mask_mod:
-            arguments["mask"] = masks.from_mod(mask_mod) if case.mask is None else case.mask & masks.from_mod(mask_mod)
+            mask = arguments["mask"]
+            arguments["mask"] = masks.from_mod(mask_mod) if mask is None else mask & masks.from_mod(mask_mod)
         if case.stats:
             return [reordered(x, 2, back=True) for x in megattn.attention_with_stats(*qkv, **arguments)]
         return reordered(megattn.attention(*qkv, **arguments), 2, back=True), None, None

@@ -1,7 +1,8 @@
 """Attention in plain torch, one block of scores at a time, so that its memory is linear in the length.
 
 `plan` lists the blocks worth visiting, `scores` computes one block, `passes` walks the blocks forward and backward,
-and `ops` joins the two passes for autograd. `fused` takes the calls that torch's own CPU kernel computes exactly.
+and `ops` joins the two passes for autograd. `gathered` plans blocks that are selected at run time, and `fused` takes
+the calls that torch's own CPU kernel computes exactly.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ class Blockwise(Backend):
             "max_logit",
             "score_mod",
             "segment_ids",
+            "selection",
             "shard",
             "softcap",
         }

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from megattn.backends.blockwise.gathered import divided
 from megattn.backends.blockwise.plan import LAZY_DEVICES, Span, Strip, strips
-from megattn.backends.blockwise.scores import ScoreBlock, Scorer, fold, through_softcap
+from megattn.backends.blockwise.scores import ScoreBlock, Scorer, fold, grouped, through_softcap
 from megattn.core.call import Call, zeroed
 from megattn.core.tensor_checks import without_autocast
 from megattn.formulas.derivative import chain
 from megattn.formulas.tensors import add_to_part
+
+_NO_KEY = 0, -math.inf, 1  # the out, row_max and total of a query that sees no key
 
 
 class SoftmaxState(NamedTuple):
@@ -45,16 +49,39 @@ def forward(call: Call) -> SoftmaxState:
     rows, dtype = call.q.shape[:3], torch.promote_types(call.q.dtype, torch.float32)
     out, row_max, total = (call.q.new_empty(shape, dtype=dtype) for shape in ((*rows, call.v.shape[3]), rows, rows))
     with without_autocast(out), _untracked(out):
-        scorer = Scorer(call.with_zeroed_padding() if _has_padding(call) else call)
-        results = [scorer.grouped(x) for x in (out, row_max, total)]
-        for strip in strips(call):
-            if strip.spans:
-                for result, part in zip(results, _forward_strip(scorer, strip), strict=True):
-                    strip.of(result).copy_(strip.unfold(part))
-            else:
-                for result, value in zip(results, (0, -math.inf, 1), strict=True):
-                    strip.of(result).fill_(value)
+        work = divided(call.with_zeroed_padding() if _has_padding(call) else call)
+        results = [grouped(x, call.k.shape[1]) for x in (out, row_max, total)]
+        if work.dense is None:
+            for result, value in zip(results, _NO_KEY, strict=True):
+                result.fill_(value)
+        else:
+            _forward_dense(Scorer(work.dense), results)
+        if work.gathered is not None:
+            scorer = Scorer(work.gathered)
+            for strip in work.strips:
+                _merge(scorer, strip, results, [strip.unfold(x) for x in _forward_strip(scorer, strip)])
     return SoftmaxState(out, total.log().masked_fill(row_max == -math.inf, -math.inf), row_max, total)
+
+
+def _forward_dense(scorer: Scorer, results: list[Tensor]) -> None:
+    for strip in strips(scorer.call):
+        if strip.spans:
+            for result, part in zip(results, _forward_strip(scorer, strip), strict=True):
+                strip.of(result).copy_(strip.unfold(part))
+        else:
+            for result, value in zip(results, _NO_KEY, strict=True):
+                strip.of(result).fill_(value)
+
+
+def _merge(scorer: Scorer, strip: Strip, results: list[Tensor], new: list[Tensor]) -> None:
+    """Adds the attention of some queries over further keys to their out, row_max and total."""
+    old = [strip.of(x) for x in results]
+    row_max = torch.maximum(old[1], new[1])
+    shift = row_max.clamp_min(torch.finfo(scorer.dtype).min)
+    before, added = (scorer.exp_(x[1] - shift).mul_(x[2]) for x in (old, new))
+    total = before.add_(added).clamp_min_(1)
+    for result, part in zip(results, (old[0].lerp_(new[0], added.div_(total)), row_max, total), strict=True):
+        strip.put(result, part)
 
 
 def _forward_strip(scorer: Scorer, strip: Strip) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,18 +120,33 @@ def backward(call: Call, outputs: SoftmaxState, d_out: Tensor, d_lse: Tensor) ->
     sees_no_key, keep = outputs.row_max == -math.inf, 1 - call.settings.dropout
     shift, d_lse = outputs.row_max.masked_fill(sees_no_key, 0), d_lse.masked_fill(sees_no_key, 0) / outputs.total
     with without_autocast(dq), _untracked(dq):
-        scorer = Scorer(call, backward=True)
-        out, d_out, d_lse, shift, divisor, grouped_dq = map(
-            scorer.grouped, (outputs.out, d_out, d_lse, shift, outputs.total * keep, dq)
+        work = divided(call)
+        out, d_out, d_lse, shift, divisor, grouped_dq = (
+            grouped(x, call.k.shape[1]) for x in (outputs.out, d_out, d_lse, shift, outputs.total * keep, dq)
         )
-        for strip in strips(call):
-            if not strip.spans:
-                strip.of(grouped_dq).fill_(0)
-                continue
-            scaled = strip.of(d_out) / strip.of(divisor)
-            mean = (scaled * strip.of(out)).sum(4, keepdim=True).mul_(keep).sub_(strip.of(d_lse))
-            part = _backward_strip(scorer, strip, fold(strip.of(shift)), _Cotangents(fold(scaled), fold(mean)), sums)
-            strip.of(grouped_dq).copy_(strip.unfold(part.mul_(call.settings.scale)))
+
+        def cotangents(of: Callable[[Tensor], Tensor]) -> _Cotangents:
+            scaled = of(d_out) / of(divisor)
+            return _Cotangents(scaled, (scaled * of(out)).sum(4, keepdim=True).mul_(keep).sub_(of(d_lse)))
+
+        def differentiated(scorer: Scorer, strip: Strip, d: Iterable[Tensor]) -> Tensor:
+            part = _backward_strip(scorer, strip, fold(strip.of(shift)), _Cotangents(*map(fold, d)), sums)
+            return strip.unfold(part.mul_(call.settings.scale))
+
+        if work.dense is None:
+            grouped_dq.fill_(0)
+        else:
+            scorer = Scorer(work.dense, backward=True)
+            for strip in strips(work.dense):
+                if strip.spans:
+                    strip.of(grouped_dq).copy_(differentiated(scorer, strip, cotangents(strip.of)))
+                else:
+                    strip.of(grouped_dq).fill_(0)
+        if work.gathered is not None:  # A query comes up many times, so its dq is summed in the wide dtype.
+            scorer, whole, wide = Scorer(work.gathered, backward=True), cotangents(lambda x: x), grouped_dq.to(dk.dtype)
+            for strip in work.strips:
+                strip.put(wide, differentiated(scorer, strip, map(strip.of, whole)).add_(strip.of(wide)))
+            grouped_dq.copy_(wide)
     dk, dv = dk.div_(scorer.product_scale).view(call.k.shape), dv.view(call.v.shape)
     return [dq, dk.to(dq.dtype), dv.to(dq.dtype), *sums.captured.values()]
 

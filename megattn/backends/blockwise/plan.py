@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -50,17 +50,30 @@ class Strip(NamedTuple):
 
     rows: slice
     groups: slice
-    queries: slice
+    queries: Any  # a slice, or a tensor that lists the queries of one row and group
     spans: list[Span]  # a strip with several rows has all their groups, so that its KV heads lie side by side
 
+    @property
+    def height(self) -> int:
+        return int(self.queries.stop - self.queries.start) if isinstance(self.queries, slice) else len(self.queries)
+
     def of(self, x: Tensor) -> Tensor:
-        """Returns this strip's part of a [B, G, N, Sq, size] tensor, where N query heads share each of G KV heads."""
-        return x[self.rows, self.groups, :, self.queries]
+        """Returns this strip's part of a [B, G, N, Sq, size] tensor, where N query heads share each of G KV heads.
+
+        It is a view if the queries are a slice.
+        """
+        if isinstance(self.queries, slice):
+            return x[self.rows, self.groups, :, self.queries]
+        return x[self.rows.start, self.groups.start].index_select(1, self.queries)[None, None]
+
+    def put(self, x: Tensor, part: Tensor) -> None:
+        """Writes what `of` would read."""
+        x[self.rows, self.groups, :, self.queries] = part
 
     def unfold(self, x: Tensor) -> Tensor:
         """[rows * groups, N * queries, size] -> [rows, groups, N, queries, size]."""
-        rows, groups, queries = (part.stop - part.start for part in (self.rows, self.groups, self.queries))
-        return x.view(rows, groups, -1, queries, x.shape[2])
+        rows, groups = (part.stop - part.start for part in (self.rows, self.groups))
+        return x.view(rows, groups, -1, self.height, x.shape[2])
 
 
 class _Sizes(NamedTuple):

@@ -17,11 +17,14 @@ from torch import Tensor
 
 from megattn.backends.blockwise.plan import LAZY_DEVICES, Span, Strip
 from megattn.core.call import Call
+from megattn.core.coverage import covered
 from megattn.core.dropout import keeps
 from megattn.core.settings import LOG2_E, Settings
 from megattn.formulas.derivative import Modified, with_derivatives
 from megattn.formulas.graph import Formula
+from megattn.formulas.tensors import Region
 from megattn.masks.pairs import Pairs
+from megattn.masks.selection import Chosen
 
 _LEAST_FULL = 64  # fewer keys that need no mask are not worth the extra operators
 
@@ -44,7 +47,7 @@ class Scorer:
         # The queries are multiplied by this as well as by the scale, which saves an operator on every block.
         self.product_scale = self._base if self.settings.softcap is None else 1 / self.settings.softcap
         self.k, self.v = (x.to(self.dtype).contiguous().flatten(0, 1) for x in (call.k, call.v))
-        self._q = self.grouped(call.q)
+        self._q = grouped(call.q, self.groups)
 
         # These are the indices that masks and dropout read, each shaped for [rows, groups, N, queries, keys].
         pairs = call.pairs()
@@ -60,10 +63,6 @@ class Scorer:
         self._tables: dict[int, tuple[np.ndarray, Tensor]] = {}
         self._buffers: dict[str, Tensor] = {}
         self._zero, self._hidden = (self.k.new_full((1,), value) for value in (0, -math.inf))
-
-    def grouped(self, x: Tensor) -> Tensor:
-        """Views [B, H, Sq, size] or [B, H, Sq] as [B, G, N, Sq, size or 1], for `Strip.of`."""
-        return (x if x.ndim == 4 else x.unsqueeze(3)).unflatten(1, (self.groups, -1))
 
     def queries(self, strip: Strip) -> Tensor:
         """Returns the strip's queries, folded and multiplied by `scale * product_scale`."""
@@ -112,7 +111,7 @@ class Scorer:
             return difference.mul_(1 / self._base).exp_()
         return (difference if self._base == LOG2_E else difference.mul_(LOG2_E)).exp2_()
 
-    def unfolded_block(self, strip: Strip, keys: slice) -> tuple[slice, slice, slice, slice]:
+    def unfolded_block(self, strip: Strip, keys: slice) -> Region:
         """Returns the block's batch rows, query heads, queries and keys."""
         stacked = self._q.shape[2]
         return strip.rows, slice(strip.groups.start * stacked, strip.groups.stop * stacked), strip.queries, keys
@@ -140,7 +139,12 @@ class Scorer:
             part = self.call.captured_part(place, self.unfolded_block(strip, keys))
             return part.unflatten(1, (-1, self._q.shape[2] if part.shape[1] > 1 else 1))
 
-        return Pairs(*indices, self._offset, self._on_device, self.library, captured)
+        def selected(chosen: Chosen) -> Tensor:
+            starts = self.call.operands.selection
+            starts = starts[strip.rows, strip.groups if starts.shape[1] > 1 else slice(1), None, strip.queries]
+            return covered(starts[..., chosen.columns], chosen.block_size, keys.start, keys.stop - keys.start)
+
+        return Pairs(*indices, self._offset, self._on_device, self.library, captured, None, selected)
 
     def _on_device(self, table: np.ndarray) -> Tensor:
         """Copies a mask's table to the device, once for each pass. The cache keeps the table alive, so that no other
@@ -161,6 +165,11 @@ def through_softcap(d_scores: Tensor, block: ScoreBlock) -> Tensor:
     if block.tanh is None:
         return d_scores
     return d_scores.addcmul_(d_scores, block.tanh.mul_(block.tanh), value=-1)
+
+
+def grouped(x: Tensor, groups: int) -> Tensor:
+    """Views [B, H, Sq, size] or [B, H, Sq] as [B, G, N, Sq, size or 1], for `Strip.of`."""
+    return (x if x.ndim == 4 else x.unsqueeze(3)).unflatten(1, (groups, -1))
 
 
 def fold(x: Tensor) -> Tensor:

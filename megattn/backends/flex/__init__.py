@@ -1,7 +1,8 @@
 """torch's FlexAttention, compiled, and steered by megattn's tile tables.
 
 `limits` says which calls it cannot take on a device, `tiles` lists the tiles to visit, `mods` writes the mask_mod and
-the score_mod, `large_scores` keeps the scores in range, and `kernel` compiles FlexAttention and calls it.
+the score_mod, `selection` serves both for blocks that are chosen at run time, `large_scores` keeps the scores in range,
+and `kernel` compiles FlexAttention and calls it.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ class Flex(Backend):
             "max_logit",
             "score_mod",
             "segment_ids",
+            "selection",
             "shard",
             "softcap",
         }

@@ -16,13 +16,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from megattn.backends.flex import large_scores
+from megattn.backends.flex import large_scores, selection
 from megattn.core import torch_compat
 from megattn.core.call import Call
 from megattn.core.settings import KeyShard, Settings, Shard
 from megattn.formulas.graph import Array, Library
 from megattn.masks.pairs import Pairs
 from megattn.masks.queries import layouts_in
+from megattn.masks.selection import Chosen
+from megattn.masks.selection_parts import chosen_in
 
 _DTYPES = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
 
@@ -35,6 +37,7 @@ class Form(NamedTuple):
     has_offset: bool
     axes: tuple[tuple[int, ...], ...]  # along which each captured input varies
     stage: large_scores.Stage = "only"
+    heads_per_choice: int = 1  # the query heads that share a row of the selection
 
 
 def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tensor]]:
@@ -62,10 +65,15 @@ def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tens
     axes = tuple([tuple([axis for axis in range(4) if x.shape[axis] > 1]) for x in call.operands.captured])
     for place, x in enumerate(call.operands.captured):
         operands[f"captured_{place}"] = x.reshape([x.shape[axis] for axis in axes[place]] or [1]).contiguous()
+    sharing = 1
+    if (starts := call.operands.selection) is not None:
+        sharing = int(call.q.shape[1] // starts.shape[1])
+        for chosen in chosen_in(settings.mask):
+            operands[f"selected_{chosen.first_column}"] = selection.as_bits(starts, chosen, k_len)
     if call.q.is_mps:  # Metal takes no symbolic size in a mod
         for x in operands.values():
             torch_compat.fix_shape(x)
-    return Form(settings, call.operands.q_ids is not None, has_offset, axes), operands
+    return Form(settings, call.operands.q_ids is not None, has_offset, axes, "only", sharing), operands
 
 
 def _for_metal(q_ids: Tensor, k_ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,4 +197,8 @@ class _Reader:
         def layout(mask: Any) -> Array:
             return self.operands[f"layout_{layouts.index(mask)}"]
 
-        return _Pairs(b, h, query, key, offset, library=library, captured=captured, score=score, layout=layout)
+        def selected(chosen: Chosen) -> Array:
+            where = self.local[0], self.local[1] // self.form.heads_per_choice, self.local[2]
+            return selection.is_set(self.operands[f"selected_{chosen.first_column}"], where, key, chosen)
+
+        return _Pairs(b, h, query, key, offset, np.asarray, library, captured, score, selected, layout)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megattn.backends.flex.selection import touched
 from megattn.backends.two_passes import OpJob
 from megattn.core.call import Call
 from megattn.core.narrowing import KEY_BLOCK, allowed_by_values, shared_documents, values_at
@@ -22,6 +23,7 @@ from megattn.formulas.tensors import torch_library
 from megattn.masks.base import Mask
 from megattn.masks.pairs import Bounds
 from megattn.masks.queries import captured_by, distinct_heads, formulas_in, layouts_in, varies_by_head
+from megattn.masks.selection_parts import Parted, parted
 
 TILE = KEY_BLOCK
 LISTS = 8  # counts and indices, of partial and full tiles, by query tile and by key tile
@@ -41,7 +43,7 @@ def _tables(call: Call) -> list[Tensor]:
     cells, lists, layouts = _static(
         mask, call.settings.placed(call.q.shape), call.keys, heads, q_len, call.k.shape[2], call.q.device
     )
-    if call.operands.q_ids is None and not captured_by(mask):
+    if not _follows_values(call):
         return lists + layouts
     some, full = (x.expand(call.q.shape[0], -1, -1, -1) for x in cells)
     if mask is not None and captured_by(mask) and not _has_varying_modulus(mask):
@@ -50,7 +52,26 @@ def _tables(call: Call) -> list[Tensor]:
     if call.operands.q_ids is not None and call.operands.k_ids is not None:
         shared = _shared_documents(call.operands.q_ids, call.operands.k_ids)
         some, full = some & shared.some, full & shared.all
+    if (parts := parted(mask)) is not None:
+        some = some & _near_selection(call, parts)
+        full = full & some
     return _lists(Bounds(some, full), q_len, call.k.shape[2]) + layouts
+
+
+def _follows_values(call: Call) -> bool:
+    operands = call.operands
+    return operands.q_ids is not None or operands.selection is not None or bool(captured_by(call.settings.mask))
+
+
+def _near_selection(call: Call, parts: Parted) -> Tensor:
+    """Returns the tiles that hold a selected key, or a pair that the mask allows whatever is selected."""
+    (_, heads, q_len, _), k_len = call.q.shape, call.k.shape[2]
+    live = touched(call.operands.selection, parts.chosen, k_len, TILE)
+    live = live.repeat_interleave(heads // live.shape[1], 1) if live.shape[1] > 1 else live
+    if parts.beside is None:
+        return live
+    shard = call.settings.placed(call.q.shape)
+    return live | _static(parts.beside, shard, call.keys, heads, q_len, k_len, call.q.device)[0].some  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(_CACHE_SIZE)
@@ -159,7 +180,7 @@ def _tables_op(job: str, operands: list[Tensor]) -> list[Tensor]:
 def _table_shapes(job: str, operands: list[Tensor]) -> list[Tensor]:
     call = deserialize(job).call(operands)
     mask, q, k = call.settings.mask, call.q, call.k
-    rows = q.shape[0] if call.operands.q_ids is not None or captured_by(mask) else 1
+    rows = q.shape[0] if _follows_values(call) else 1
     heads = q.shape[1] if varies_by_head(mask) else 1
     by_query = rows, heads, _count(q.shape[2]), _count(k.shape[2])
     by_key = rows, heads, by_query[3], by_query[2]

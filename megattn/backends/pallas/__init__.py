@@ -29,6 +29,7 @@ class Pallas(Backend):
             "ring",
             "score_mod",
             "segment_ids",
+            "selection",
             "shard",
             "softcap",
             "tiling",

@@ -25,6 +25,7 @@ class Reference(Backend):
             "max_logit",
             "score_mod",
             "segment_ids",
+            "selection",
             "shard",
             "softcap",
         }

@@ -81,7 +81,7 @@ def _kernel(call: _Instruction) -> Kernel:
     shapes = [match[0] for match in _SHAPE.finditer(constraints[1] if constraints else "") if "f" in match[1]]
     # The instruction loses its name on the way through torch_xla, so we look for the name in the kernel's own code.
     (body,) = re.findall(r'"body":"(.*?)"', call.rest)
-    name = re.search(rb"megattn_(forward|backward)", base64.b64decode(body))
+    name = re.search(rb"megattn_((?:gathered_)?(?:forward|backward))", base64.b64decode(body))
     return Kernel(name[1].decode() if name else call.name, tuple(shapes))
 
 

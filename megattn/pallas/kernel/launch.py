@@ -14,8 +14,11 @@ from jax.experimental.pallas import tpu as pltpu
 from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
 from megattn.formulas.graph import Captured
+from megattn.masks.selection import Chosen
+from megattn.masks.selection_parts import chosen_in
 from megattn.pallas.jax_compat import use_x64
 from megattn.pallas.kernel.block_layouts import layout_words
+from megattn.pallas.kernel.selection_bits import packed
 from megattn.pallas.plan.kernel_config import HEAD_MULTIPLE, STREAM_SLOTS, KernelConfig, choose
 from megattn.pallas.plan.tables import Plan, make_plan
 from megattn.pallas.problem import Problem
@@ -30,6 +33,7 @@ class Queries(NamedTuple):
     ids: Ref  # or None
     words: tuple[Ref, ...]  # of each block layout in the mask
     captured: tuple[Ref, ...]
+    selections: tuple[Ref, ...]  # the bits of each selection in the mask
 
 
 class Keys(NamedTuple):
@@ -81,9 +85,9 @@ class Launch:
         config = choose(problem, operands, backward)
         q, k, v, q_ids, k_ids = operands[:5]
         padded = operands._replace(
-            q=_pad_heads(q, config.query_block),
-            k=_pad_heads(k, config.key_multiple),
-            v=_pad_heads(v, config.key_multiple),
+            q=pad_heads(q, config.query_block),
+            k=pad_heads(k, config.key_multiple),
+            v=pad_heads(v, config.key_multiple),
         )
         if q_ids is not None and k_ids is not None:
             # Padded queries and padded keys get different ids, so that the kernel needs to test only for equality.
@@ -117,7 +121,7 @@ class Launch:
 
     def by_queries(self, x: jax.Array) -> Blocked:
         """Describes an input [B, H, Sq, head size]."""
-        x = _pad_heads(x, self.config.query_block)
+        x = pad_heads(x, self.config.query_block)
         return Blocked(self.orient(x), self.query_output(x.shape[3]).block_spec)
 
     def head_block(self, at: GridIndex) -> Any:
@@ -162,7 +166,18 @@ class Launch:
             None if ids is None else rows(ids, True),
             tuple(rows(x[None], False) for x in words),
             tuple(map(self.captured, self.plan.captured, self.problem.settings.captured)),
+            tuple(map(self._selection, chosen_in(self.plan.mask))),
         )
+
+    def _selection(self, chosen: Chosen) -> Blocked:
+        starts = pad(self.padded.selection[..., chosen.columns], 2, self.config.query_block, -1)
+        bits, by_group = packed(starts, chosen.block_size, self.padded.k.shape[2]), starts.shape[1] > 1
+        shape = None, self.config.kv_heads if by_group else 1, bits.shape[2], self.config.query_block
+
+        def index(at: GridIndex) -> tuple[Any, ...]:
+            return at.batch, at.kv_head_block // self.config.split if by_group else 0, 0, at.query_block
+
+        return _blocked(bits, shape, index)
 
     def captured(self, x: Any, kind: Captured) -> Blocked:
         """Describes a captured input or its gradient. Only an axis that runs along the queries is cut into blocks."""
@@ -253,7 +268,7 @@ def pad(x: jax.Array, axis: int, multiple: int, value: float = 0) -> jax.Array:
     return jnp.pad(x, [(0, missing * (i == axis)) for i in range(x.ndim)], constant_values=value)
 
 
-def _pad_heads(x: jax.Array, multiple: int) -> jax.Array:
+def pad_heads(x: jax.Array, multiple: int) -> jax.Array:
     """Pads the length, and the head size to whole registers. Mosaic has no float16, so that runs as float32."""
     x = x.astype(jnp.float32) if x.dtype == jnp.float16 else x
     return pad(pad(x, 2, multiple), 3, HEAD_MULTIPLE)

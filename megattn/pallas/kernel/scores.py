@@ -19,10 +19,13 @@ from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.settings import LOG2_E
 from megattn.formulas.derivative import Modified, with_derivatives
 from megattn.masks.queries import layouts_in, varies_by_head
+from megattn.masks.selection import Chosen
+from megattn.masks.selection_parts import chosen_in
 from megattn.pallas.jax_formulas import JAX
 from megattn.pallas.kernel import diagonals
 from megattn.pallas.kernel.block_layouts import KeyBlockPairs
 from megattn.pallas.kernel.launch import Ref
+from megattn.pallas.kernel.selection_bits import unpacked
 from megattn.pallas.kernel.tile import KeySlice, SubTile, Tile, as_columns, assemble, dot
 
 
@@ -137,6 +140,15 @@ class TileScores:
 
         return self._once(("captured", start, head, place), read)
 
+    def _selected(self, start: int, head: int, chosen: Chosen) -> jax.Array:
+        """Says which pairs of one key block and head a selection covers."""
+        ref = self.tile.queries.selections[chosen_in(self.tile.launch.plan.mask).index(chosen)]
+        kv_head, key_block = (
+            min(head // self.config.group, ref.shape[0] - 1),
+            self.key_slice.key_block + start // KEY_BLOCK,
+        )
+        return self._once((chosen, start, kv_head), lambda: unpacked(ref, kv_head, key_block, self.tile.columns))
+
     def _own_keys(self, start: int) -> Any:
         """Returns the slice of one key block among all the device's keys."""
         return pl.ds(pl.multiple_of(self.key_slice.key_block * KEY_BLOCK + start, KEY_BLOCK), KEY_BLOCK)
@@ -190,6 +202,7 @@ class TileScores:
             problem.k_len - problem.q_len,
             library=JAX,
             captured=partial(self._captured, start, head),
+            selected=partial(self._selected, start, head),
             first_key=first_key,
             columns=tile.columns,
             words=dict(zip(layouts_in(tile.launch.plan.mask), tile.queries.words, strict=True)),

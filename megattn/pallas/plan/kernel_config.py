@@ -14,6 +14,7 @@ from megattn.core.operands import Operands
 from megattn.core.tiling import Tiles, head_counts
 from megattn.hardware.chips import INTERPRETER, MIB
 from megattn.masks.queries import layouts_in
+from megattn.masks.selection_parts import chosen_in
 from megattn.pallas.problem import Problem
 
 STREAM_SLOTS = 3  # one chunk is loading while another is used and a third is written back
@@ -161,6 +162,9 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, config: Ke
     sizes = sum(_round_up(x.shape[3], HEAD_MULTIPLE) for x in (operands.q, operands.v))
     columns, row = config.heads * config.tile, 8 * 4  # a row of int32 or float32 takes eight sublanes
     words = sum(_round_up(math.ceil(each.shape[1] / 32), 8) * 4 for each in layouts_in(problem.settings.mask))
+    if operands.selection is not None:  # It takes a bit for each key.
+        copies = len(chosen_in(problem.settings.mask)) * min(config.kv_heads, operands.selection.shape[1])
+        words += copies * _round_up(operands.k.shape[2], max(config.key_multiple, 256)) // 8
 
     statistics = 2 + (backward and problem.settings.has_relative_lse(operands.q.dtype))
     per_query = config.heads * ((1 + backward) * sizes * item + statistics * row) + row + words

@@ -55,7 +55,7 @@ def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded
         for queries, keys in problem.places or [((range(q_len),), (range(k_len),))]
     ]
     mask, index = _without_padding(problem, places), 0 if padded.mesh_position is None else padded.mesh_position[2]
-    origin, held = _locate(places, padded.mesh_position)
+    origin, held = locate(places, padded.mesh_position)
     kinds = problem.settings.captured
     captured = [
         held.take(problem, x, kind.along, config.sheared) for x, kind in zip(padded.captured, kinds, strict=True)
@@ -124,7 +124,7 @@ def _without_padding(problem: Problem, places: list[Place]) -> masks.Mask | None
     return functools.reduce(operator.and_, parts) if parts else None
 
 
-def _locate(places: list[Place], shard: jax.Array | None) -> tuple[jax.Array | None, HeldTokens]:
+def locate(places: list[Place], shard: jax.Array | None) -> tuple[jax.Array | None, HeldTokens]:
     """Returns the table `origin`, and the tokens that this device holds."""
     table = [[piece.start for piece in place.queries + place.keys] for place in places]
     origin = None if shard is None else jnp.concatenate([shard[:2], jnp.array(table, jnp.int32)[shard[2]]])

@@ -15,8 +15,7 @@ from jax import lax
 
 from megattn.core.operands import Operands
 from megattn.core.split import Split
-from megattn.pallas.kernel.backward import backward
-from megattn.pallas.kernel.forward import forward
+from megattn.pallas.passes import backward, forward
 from megattn.pallas.problem import Gradients, Outputs, Place, Problem, Saved
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,9 +15,8 @@ from jax import lax
 
 from megattn.core.operands import Operands
 from megattn.core.ring import live_hops
-from megattn.core.settings import LOG2_E
-from megattn.pallas.kernel.backward import backward
-from megattn.pallas.kernel.forward import forward
+from megattn.pallas.merging import merged
+from megattn.pallas.passes import backward, forward
 from megattn.pallas.problem import Gradients, Outputs, Place, Problem, Saved
 from megattn.pallas.sharded.context import Context
 
@@ -36,7 +34,7 @@ class Ring(Context):
 
         def take(total: Outputs | None, here: Operands, _: int) -> Outputs:
             part = kernel(here)
-            return part._replace(out=part.out.astype(jnp.float32)) if total is None else _merge(total, part, relative)
+            return part._replace(out=part.out.astype(jnp.float32)) if total is None else merged(total, part, relative)
 
         total, _ = self._circle(problem, balanced, take)
         total = total._replace(out=total.out.astype(operands.q.dtype))
@@ -100,17 +98,3 @@ class Ring(Context):
     def _shift(self, arrays: Any, distance: int) -> Any:
         routes = [(shard, (shard + distance) % self.shards) for shard in range(self.shards)]
         return jax.tree.map(lambda x: lax.ppermute(x, self.axis, routes), arrays) if distance else arrays
-
-
-def _merge(total: Outputs, part: Outputs, relative: bool) -> Outputs:
-    """Combines the attention over two sets of keys into the attention over both."""
-    max_logit = None if total.max_logit is None else jnp.maximum(total.max_logit, part.max_logit)
-    first, second = (x.lse + (x.max_logit - _finite(max_logit)) * LOG2_E if relative else x.lse for x in (total, part))
-    lse = jnp.logaddexp2(first, second)
-    out = total.out * jnp.exp2(first - _finite(lse)).mT + part.out * jnp.exp2(second - _finite(lse)).mT
-    return Outputs(out, lse, max_logit)
-
-
-def _finite(statistic: Any) -> jax.Array:
-    """Gives a query that sees no key a statistic of 0, so that subtracting it makes no NaN."""
-    return jnp.where(statistic == -math.inf, 0.0, statistic)

@@ -89,6 +89,9 @@ def _on_shards(split: Split, local: Callable[..., Any], operands: Operands, out_
     multiple = split.length_multiple if split.shards(split.sequence) > 1 else 1
     copies = split.kv_copies(operands.k.shape[1])
     k, v = (jnp.repeat(x, copies, axis=1) if copies > 1 else x for x in (operands.k, operands.v))
+    by_group = operands.selection is not None and operands.selection.shape[1] > 1
+    if by_group and copies > 1:
+        operands = operands._replace(selection=jnp.repeat(operands.selection, copies, axis=1))
     operands = operands._replace(k=k, v=v, mesh_position=_shard_table(split, *operands.q.shape[:2]))
     operands = operands.map_queries(lambda x, axis: pad(x, axis, multiple))
     operands = operands.map_keys(lambda x, axis: pad(x, axis, multiple))
@@ -96,7 +99,9 @@ def _on_shards(split: Split, local: Callable[..., Any], operands: Operands, out_
     (rows, stats), ids = _specs(split), P(split.batch or None, None, split.sequence or None)
     captured = tuple(_spec_of(_captured_axes(split, x)) for x in operands.captured)
     replicated = dict.fromkeys(operands.scalars(), P())
-    specs = Operands(rows, rows, rows, ids, ids, captured, mesh_position=rows, **replicated)
+    specs = Operands(
+        rows, rows, rows, ids, ids, captured, mesh_position=rows, selection=rows if by_group else ids, **replicated
+    )
     return jax.shard_map(
         lambda x, *rest: local(x._replace(mesh_position=x.mesh_position.reshape(-1)), *rest),
         mesh=AbstractMesh(split.axis_sizes, split.axis_names),

@@ -1,0 +1,41 @@
+"""One device's forward and backward pass, on the dense kernels, on the gathering ones or on both."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+
+from megattn.core.operands import Operands
+from megattn.masks.selection_parts import Parted
+from megattn.pallas.gathered import passes as gathered
+from megattn.pallas.gathered.config import worth_gathering
+from megattn.pallas.kernel.backward import backward as dense_backward
+from megattn.pallas.kernel.forward import forward as dense_forward
+from megattn.pallas.merging import merged
+from megattn.pallas.problem import Gradients, Outputs, Problem, Saved
+
+
+def forward(problem: Problem, operands: Operands) -> Outputs:
+    if (parts := worth_gathering(problem, operands)) is None:
+        return dense_forward(problem, operands)
+    found = gathered.forward(problem, parts, operands)
+    if parts.beside is None:
+        return found
+    relative = problem.settings.has_relative_lse(operands.q.dtype)
+    both = merged(found, dense_forward(*_beside(problem, parts, operands)), relative)
+    return both._replace(out=both.out.astype(operands.q.dtype))
+
+
+def backward(problem: Problem, operands: Operands, saved: Saved) -> Gradients:
+    if (parts := worth_gathering(problem, operands)) is None:
+        return dense_backward(problem, operands, saved)
+    found = gathered.backward(problem, parts, operands, saved)
+    if parts.beside is None:
+        return found
+    return Gradients(*map(jnp.add, found[:3], dense_backward(*_beside(problem, parts, operands), saved)[:3]))
+
+
+def _beside(problem: Problem, parts: Parted, operands: Operands) -> tuple[Problem, Operands]:
+    """Returns the call for the pairs that the mask allows whatever is selected."""
+    return replace(problem, settings=problem.settings._replace(mask=parts.beside)), operands._replace(selection=None)
