@@ -15,7 +15,8 @@ from torch import Tensor
 from megattn.common.errors import InputError
 
 Forward = Callable[[], Sequence[Tensor]]
-_through: ContextVar[Callable[[Forward], Sequence[Tensor]] | None] = ContextVar("megattn_kept", default=None)
+Through = Callable[[Forward, bool], Sequence[Tensor]]  # The flag is false for what only prepares attention.
+_through: ContextVar[Through | None] = ContextVar("megattn_kept", default=None)
 
 
 class Kept:
@@ -23,18 +24,20 @@ class Kept:
 
     def __init__(self) -> None:
         self._results: deque[list[Tensor]] = deque()
+        self._has_attention = False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         with _passing_through(self._record):
             yield
-        if not self._results:
+        if not self._has_attention:
             raise nothing_to_keep()
 
     def replaying(self) -> contextlib.AbstractContextManager[None]:
-        return _passing_through(lambda _: self._results.popleft())
+        return _passing_through(lambda *_: self._results.popleft())
 
-    def _record(self, forward: Forward) -> Sequence[Tensor]:
+    def _record(self, forward: Forward, is_attention: bool) -> Sequence[Tensor]:
+        self._has_attention |= is_attention
         with _passing_through(None):  # A ring keeps its own results, and not those of each hop.
             results = forward()
         self._results.append([x.detach() for x in results])
@@ -43,7 +46,7 @@ class Kept:
 
 def replaced_by(outputs: Sequence[Tensor] | None) -> contextlib.AbstractContextManager[None]:
     """Inside, a forward op is not run, and has these outputs. With None it runs as usual."""
-    return _passing_through(None if outputs is None else lambda _: [x.detach() for x in outputs])
+    return _passing_through(None if outputs is None else lambda *_: [x.detach() for x in outputs])
 
 
 def nothing_to_keep() -> InputError:
@@ -57,13 +60,13 @@ def is_keeping() -> bool:
     return _through.get() is not None
 
 
-def run_or_replay(forward: Forward) -> Sequence[Tensor]:
+def run_or_replay(forward: Forward, is_attention: bool = True) -> Sequence[Tensor]:
     through = _through.get()
-    return forward() if through is None else through(forward)
+    return forward() if through is None else through(forward, is_attention)
 
 
 @contextlib.contextmanager
-def _passing_through(through: Callable[[Forward], Sequence[Tensor]] | None) -> Iterator[None]:
+def _passing_through(through: Through | None) -> Iterator[None]:
     token = _through.set(through)
     try:
         yield

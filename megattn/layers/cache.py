@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ class Cached(NamedTuple):
     tokens: Places  # An empty slot has a negative segment id.
     query_indices: Tensor  # [B, S]
     key_indices: Tensor | None  # [B, slots], or None if each token lies in the slot of its index
+    index_key: Any = None  # the indexer's, like `key`
 
 
 class _State(NamedTuple):
@@ -35,6 +36,7 @@ class _State(NamedTuple):
     notes: Tensor  # [B, slots, 2]: each token's segment id and position
     lengths: Tensor  # [B]
     last: Tensor  # [B, 2]: the notes of each row's last token
+    index_key: Tensor | None = None  # A layer with an indexer has no window.
 
 
 class _Owner:
@@ -79,16 +81,17 @@ class KVCache:
         self._owner, self._layout = _Owner(layer), layer.layout
         self._slots = int(min(self.max_length, reach(layer.mask) + 1))
         self._bound = 0  # No row is longer. The host knows this without asking the device.
-        key, value = (
+        shapes = heads_of(layer).cached_shapes() + ([(1, layer.indexer.size)] if layer.config.has_indexer else [])
+        key, value, *index_key = (
             layer.layout.cache_buffer((self.batch_size, heads, self._slots, size), dtype, weight.device)
-            for heads, size in heads_of(layer).cached_shapes()
+            for heads, size in shapes
         )
         notes, lengths = (
             torch.full((self.batch_size, self._slots, 2), -1),
             torch.zeros(self.batch_size, dtype=torch.long),
         )
         last = torch.tensor([0, -1]).repeat(self.batch_size, 1)
-        self._state = _State(key, value, *(x.to(weight.device) for x in (notes, lengths, last)))
+        self._state = _State(key, value, *(x.to(weight.device) for x in (notes, lengths, last)), *index_key)
 
     @property
     def lengths(self) -> Tensor:
@@ -98,7 +101,7 @@ class KVCache:
     @property
     def nbytes(self) -> int:
         """The size of the keys and values, over all devices."""
-        return sum(x.numel() * x.element_size() for x in self._state[:2])
+        return sum(x.numel() * x.element_size() for x in (*self._state[:2], self._state.index_key) if x is not None)
 
     def __repr__(self) -> str:
         return f"KVCache(batch_size={self.batch_size}, max_length={self.max_length}, slots={self._slots})"
@@ -133,7 +136,9 @@ class KVCache:
             ids = torch.where(restarts > 0, state.notes[..., 0].amax(1, keepdim=True) + restarts, last_id)
         return Places(ids, positions)
 
-    def _extended(self, key: Tensor, value: Tensor, tokens: Places, has_padding: bool) -> tuple[Cached, _State, int]:
+    def _extended(
+        self, key: Tensor, value: Tensor, index_key: Tensor | None, tokens: Places, has_padding: bool
+    ) -> tuple[Cached, _State, int]:
         """Returns the keys for this call, and what to hand to `_commit` once it has succeeded.
 
         Until then the cache has changed only in slots that hold nothing which a later call may see.
@@ -164,6 +169,10 @@ class KVCache:
             unsplit(lengths),
             unsplit(torch.where(taken[:, -1:] > 0, newest, state.last)),
         )
+        if index_key is not None and (old := state.index_key) is not None:
+            added = index_key.detach().transpose(1, 2).to(old.dtype)
+            written = self._layout.map_cache(_written_in_place if _may_change(old) else _written, old, added, *where)
+            after, index_key = after._replace(index_key=written.detach()), written.transpose(1, 2)
         held: Tensor | None
         if overwrites:
             key, value = (self._layout.map_cache(_joined, old, x) for old, x in zip(state[:2], new, strict=True))
@@ -171,7 +180,8 @@ class KVCache:
         else:
             key, value, notes, held = *after[:3], self._indices(lengths) if slots < self.max_length else None
         keys = Places(notes[..., 0], notes[..., 1])
-        return Cached(key.transpose(1, 2), value.transpose(1, 2), keys, indices.clamp(min=0), held), after, bound
+        context = Cached(key.transpose(1, 2), value.transpose(1, 2), keys, indices.clamp(min=0), held, index_key)
+        return context, after, bound
 
     def _commit(self, state: _State, bound: int) -> None:
         self._state, self._bound = state, bound

@@ -14,7 +14,8 @@ from megattn.common.fields import Checked, Count, Natural, Positive, Rate, Rule,
 from megattn.common.imports import FORMS, is_reference, load_function
 from megattn.core.tiling import Tiles, Tiling
 from megattn.layers import megatron
-from megattn.layers.rope_scaling import FIELD_OF, check_channels, read_scaling, yarn_gain
+from megattn.layers.rope_scaling import FIELD_OF, check_channels, follows_length, read_scaling, yarn_gain
+from megattn.layers.selectors.settings import Selector, read_selector
 from megattn.masks.bands import band
 from megattn.masks.queries import check_fits
 
@@ -86,7 +87,11 @@ class AttentionConfig(Checked):
     qk_pos_emb_head_dim: Count | None = None  # None is 64
     v_head_dim: Count | None = None  # None is 128
 
+    selector: Selector | None = None  # chooses each token's blocks of keys; a mapping of its fields serves too
+
     def __post_init__(self) -> None:
+        if isinstance(self.selector, Mapping):
+            object.__setattr__(self, "selector", read_selector(self.selector))
         if isinstance(self.tiling, dict):
             object.__setattr__(self, "tiling", _tiling_from(self.tiling))
         super().__post_init__()
@@ -96,6 +101,7 @@ class AttentionConfig(Checked):
         self._check_latent()
         self._check_heads()
         self._check_buckets()
+        self._check_selector()
         if self.is_causal and self.window_size and self.window_size[1] > 0:
             raise ValueError(
                 f"window_size {list(self.window_size)} looks {self.window_size[1]} keys ahead, which a causal layer "
@@ -167,6 +173,21 @@ class AttentionConfig(Checked):
                 f"set it to {'null' if getattr(AttentionConfig, name) is None else 'false'}"
             )
 
+    def _check_selector(self) -> None:
+        """A selector must rank just the keys that a token may see, by nothing that a later token changes."""
+        if (selector := self.selector) is None:
+            return
+        names = ["chunk_size", "mask", "mask_mod", *["score_mod"] * selector.is_learned]
+        names += ["window_size"] * ((self.window_size or (-1,))[0] >= 0) + ["causal"] * (not self.is_causal)
+        names += ["rope_scaling"] * (bool(self.rotary_channels) and follows_length(self.rope_scaling))
+        if name := self._first_set(names):
+            raise ValueError(
+                f"{name} is {getattr(self, name)}, which does not work with the selector {selector.kind}: "
+                "set one of the two to null in this layer"
+            )
+        if selector.head_size and selector.head_size < self.rotary_channels and selector.head_size % 2:
+            raise ValueError(f"selector.head_size is {selector.head_size}, but RoPE turns pairs: make it even")
+
     def _first_set(self, names: Sequence[str]) -> str | None:
         return next((name for name in names if getattr(self, name) is not getattr(AttentionConfig, name)), None)
 
@@ -202,6 +223,16 @@ class AttentionConfig(Checked):
     @property
     def kv_heads(self) -> int:
         return self.num_query_groups or self.num_attention_heads
+
+    @property
+    def choosing_groups(self) -> int:
+        """The number of choices that a selector makes for each token."""
+        is_shared = self.selector is not None and self.selector.kind == "shared_indexer"
+        return 1 if is_shared or self.multi_latent_attention else self.kv_heads
+
+    @property
+    def has_indexer(self) -> bool:
+        return self.selector is not None and self.selector.is_learned
 
     @property
     def head_size(self) -> int:

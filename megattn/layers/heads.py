@@ -29,6 +29,7 @@ class Projected(NamedTuple):
     key: Tensor
     value: Tensor
     gate: Tensor | None = None
+    query_latent: Tensor | None = None  # [B, S, q_lora_rank]
 
 
 class Heads(ABC):
@@ -150,14 +151,15 @@ class LatentHeads(Heads):
         return [(1, self.config.head_size - self.plain), (1, self.rank)]
 
     def project(self, hidden: Tensor) -> Projected:
-        layer = self.layer
+        layer, low = self.layer, None
         if self.config.q_lora_rank is None:
             query = layer.linear_q_proj(hidden)
         else:
-            query = layer.linear_q_up_proj(normalize(layer.linear_q_down_proj(hidden), layer.q_layernorm))
+            low = normalize(layer.linear_q_down_proj(hidden), layer.q_layernorm)
+            query = layer.linear_q_up_proj(low)
         latent, key = layer.linear_kv_down_proj(hidden).split([self.rank, self.config.head_size - self.plain], -1)
         latent = normalize(latent, layer.kv_layernorm)
-        return Projected(self._by_head(query), key.unsqueeze(2), latent.unsqueeze(2))
+        return Projected(self._by_head(query), key.unsqueeze(2), latent.unsqueeze(2), query_latent=low)
 
     def turn_query(self, query: Tensor, angles: Angles) -> Tensor:
         return self._rotate(query, angles, True, self.plain)

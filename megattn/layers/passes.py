@@ -16,6 +16,7 @@ from megattn.layers.heads import Angles, Projected, heads_of
 from megattn.layers.positions import Places, document_lengths, positions_from_segments, segments_from_positions
 from megattn.layers.rope_scaling import follows_length
 from megattn.layers.rotary import cos_and_sin
+from megattn.layers.selectors.selecting import Selecting
 from megattn.parallel import Sharding, split_of, without_sequence
 from megattn.parallel.reordering import reordered
 
@@ -24,16 +25,17 @@ if TYPE_CHECKING:
 
 
 def in_one_pass(
-    layer: SparseSelfAttention, hidden: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None
-) -> Tensor:
-    """Returns each head's output, [B, S, H, Dv]."""
+    layer: SparseSelfAttention, hidden: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None, with_loss: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Returns each head's output, [B, S, H, Dv], and the indexer's loss if that is asked for and there is one."""
     config, heads, mask = layer.config, heads_of(layer), layer.mask
     if segment_ids is None and position_ids is not None:
         segment_ids = segments_from_positions(position_ids)
-    new = heads.project(hidden if segment_ids is None else layer.layout.without_padding(hidden, segment_ids))
+    hidden = hidden if segment_ids is None else layer.layout.without_padding(hidden, segment_ids)
+    new = heads.project(hidden)
     if position_ids is None and (config.rotary_channels or config.query_temperature or config.chunk_by_document):
         position_ids = _positions(layer.sharding, hidden, segment_ids)
-    query, key = heads.turn_query, heads.turn_key
+    query, key, angles = heads.turn_query, heads.turn_key, None
     if position_ids is None:
         q, k = query(new.query, None), key(new.key, None)
     else:
@@ -44,8 +46,16 @@ def in_one_pass(
             natural = _natural(layer.sharding, position_ids).expand(len(hidden), -1)
             mask = _in_one_chunk(layer, mask, natural, natural)
     operands = heads.for_attention(q, k, new.value, cached=False)
-    out = _attend(layer, operands, mask, layer.score_mod, segment_ids, layer.sharding)
-    return _gated(layer, out, new.gate)
+    if config.selector is None or not hidden.numel():
+        return _gated(
+            layer, _attend(layer, operands, mask, layer.score_mod, segment_ids, layer.sharding), new.gate
+        ), None
+    learned = layer.indexer(hidden, new.query_latent, angles) if config.has_indexer else None
+    selecting = Selecting(layer, layer.sharding, *operands[:2], learned, segment_ids)
+    out = selecting.checked(
+        _attend(layer, operands, selecting.narrowed(mask), layer.score_mod, segment_ids, layer.sharding)
+    )
+    return _gated(layer, out, new.gate), selecting.loss() if with_loss and learned is not None else None
 
 
 def through_cache(
@@ -55,13 +65,16 @@ def through_cache(
     heads, sharding = heads_of(layer), layer.sharding
     hidden, segment_ids, position_ids = (_natural(sharding, x) for x in (hidden, segment_ids, position_ids))
     queries = cache._tokens(hidden.shape[1], segment_ids, position_ids)
-    new = heads.project(hidden if segment_ids is None else layer.layout.without_padding(hidden, segment_ids))
+    hidden = hidden if segment_ids is None else layer.layout.without_padding(hidden, segment_ids)
+    new = heads.project(hidden)
 
     # If the frequencies follow the length, each new token changes the angles of all keys. So those are cached unturned.
     turns_late = _needs_lengths(layer)
     angles = None if turns_late else _angles(layer, queries, new)
     key = new.key if turns_late else heads.turn_key(new.key, angles)
-    context, state, bound = cache._extended(key, new.value, queries, has_padding=segment_ids is not None)
+    learned = layer.indexer(hidden, new.query_latent, angles) if layer.config.has_indexer else None
+    index_key = None if learned is None else learned.key
+    context, state, bound = cache._extended(key, new.value, index_key, queries, has_padding=segment_ids is not None)
     key, value, keys = context.key.to(new.key.dtype), context.value.to(new.key.dtype), context.tokens
     if turns_late:
         both = (torch.cat(pair, 1) for pair in zip(queries[:2], keys[:2], strict=True))  # type: ignore[arg-type]
@@ -81,7 +94,13 @@ def through_cache(
     if layer.config.chunk_by_document:
         mask = _in_one_chunk(layer, mask, queries.positions, keys.positions)
     operands, ids = heads.for_attention(query, key, value, cached=True), (queries.segment_ids, keys.segment_ids)
-    out = _attend(layer, operands, mask, score_mod, ids, sharding and without_sequence(sharding))
+    whole_rows = sharding and without_sequence(sharding)
+    if layer.config.selector is None:
+        out = _attend(layer, operands, mask, score_mod, ids, whole_rows)
+    else:
+        learned = None if learned is None else learned._replace(key=context.index_key)
+        selecting = Selecting(layer, whole_rows, *operands[:2], learned, keys.segment_ids, context.query_indices)
+        out = selecting.checked(_attend(layer, operands, selecting.narrowed(mask), score_mod, ids, whole_rows))
     out = _gated(layer, heads.from_attention(out, cached=True), new.gate)
     cache._commit(state, bound)
     return out if sharding is None else reordered(out, 1, split_of(sharding), natural=False)

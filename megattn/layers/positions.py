@@ -48,6 +48,22 @@ def document_lengths(segment_ids: Tensor | None, positions: Tensor) -> Tensor:
     return _put_back(top - (_running_max(firsts) & top), order) + 1
 
 
+def run_firsts(segment_ids: Tensor) -> Tensor:
+    """For each token, the index at which its run of equal ids starts. Each padded token is a run of its own."""
+    is_first = (segment_ids != segment_ids.roll(1, 1)) | (segment_ids < 0)
+    return _running_max(torch.where(is_first, torch.arange(segment_ids.shape[1], device=segment_ids.device), 0))
+
+
+def is_in_pieces(segment_ids: Tensor) -> Tensor:
+    """For each row, whether some document stops and later goes on."""
+
+    def runs(ids: Tensor) -> Tensor:
+        return ((ids >= 0) & (ids != torch.cat([torch.full_like(ids[:, :1], -1), ids[:, :-1]], 1))).sum(1)
+
+    signed = segment_ids if segment_ids.dtype.is_signed else segment_ids.long()
+    return runs(signed) > runs(signed.sort(dim=1).values)
+
+
 def _is_static(x: Tensor) -> bool:
     """torch_xla lowers gather, scatter and cummax to S x S work. Elsewhere the length may be symbolic."""
     return x.device.type in ("xla", "tpu")

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 
 from megattn import mods
 from megattn.common.imports import load_function
+from megattn.core.selection import check_strategy
 from megattn.core.tensor_checks import check_token_ids
 from megattn.layers.cache import KVCache
 from megattn.layers.config import AttentionConfig
 from megattn.layers.heads import PARALLELISM, heads_of
 from megattn.layers.passes import in_one_pass, through_cache
-from megattn.parallel import Sharding, is_on_xla
+from megattn.layers.selectors.indexer import INDEXER_PARALLELISM, Indexer
+from megattn.parallel import Sharding, is_on_xla, split_of
 from megattn.parallel.layout import Layout, PartitionSpec, layout_for
 from megattn.parallel.uncompiled import around_a_ring
 
@@ -37,6 +39,7 @@ class SparseSelfAttention(nn.Module):
     """
 
     linear_proj: nn.Linear
+    indexer: Indexer  # only with a learned selector
 
     def __init__(
         self,
@@ -55,6 +58,8 @@ class SparseSelfAttention(nn.Module):
         heads_of(self).build()
         self.sinks = nn.Parameter(torch.zeros(config.num_attention_heads)) if config.learnable_sinks else None
         self.score_mod = build_score_mod(config)
+        if config.has_indexer:
+            self.indexer = Indexer(config, self.layout)
         self.layout.shard(self, attention_weight_specs(self.layout))
 
     @classmethod
@@ -95,7 +100,8 @@ class SparseSelfAttention(nn.Module):
         position_ids: Tensor | None = None,
         *,
         cache: KVCache | None = None,
-    ) -> Tensor:
+        return_indexer_loss: bool = False,
+    ) -> Any:
         """Attends within each document. Both kinds of ids are integers [B, S] or [1, S].
 
         Either kind is worked out from the other if it is absent. A balanced sharding needs both kinds, or neither.
@@ -106,18 +112,25 @@ class SparseSelfAttention(nn.Module):
                 starts wherever `position_ids` fails to rise.
             position_ids: RoPE's positions. When absent, they count from 0 within each document.
             cache: Holds the earlier tokens of each row, and takes these too, apart from padding.
+            return_indexer_loss: Returns the output and a scalar to add to the training loss. Nothing else trains a
+                learned selector. Without one, the scalar is 0.
         """
         config, layout = self.config, self.layout
         self._check_inputs(hidden, segment_ids, position_ids, cache)
         segment_ids, position_ids = (ids if ids is None else layout.whole(ids) for ids in (segment_ids, position_ids))
+        if cache is not None and return_indexer_loss:
+            raise ValueError("return_indexer_loss needs a whole pass: leave out the cache")
         if cache is not None and hidden.shape[1]:
-            out = through_cache(self, cache, hidden, segment_ids, position_ids)
+            out, loss = through_cache(self, cache, hidden, segment_ids, position_ids), None
         else:
-            out = around_a_ring(in_one_pass, self.sharding)(self, hidden, segment_ids, position_ids)
+            run = around_a_ring(in_one_pass, self.sharding)
+            out, loss = run(self, hidden, segment_ids, position_ids, return_indexer_loss)
         out = self.linear_proj(rearrange(out, "b s h d -> b s (h d)"))
         if self.training and config.output_dropout:
             out = layout.dropout(out, config.output_dropout)
-        return layout.like(hidden, out)
+        if not return_indexer_loss:
+            return layout.like(hidden, out)
+        return layout.like(hidden, out), torch.zeros((), device=hidden.device) if loss is None else loss
 
     def reset_parameters(self) -> None:
         """Resets the layer's own parameter, as after `to_empty`. Its submodules reset theirs."""
@@ -161,7 +174,7 @@ class SparseSelfAttention(nn.Module):
 
 def attention_weight_specs(layout: Layout) -> dict[str, PartitionSpec]:
     """Returns how the parameters of a SparseSelfAttention are split over the mesh."""
-    return layout.specs(**PARALLELISM)
+    return layout.specs(**PARALLELISM, **INDEXER_PARALLELISM)
 
 
 def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: tuple[str, ...]) -> None:
@@ -172,6 +185,8 @@ def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: t
             f"the {sharding.head_shards} head shards over {sharding.heads} must divide "
             f"num_attention_heads {config.num_attention_heads}"
         )
+    if config.selector is not None and sharding is not None:
+        check_strategy(split_of(sharding))
     if fsdp and sharding is not None and not is_on_xla(sharding):
         raise ValueError(f"fsdp {fsdp} is for a torch_xla mesh: on a DeviceMesh, wrap the layer in torch's fully_shard")
     free_axes = [] if sharding is None else [axis for axis in sharding.axis_names if axis not in sharding.heads]

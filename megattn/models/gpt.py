@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,15 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": functools.partial(F.gelu, approximate="tanh"),
 }
+BlockResult = Tensor | tuple[Tensor, Tensor]  # In training, a block with an indexer also returns that one's loss.
+
+
+def hidden_of(result: BlockResult, losses: list[Tensor]) -> Tensor:
+    """Returns a block's hidden states, and appends its loss if it has one."""
+    if isinstance(result, Tensor):
+        return result
+    losses.append(result[1])
+    return result[0]
 
 
 class Block(nn.Module):
@@ -39,12 +49,17 @@ class Block(nn.Module):
 
     def forward(
         self, hidden: Tensor, segment_ids: Tensor, position_ids: Tensor, cache: KVCache | None = None
-    ) -> Tensor:
-        attended = self.attention(self.attention_norm(hidden), segment_ids, position_ids, cache=cache)
+    ) -> BlockResult:
+        normed, loss = self.attention_norm(hidden), None
+        if self.training and cache is None and self.attention.config.has_indexer:
+            attended, loss = self.attention(normed, segment_ids, position_ids, return_indexer_loss=True)
+        else:
+            attended = self.attention(normed, segment_ids, position_ids, cache=cache)
         hidden = hidden + self.post_attention_norm(attended.to(hidden.dtype))
         normed = self.ffn_norm(hidden)
         fed = self.down(self.activation(self.gate(normed)) * self.up(normed))
-        return self.layout.stream(hidden + self.post_ffn_norm(fed.to(hidden.dtype)))
+        hidden = self.layout.stream(hidden + self.post_ffn_norm(fed.to(hidden.dtype)))
+        return hidden if loss is None else (hidden, loss)
 
     def weight_specs(self) -> dict[str, PartitionSpec]:
         own = self.layout.specs(gate="column", up="column", down="row")
@@ -68,14 +83,24 @@ class GPT(nn.Module):
         self.norm = _norm(config.attention)
         # A tied head is no module: two modules that share a weight come apart when they move to XLA.
         self.head = None if config.tie_embeddings else nn.Linear(config.hidden_size, vocab_size, bias=False)
-        self.run_block: Callable[..., Tensor] = nn.Module.__call__
-        self.run_blocks: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+        self.run_block: Callable[..., BlockResult] = nn.Module.__call__
+        self.run_blocks: Callable[[Tensor, Tensor, Tensor], BlockResult] | None = None
 
     def forward(
-        self, tokens: Tensor, segment_ids: Tensor, position_ids: Tensor, caches: Sequence[KVCache] | None = None
-    ) -> Tensor:
-        """Logits [B, S, vocabulary], from integers [B, S]. The caches, from `new_caches`, hold the earlier tokens."""
+        self,
+        tokens: Tensor,
+        segment_ids: Tensor,
+        position_ids: Tensor,
+        caches: Sequence[KVCache] | None = None,
+        *,
+        return_indexer_loss: bool = False,
+    ) -> Any:
+        """Logits [B, S, vocabulary], from integers [B, S]. The caches, from `new_caches`, hold the earlier tokens.
+
+        `return_indexer_loss` adds a second result: in training the sum of the indexers' losses, and otherwise None.
+        """
         hidden = self.layout.embed(tokens, self.embedding.weight)
+        losses: list[Tensor] = []
         if self.config.scale_embeddings:
             hidden = hidden * math.sqrt(self.config.hidden_size)
         if caches is not None:
@@ -83,12 +108,13 @@ class GPT(nn.Module):
                 hidden = block(hidden, segment_ids, position_ids, cache)
         elif self.run_blocks is None:
             for block in self.blocks:
-                hidden = self.run_block(block, hidden, segment_ids, position_ids)
+                hidden = hidden_of(self.run_block(block, hidden, segment_ids, position_ids), losses)
         else:
-            hidden = self.run_blocks(hidden, segment_ids, position_ids)
+            hidden = hidden_of(self.run_blocks(hidden, segment_ids, position_ids), losses)
         logits = self.layout.linear("column", self.norm(hidden), (self.head or self.embedding).weight)
-        cap = self.config.logit_softcap
-        return logits if cap is None else cap * torch.tanh(logits / cap)
+        if (cap := self.config.logit_softcap) is not None:
+            logits = cap * torch.tanh(logits / cap)
+        return (logits, torch.stack(losses).sum() if losses else None) if return_indexer_loss else logits
 
     def new_caches(self, batch_size: int, max_length: int) -> list[KVCache]:
         layers = (module for module in self.modules() if isinstance(module, SparseSelfAttention))
@@ -114,7 +140,8 @@ class GPT(nn.Module):
                 yield name, torch.normal(0, std, shape, generator=random)
             else:
                 owner = self.get_submodule(name.rpartition(".")[0])
-                is_gain = isinstance(owner, nn.RMSNorm) and not getattr(owner, "zero_centered", False)
+                is_norm = isinstance(owner, nn.RMSNorm | nn.LayerNorm) and name.endswith("weight")
+                is_gain = is_norm and not getattr(owner, "zero_centered", False)
                 yield name, torch.ones(shape) if is_gain else torch.zeros(shape)
 
 

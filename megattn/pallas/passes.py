@@ -33,7 +33,8 @@ def backward(problem: Problem, operands: Operands, saved: Saved) -> Gradients:
     found = gathered.backward(problem, parts, operands, saved)
     if parts.beside is None:
         return found
-    return Gradients(*map(jnp.add, found[:3], dense_backward(*_beside(problem, parts, operands), saved)[:3]))
+    dq, dk, dv = map(jnp.add, found[:3], dense_backward(*_beside(problem, parts, operands), saved)[:3])
+    return Gradients(dq, dk, dv)
 
 
 def _beside(problem: Problem, parts: Parted, operands: Operands) -> tuple[Problem, Operands]:

@@ -88,9 +88,10 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, origin: S
             profile.before(step)
             parts, work, rows_read = next(batches)
             lr = prepare_update(optimizer, step, runtime)
-            loss, grad_norm = train_step(model, optimizer, parts, work.targets, runtime)
+            metrics: dict[str, Tensor] = {}
+            loss, grad_norm = train_step(model, optimizer, parts, work.targets, runtime, metrics)
             runtime.launch()
-            report.add_step(step, work, loss=loss, grad_norm=grad_norm, lr=lr)
+            report.add_step(step, work, loss=loss, grad_norm=grad_norm, lr=lr, **metrics)
             monitor.note(step, loss)
             profile.after(step, loss)
 

@@ -31,8 +31,15 @@ KINDS = {
     "chunks": {"chunk_size": 5, "rotary_percent": 0, "score_mod": "alibi"},
     "learned bias": {"score_mod": "relative_bias", "window_size": (6, 0)},
     "by head": {"mask": masks.per_head([masks.causal(), masks.window(2)] * 2)},
+    "moba": {"selector": {"kind": "moba", "block_size": 3, "blocks": 2}, "learnable_sinks": True},
+    "indexer": {"selector": {"kind": "indexer", "block_size": 4, "blocks": 2, "head_size": 8, "loss_queries": 12}},
+    "shared indexer": LATENT
+    | {"q_lora_rank": 12, "qk_layernorm": True}
+    | {"selector": {"kind": "shared_indexer", "block_size": 1, "blocks": 5, "local_blocks": 0, "head_size": 6}},
+    "latent moba": LATENT | {"selector": {"kind": "moba", "block_size": 2, "blocks": 3}},
 }
 SHARDED = ("gated", "llama 4", "latent")
+SELECTING = ("moba", "indexer", "shared indexer")
 
 
 def make_layer(kind, **changes):
@@ -65,12 +72,14 @@ def check_sharded(kind, sharding, device="cpu", length=24, backend="auto", cache
     order = torch.tensor(sharding.token_order(length)) if sharding else torch.arange(length)
     inputs = [x[:, order].to(device) for x in (hidden, ids, positions)]
 
-    got = split(inputs[0].requires_grad_(), *inputs[1 : 3 if sharding and sharding.balanced else 2])
-    gradients = torch.autograd.grad(got, [inputs[0], *split.parameters()], cotangent[:, order].to(device))
+    def run(layer, cotangent, hidden, *ids):
+        out, loss = layer(hidden.requires_grad_(), *ids, return_indexer_loss=True)
+        return out, loss, *torch.autograd.grad((out * cotangent).sum() + 10 * loss, [hidden, *layer.parameters()])
+
+    got = run(split, cotangent[:, order].to(device), *inputs[: 3 if sharding and sharding.balanced else 2])
     _finish(device)
-    want = plain(hidden.requires_grad_(), ids)
-    d_hidden, *d_weights = torch.autograd.grad(want, [hidden, *plain.parameters()], cotangent)
-    for found, wanted in zip([got, *gradients], [want[:, order], d_hidden[:, order], *d_weights], strict=True):
+    want, loss, d_hidden, *d_weights = run(plain, cotangent, hidden, ids)
+    for found, wanted in zip(got, [want[:, order], loss, d_hidden[:, order], *d_weights], strict=True):
         assert_near(found, wanted)
     if not cached:
         return

@@ -82,8 +82,8 @@ class _Pass:
 def forward(problem: Problem, parts: Parted, operands: Operands) -> Outputs:
     own = _Pass(problem, parts, operands, backward=False)
 
-    def run(*arguments: Any) -> tuple[Outputs, None]:
-        out, row_max, total = kernels.forward(*arguments, own.dtype)
+    def run(fixed: Fixed, scalars: kernels.Scalars, inputs: Inputs) -> tuple[Outputs, None]:
+        out, row_max, total = kernels.forward(fixed, scalars, inputs, own.dtype)
         lse, row_max = jnp.log(total) * LOG2_E, jnp.where(total == 0, -math.inf, row_max)
         statistics = (lse, row_max) if own.relative else (lse + row_max, row_max * (1 / LOG2_E))
         return Outputs(out, *(x[:, :, None] for x in statistics)), None
@@ -106,16 +106,17 @@ def backward(problem: Problem, parts: Parted, operands: Operands, saved: Saved) 
         notes["row_max"] = own.bundled(jnp.where(sees_key, saved.max_logit[:, :, 0], 0.0))
     d_out = own.bundled(pad_heads(jnp.where(sees_key[..., None], saved.d_out, 0), 1))
 
-    def run(*arguments: Any) -> tuple[jax.Array, list[jax.Array]]:
-        dq, *for_keys = kernels.backward(*arguments, d_out, own.dtype)
+    def run(fixed: Fixed, scalars: kernels.Scalars, inputs: Inputs) -> tuple[jax.Array, list[jax.Array]]:
+        dq, *for_keys = kernels.backward(fixed, scalars, inputs, d_out, own.dtype)
         return dq, for_keys
 
     dq, for_keys = own.over_sections(notes, run, jnp.add)
     dk, dv = (rearrange(x, "n b g s d -> b g (n s) d") for x in for_keys)
     found = own.unbundled(dq), dk * problem.settings.scale, dv
-    return Gradients(
-        *(dx[:, :, : x.shape[2], : x.shape[3]].astype(x.dtype) for dx, x in zip(found, operands[:3], strict=True))
+    dq, dk, dv = (
+        dx[:, :, : x.shape[2], : x.shape[3]].astype(x.dtype) for dx, x in zip(found, operands[:3], strict=True)
     )
+    return Gradients(dq, dk, dv)
 
 
 def _cleared(x: jax.Array, ids: jax.Array | None) -> jax.Array:

@@ -16,6 +16,40 @@ PartitionSpec = tuple[tuple[str, ...], ...]  # for each dimension, the mesh axes
 Parallelism = Literal["column", "row", "whole"]  # the tensor axes split a projection's outputs, its inputs or neither
 
 
+class QueryShare:
+    """Hands each device its own queries and all of their keys, for work that treats each query and group on its own.
+
+    Tensors come as [B, S] or [B, S, heads, D]. The heads are split only if that cuts no group.
+    """
+
+    cuts_tokens = False
+
+    def queries(self, x: Tensor) -> Tensor:
+        """Returns [B, pieces, S / pieces, ...]. A device holds one piece."""
+        return x[:, None]
+
+    def keys(self, x: Tensor) -> Tensor:
+        return x
+
+    def joined(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        """Undoes `queries`, for a result of this whole shape."""
+        return x.flatten(1, 2)
+
+    def total(self, x: Tensor) -> Tensor:
+        """Adds up the devices' sums over their queries."""
+        return x
+
+
+class MeshShare(QueryShare):
+    def __init__(self, sharding: Sharding, groups: int) -> None:
+        self.sharding, self.cuts_tokens = sharding, sharding.sequence_shards > 1
+        self.heads = () if groups % sharding.head_shards else sharding.heads
+
+    def spec(self, shape: Sequence[int], *tokens: tuple[str, ...]) -> PartitionSpec:
+        features = () if len(shape) == 2 else (self.heads if shape[2] > 1 else (), ())
+        return self.sharding.batch, *tokens, *features
+
+
 class Layout:
     """Says where weights and activations lie. Activations are [B, S, features], and weights are [out, in]."""
 
@@ -77,6 +111,9 @@ class Layout:
         The first two and the result are [B, heads, tokens, D]. The others are [B, ...], and need no gradient.
         """
         return function(buffer, new, *by_row)
+
+    def share(self, groups: int) -> QueryShare:
+        return QueryShare()
 
     def unsplit(self, x: Tensor) -> Tensor:
         """Returns x, which is a small and ordinary tensor, and keeps all of it on every device."""

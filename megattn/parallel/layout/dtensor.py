@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from megattn.parallel.layout.base import MeshLayout, Parallelism, PartitionSpec
+from megattn.parallel.layout.base import MeshLayout, MeshShare, Parallelism, PartitionSpec, QueryShare
 from megattn.parallel.placements import from_local_parts, local_part, placements, redistributed
 
 if TYPE_CHECKING:
@@ -93,6 +93,9 @@ class DTensorLayout(MeshLayout):
         out = function(self.local(buffer, spec), self.local(new, spec), *(self.local(x, spec[:1]) for x in by_row))
         return from_local_parts(out, (*buffer.shape[:2], *out.shape[2:]), self.sharding, spec)
 
+    def share(self, groups: int) -> QueryShare:
+        return _RankShare(self.sharding, groups)
+
     def dropout(self, hidden: Tensor, rate: float) -> Tensor:
         """Draws the same mask on ranks that hold the same token, and different masks for different shards. All ranks
         must have seeded torch alike.
@@ -114,3 +117,18 @@ class DTensorLayout(MeshLayout):
 
     def _local_weight(self, weight: Tensor, spec: PartitionSpec) -> Tensor:
         return self.local(weight, spec, summed=sum(self._tokens, ()))
+
+
+class _RankShare(MeshShare):
+    def queries(self, x: Tensor) -> Tensor:
+        return local_part(x, self.sharding, self.spec(x.shape, self.sharding.sequence), self.heads)[:, None]
+
+    def keys(self, x: Tensor) -> Tensor:
+        return local_part(x, self.sharding, self.spec(x.shape, ()), self.sharding.sequence + self.heads)
+
+    def joined(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return from_local_parts(x[:, 0], shape, self.sharding, self.spec(shape, self.sharding.sequence))
+
+    def total(self, x: Tensor) -> Tensor:
+        summed = self.sharding.batch + self.sharding.sequence + self.heads
+        return from_local_parts(x, (), self.sharding, (), summed).full_tensor()

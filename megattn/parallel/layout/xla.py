@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +10,7 @@ import torch_xla.distributed.spmd as xs
 from torch import Tensor, nn
 from torch_xla.distributed.spmd.xla_sharding import XLAPatchedLinear
 
-from megattn.parallel.layout.base import MeshLayout, Parallelism, PartitionSpec
+from megattn.parallel.layout.base import MeshLayout, MeshShare, Parallelism, PartitionSpec, QueryShare
 
 if TYPE_CHECKING:
     from megattn.parallel import Sharding
@@ -69,6 +69,9 @@ class XlaLayout(MeshLayout):
         shape = buffer.shape[:2] + out.shape[2:]
         return xs.disable_manual_sharding(out, _partition(spec), shape, mesh=mesh).global_tensor  # type: ignore[no-any-return]
 
+    def share(self, groups: int) -> QueryShare:
+        return _XlaShare(self, groups)
+
     def unsplit(self, x: Tensor) -> Tensor:
         """The compiler would split even a few ids to suit their neighbours, and it crashes on indexing such shards."""
         return self.pin(x, ((),) * x.dim())
@@ -79,6 +82,23 @@ class XlaLayout(MeshLayout):
 
     def stream(self, hidden: Tensor) -> Tensor:
         return self.pin(hidden, self._stream)
+
+
+class _XlaShare(MeshShare):
+    def __init__(self, layout: XlaLayout, groups: int) -> None:
+        super().__init__(layout.sharding, groups)
+        self.pin = layout.pin
+
+    def queries(self, x: Tensor) -> Tensor:
+        axes = () if x.shape[1] % self.sharding.sequence_shards else self.sharding.sequence
+        pieces = x.unflatten(1, (self.sharding.sequence_shards if axes else 1, -1))
+        return self.pin(pieces, self.spec(x.shape, axes, ()))
+
+    def keys(self, x: Tensor) -> Tensor:
+        return self.pin(x, self.spec(x.shape, ()))
+
+    def joined(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return self.pin(x.flatten(1, 2), self.spec(shape, self.sharding.sequence))
 
 
 def _partition(spec: PartitionSpec) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from megattn.backends.kept import Kept
 from megattn.common.errors import InputError
 from megattn.core import torch_compat
-from megattn.models.gpt import GPT, Block
+from megattn.models.gpt import GPT, Block, BlockResult
 from megattn.models.weights import StoredWeights
 from megattn.training.data.rows import NO_TARGET
 from megattn.training.runtimes.hosts import Hosts
@@ -89,7 +89,7 @@ class Runtime:
     def load_weight(self, stored: StoredWeights, name: str, weight: Tensor) -> None:
         stored.fill(name, weight)
 
-    def recomputed(self, block: Block, *inputs: Tensor) -> Tensor:
+    def recomputed(self, block: Block, *inputs: Tensor) -> BlockResult:
         """Runs the block with activation checkpointing, which keeps its inputs and perhaps attention's results."""
         if not self.config.model.keep_attention:
             return checkpoint(block, *inputs, use_reentrant=False)
@@ -152,6 +152,10 @@ class Runtime:
         """Adds up the processes' parts of a loss."""
         return part
 
+    def total_of_rows(self, part: Tensor) -> Tensor:
+        """Adds up the processes' parts of a loss, of which each covers whole rows."""
+        return part
+
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(gradients)
 
@@ -170,11 +174,13 @@ class Runtime:
         return dcp.DefaultLoadPlanner()
 
 
-def _compiling(run_block: Callable[..., Tensor], device: torch.device, recompute: bool) -> Callable[..., Tensor]:
+def _compiling(
+    run_block: Callable[..., BlockResult], device: torch.device, recompute: bool
+) -> Callable[..., BlockResult]:
     """Compiles block by block, so that blocks with equal settings share a graph. TorchTPU needs static shapes."""
     compiled = torch.compile(_forward, backend=COMPILERS.get(device.type, "inductor"), dynamic=False)
 
-    def call(block: Block, *inputs: Tensor) -> Tensor:
+    def call(block: Block, *inputs: Tensor) -> BlockResult:
         for x in inputs:  # einops notes each new type of tensor, and the graph would be compiled again after that.
             rearrange(x, "... -> ...")
         with torch_compat.recompile_limit(_MOST_GRAPHS):
@@ -183,7 +189,7 @@ def _compiling(run_block: Callable[..., Tensor], device: torch.device, recompute
     return (lambda block, *inputs: run_block(functools.partial(call, block), *inputs)) if recompute else call
 
 
-def _forward(block: Block, *inputs: Tensor) -> Tensor:
+def _forward(block: Block, *inputs: Tensor) -> BlockResult:
     return block(*inputs)
 
 

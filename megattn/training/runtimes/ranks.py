@@ -101,6 +101,9 @@ class RanksRuntime(Runtime):
         # Every tensor rank holds the same part of the loss, so we divide to count that part only once.
         return _sum_over_ranks(part / self.config.mesh.tensor)
 
+    def total_of_rows(self, part: Tensor) -> Tensor:
+        return self.total(part / self.config.mesh.context)
+
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         return _sum_over_ranks(torch.stack([_squares_per_copy(gradient) for gradient in gradients]).sum()).sqrt()
 

@@ -1,0 +1,94 @@
+"""Picks each token's best blocks. This is one custom op, so tracers skip its loop and recomputation may keep it."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megattn.backends.kept import run_or_replay
+from megattn.layers.selectors import scores
+
+
+@torch.library.custom_op("megattn::choose_blocks", mutates_args=())
+def choose_blocks(
+    query: Tensor,
+    weights: Tensor | None,
+    key: Tensor,
+    index: Tensor,
+    first: Tensor,
+    key_firsts: Tensor | None,
+    in_pieces: Tensor | None,
+    size: int,
+    count: int,
+    local: int,
+    in_order: bool,
+) -> Tensor:
+    """Returns the first key of each chosen block, or -1, as int32 [B, pieces, S, groups, count].
+
+    Args:
+        query, weights, key: As `scores.token_scores` takes them. MoBA's query and key have a head for each group.
+        index, first: Each query's place among the keys, and that of its document's first token.
+        key_firsts: For MoBA, where each key's document begins. With None, a block scores as its best key does.
+        in_pieces: The rows in which a document stops and later goes on. The CPU refuses them here.
+        size, count, local: The selector's block_size, blocks and local_blocks.
+        in_order: Whether query i is key i, so that later keys need no scores.
+    """
+    if in_pieces is not None and in_pieces.is_cpu and in_pieces.any():
+        raise ValueError(
+            f"a document in row {int(in_pieces.nonzero()[0, 0])} stops and later goes on, but a selector counts blocks "
+            "from a document's start: keep each document's tokens together, with padding only between documents"
+        )
+
+    def choose() -> list[Tensor]:
+        extra = -key.shape[1] % size
+        keys = F.pad(scores.widened(key), (0, 0, 0, 0, 0, extra))
+        if key_firsts is not None:
+            keys = scores.sums_by_slot(keys, F.pad(key_firsts, (0, extra)), size)
+        found = [_empty(query[:, :, :0], weights, count)]
+        for run in scores.chunks(query, query.shape[3] * keys.shape[1]):
+            own, places = scores.widened(query[:, :, run]), (index[:, :, run], first[:, :, run])
+            cells = _cells_in_reach(*places, min(run.stop if in_order else math.inf, key.shape[1]), size)
+            if key_firsts is not None:
+                by_slot = torch.einsum("bpsgd,bngd->bpsgn", own, keys[:, cells.start : cells.stop + 1])
+            else:
+                span = range(cells.start * size, cells.stop * size)
+                gains = None if weights is None else scores.widened(weights[:, :, run])
+                by_key = scores.token_scores(own, gains, keys[:, span.start : span.stop])
+                by_key = torch.where(scores.is_visible(span, *places), by_key, -math.inf)
+                by_slot = scores.greatest_by_slot(by_key, scores.shift_of(places[1], size), size)
+            found.append(_best(by_slot, cells.start, *places, size, count, local))
+        return [torch.cat(found, 2)]
+
+    with torch.autocast(query.device.type, enabled=False):
+        return run_or_replay(choose, is_attention=False)[0]
+
+
+@choose_blocks.register_fake
+def _shape(query: Tensor, weights: Tensor | None, *rest: object) -> Tensor:
+    return _empty(query, weights, rest[-3])  # type: ignore[arg-type]
+
+
+def _empty(query: Tensor, weights: Tensor | None, count: int) -> Tensor:
+    return query.new_zeros((*query.shape[:3], query.shape[3] if weights is None else 1, count), dtype=torch.int32)
+
+
+def _cells_in_reach(index: Tensor, first: Tensor, stop: float, size: int) -> range:
+    """Only a CPU's positions can be read without a wait."""
+    if index.is_cpu and index.numel():
+        return range(int(first.min()) // size, int(index.max()) // size + 1)
+    return range(math.ceil(stop / size))
+
+
+def _best(by_slot: Tensor, first_slot: int, index: Tensor, first: Tensor, size: int, count: int, local: int) -> Tensor:
+    """Among equal scores the earlier block wins, whatever the number of slots."""
+    index, first = index[..., None, None], first[..., None, None]
+    origin = first_slot * size - scores.shift_of(first, size)
+    starts = origin + size * torch.arange(by_slot.shape[-1], dtype=index.dtype, device=index.device)
+    by_slot = torch.where(starts > index - local * size, math.inf, by_slot.clamp(min=torch.finfo(by_slot.dtype).min))
+    by_slot = torch.where((starts >= first) & (starts <= index), by_slot, -math.inf)
+    starts = origin + size * by_slot.sort(dim=-1, descending=True, stable=True).indices[..., :count].int()
+    starts = torch.where((starts >= first) & (starts <= index), starts, -1).int()
+    return F.pad(starts, (0, count - starts.shape[-1]), value=-1)
