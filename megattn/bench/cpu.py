@@ -13,12 +13,16 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from megattn import masks
+from megattn.bench.selection import random_selection
 from megattn.bench.table import markdown
+from megattn.bench.workloads import Workload
 from megattn.core.schedule import cache_clear
 from megattn.functional import attention
+from megattn.layers.selectors.settings import Selector
 
 HEADS, KV_HEADS, LENGTH, HEAD_DIM = 8, 2, 4096, 64
 _DOCUMENT_LENGTHS = (256, 769)  # lengths are drawn uniformly from this range, so they average about 512
+_SELECTOR = Selector("moba", 256, 3)
 _ROUNDS = 5
 
 
@@ -35,12 +39,11 @@ class Comparison:
 
 
 def compare(seed: int, length: int = LENGTH) -> list[Comparison]:
-    """Times both implementations, once on packed documents and once on plain causal attention.
+    """Times both implementations, on packed documents, on plain causal attention and on selected blocks.
 
     Our time includes planning from an empty cache. SDPA's time does not include building its boolean mask.
     """
-    generator, sizes = torch.Generator().manual_seed(seed), (HEADS, KV_HEADS, KV_HEADS, HEADS)
-    *qkv, cotangent = (torch.randn(1, heads, length, HEAD_DIM, generator=generator) for heads in sizes)
+    *qkv, cotangent = _inputs(seed, length)
     ends = np.cumsum(np.random.default_rng(seed).integers(*_DOCUMENT_LENGTHS, length))
     ids = torch.from_numpy(np.searchsorted(ends, np.arange(length), side="right"))[None]
     dense = (ids.mT == ids).tril()
@@ -49,13 +52,35 @@ def compare(seed: int, length: int = LENGTH) -> list[Comparison]:
     sdpa = partial(scaled_dot_product_attention, enable_gqa=True)
     documents = _race([partial(ours, segment_ids=ids), partial(sdpa, attn_mask=dense)], qkv, cotangent)
     causal = _race([ours, partial(sdpa, is_causal=True)], qkv, cotangent)
+    chosen = _race_selected(seed, 2 * length)
     return [
         Comparison("documents, SDPA with a boolean mask", documents[0], documents[1], 8.0),
         Comparison("causal, SDPA with is_causal", causal[0], causal[1], 1 / 1.1),
+        Comparison(f"3 blocks of 256 among {2 * length} tokens, SDPA with is_causal", chosen[0], chosen[1], 2.0),
     ]
 
 
-def _race(rivals: Sequence[Callable[..., Tensor]], qkv: Sequence[Tensor], cotangent: Tensor) -> list[float]:
+def _race_selected(seed: int, length: int) -> list[float]:
+    """Each token and KV head chooses its blocks on its own. The last queries are checked against a boolean mask."""
+    *qkv, cotangent = _inputs(seed, length)
+    work = Workload(1, HEADS, KV_HEADS, length, HEAD_DIM, seed=seed)
+    indices, keys = torch.from_numpy(random_selection(work, _SELECTOR)), torch.arange(length)
+    ours = partial(attention, mask=masks.causal() & masks.selected(indices, _SELECTOR.block_size), backend="blockwise")
+    sdpa = partial(scaled_dot_product_attention, enable_gqa=True)
+    seen = (indices[:, :, -64:, :, None] == keys // _SELECTOR.block_size).any(3) & (keys <= keys[-64:, None])
+    want = sdpa(qkv[0][:, :, -64:], *qkv[1:], seen.repeat_interleave(HEADS // KV_HEADS, 1))
+    torch.testing.assert_close(ours(*qkv)[:, :, -64:], want, atol=1e-4, rtol=1e-4)
+    return _race([ours, partial(sdpa, is_causal=True)], qkv, cotangent, must_agree=False)
+
+
+def _inputs(seed: int, length: int) -> list[Tensor]:
+    generator, sizes = torch.Generator().manual_seed(seed), (HEADS, KV_HEADS, KV_HEADS, HEADS)
+    return [torch.randn(1, heads, length, HEAD_DIM, generator=generator) for heads in sizes]
+
+
+def _race(
+    rivals: Sequence[Callable[..., Tensor]], qkv: Sequence[Tensor], cotangent: Tensor, must_agree: bool = True
+) -> list[float]:
     """Returns each rival's best process time in milliseconds.
 
     The rivals take turns, so that other load on the machine affects them all alike.
@@ -73,7 +98,8 @@ def _race(rivals: Sequence[Callable[..., Tensor]], qkv: Sequence[Tensor], cotang
                 best[index] = min(best[index], 1e3 * (time.process_time() - start))
     finally:
         torch.set_num_threads(threads)
-    torch.testing.assert_close(results[0], results[1], atol=1e-4, rtol=1e-4)  # both must have done the same work
+    if must_agree:
+        torch.testing.assert_close(results[0], results[1], atol=1e-4, rtol=1e-4)
     return best
 
 

@@ -6,6 +6,7 @@ each batch row, where joining the rows is not counted.
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -36,6 +37,8 @@ def functions(job: Job) -> list[Function]:
     ids = work.segment_ids() if job.segment_ids is None else job.segment_ids
     if job.passes is not None:
         return [_passes(job, job.passes)]
+    if job.selection is not None:
+        return [_with_backward(_selecting(job), work, (work.batch,), job.selection.indices)]
     if job.peer is None:
         return [_with_backward(_ours(job), work, (work.batch,), ids)]
     assert job.setting is not None
@@ -62,6 +65,16 @@ def _ours(job: Job) -> Attend:
     return lambda q, k, v, ids: attention(
         q, k, v, mask=mask, segment_ids=ids if packed else None, softcap=work.softcap, chip=job.chip, tiling=job.tiling
     )
+
+
+def _selecting(job: Job) -> Attend:
+    """The indices are an argument, so that the compiler cannot sort them in advance."""
+
+    def attend(q: Any, k: Any, v: Any, indices: Any) -> Any:
+        mask = job.work.mask() & dataclasses.replace(job.selection, indices=indices)
+        return attention(q, k, v, mask=mask, softcap=job.work.softcap, chip=job.chip)
+
+    return attend
 
 
 def _passes(job: Job, passes: Passes) -> Function:

@@ -57,6 +57,7 @@ class Job:
     mask: Mask | None = None
     segment_ids: np.ndarray | None = None
     passes: Passes | None = None
+    selection: Any = None  # a `masks.selected` of numpy indices, which narrows a workload without documents
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,12 @@ _LEAST_GAIN = 0.01
 
 def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: str, timed: bool) -> Job:
     """Returns a job that measures the first chip's share of an attention layer."""
-    if layer.value_size != layer.head_size or layer.chunk_by_document:
-        cause = "chunk_by_document" if layer.chunk_by_document else f"values of {layer.value_size} channels"
+    causes = {
+        "chunk_by_document": layer.chunk_by_document,
+        "a selector": layer.selector,
+        f"values of {layer.value_size} channels": layer.value_size != layer.head_size,
+    }
+    for cause in filter(causes.get, causes):
         raise InputError(f"the tuner cannot measure a layer with {cause}: keep its automatic tiles")
     shards = config.mesh.tensor * config.mesh.context
     heads, kv_heads = layer.num_attention_heads, math.lcm(layer.kv_heads, shards)

@@ -24,6 +24,7 @@ _OPTIONS = ("chips", "workloads", "shape", "seed", "estimate", "recorded", "char
 _MODES = {
     "cpu": ("seed",),
     "mods": ("chips", "estimate"),
+    "selected": ("chips", "estimate"),
     "host": (),
     "precision": (),
 }
@@ -49,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--cpu", action="store_true", help="instead, time the blockwise back end beside torch's SDPA")
     add("--mods", action="store_true", help="instead, compare mask_mods and score_mods with the built-in masks")
+    add("--selected", action="store_true", help="instead, compare blocks chosen at run time with causal attention")
     add("--host", action="store_true", help="instead, time the host's share: dispatch and planning")
     add("--precision", action="store_true", help="instead, measure the error in bfloat16 against float64")
 
@@ -71,19 +73,16 @@ def _run_with_torch(mode: str, arguments: argparse.Namespace) -> tuple[dict[str,
             raise InputError(f"--{option} is for the TPU benchmark: leave it out, or leave out --{mode}")
     if not installed("torch"):
         raise InputError(f"--{mode} needs torch, which this environment lacks: run it where megattn is fully installed")
-    from megattn.bench import cpu, host, mod_costs, precision
+    from megattn.bench import cpu, host, mod_costs, precision, selection
 
     if mode == "cpu":
         comparisons = cpu.compare(arguments.seed)
         print(cpu.report(comparisons))
         rows = [dataclasses.asdict(row) | {"met": row.met} for row in comparisons]
         return {"method": "timed", "rows": rows}, all(row.met for row in comparisons)
-    if mode == "mods":
-        timed = has_tpu() and not arguments.estimate
-        method, checks = (
-            "timed" if timed else "estimated",
-            mod_costs.compare(choose_chips(arguments.chips, timed), timed),
-        )
+    if mode in ("mods", "selected"):
+        timed, compare = has_tpu() and not arguments.estimate, (mod_costs if mode == "mods" else selection).compare
+        method, checks = "timed" if timed else "estimated", compare(choose_chips(arguments.chips, timed), timed)
     else:
         method, checks = "measured", host.measure() if mode == "host" else precision.measure()
     print(f"{'ESTIMATED; no TPU ran' if method == 'estimated' else method.capitalize()} ({table.versions()}).\n")

@@ -5,10 +5,15 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from megattn.cli.arguments import add_config_arguments
 from megattn.common.errors import InputError
+from megattn.layers.config import AttentionConfig
+from megattn.layers.selectors.example import random_blocks
+from megattn.masks import Mask, causal
+from megattn.masks.selection import Selected
 from megattn.plot import plot_mask
 from megattn.training.data import load_data
 from megattn.training.loader import load_config
@@ -43,15 +48,31 @@ def run(arguments: argparse.Namespace) -> int:
         axes, tiles = figure.add_subplot(down, across, index + 1), layer.tiling and layer.tiling.forward
         tile, row, head = tiles.query if tiles else 256 if length > 256 else 128, arguments.row, arguments.head
         try:
-            plot_mask(layer.build_mask(), length, segment_ids=ids, row=row, head=head, tile=tile, axes=axes)
+            plot_mask(
+                _mask(layer, ids[row], config.seed), length, segment_ids=ids, row=row, head=head, tile=tile, axes=axes
+            )
         except ValueError as error:
             raise InputError(str(error)) from None
-        axes.set_title(f"{_named(range(index, config.model.num_layers, len(layers)))}\n{axes.get_title()}", fontsize=10)
+        about = "" if layer.selector is None else f", with random scores in place of {layer.selector.kind}'s"
+        axes.set_title(
+            f"{_named(range(index, config.model.num_layers, len(layers)))}{about}\n{axes.get_title()}", fontsize=10
+        )
         print(axes.get_title().replace("\n", "; "))
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
     print(f"The picture is in {path}")
     return 0
+
+
+def _mask(layer: AttentionConfig, ids: np.ndarray, seed: int) -> Mask | None:
+    """A selector's choices depend on the weights, so its picture shows only how many blocks it takes, and where."""
+    if (selector := layer.selector) is None:
+        return layer.build_mask()
+    tokens = np.arange(len(ids))
+    firsts = np.maximum.accumulate(np.where(ids != np.roll(ids, 1), tokens, 0))
+    blocks = random_blocks(tokens - firsts, selector, np.random.default_rng(seed))
+    starts = np.where(blocks < 0, -1, firsts[:, None] + blocks * selector.block_size).astype(np.int32)
+    return causal() & Selected(starts[None, None], selector.block_size, are_starts=True)
 
 
 def _named(layers: range) -> str:

@@ -51,11 +51,13 @@ def in_one_pass(
             layer, _attend(layer, operands, mask, layer.score_mod, segment_ids, layer.sharding), new.gate
         ), None
     learned = layer.indexer(hidden, new.query_latent, angles) if config.has_indexer else None
-    selecting = Selecting(layer, layer.sharding, *operands[:2], learned, segment_ids)
+    selecting = Selecting(config.selector, config.choosing_groups, layer.sharding, *operands[:2], learned, segment_ids)
     out = selecting.checked(
         _attend(layer, operands, selecting.narrowed(mask), layer.score_mod, segment_ids, layer.sharding)
     )
-    return _gated(layer, out, new.gate), selecting.loss() if with_loss and learned is not None else None
+    return _gated(layer, out, new.gate), selecting.loss(
+        config.scale, config.softcap
+    ) if with_loss and learned is not None else None
 
 
 def through_cache(
@@ -95,11 +97,12 @@ def through_cache(
         mask = _in_one_chunk(layer, mask, queries.positions, keys.positions)
     operands, ids = heads.for_attention(query, key, value, cached=True), (queries.segment_ids, keys.segment_ids)
     whole_rows = sharding and without_sequence(sharding)
-    if layer.config.selector is None:
+    if (selector := layer.config.selector) is None:
         out = _attend(layer, operands, mask, score_mod, ids, whole_rows)
     else:
         learned = None if learned is None else learned._replace(key=context.index_key)
-        selecting = Selecting(layer, whole_rows, *operands[:2], learned, keys.segment_ids, context.query_indices)
+        groups, indices = layer.config.choosing_groups, context.query_indices
+        selecting = Selecting(selector, groups, whole_rows, *operands[:2], learned, keys.segment_ids, indices)
         out = selecting.checked(_attend(layer, operands, selecting.narrowed(mask), score_mod, ids, whole_rows))
     out = _gated(layer, heads.from_attention(out, cached=True), new.gate)
     cache._commit(state, bound)

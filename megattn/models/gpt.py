@@ -128,21 +128,21 @@ class GPT(nn.Module):
         return specs
 
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter's first value, on the CPU.
+        """Each parameter's first value, on the CPU."""
+        random = torch.Generator().manual_seed(seed)
+        for name in [name for name, _ in self.named_parameters()]:
+            yield name, self.initial_weight(name, random)
 
-        As in GPT-2 and Megatron, the projections that write to the residual stream start smaller.
-        """
-        random, std = torch.Generator().manual_seed(seed), self.config.init_std
-        for name, shape in [(name, parameter.shape) for name, parameter in self.named_parameters()]:
-            if name.endswith(("linear_proj.weight", "down.weight")):
-                yield name, torch.normal(0, std / math.sqrt(2 * self.config.num_layers), shape, generator=random)
-            elif len(shape) == 2 and ".score_mod." not in name:
-                yield name, torch.normal(0, std, shape, generator=random)
-            else:
-                owner = self.get_submodule(name.rpartition(".")[0])
-                is_norm = isinstance(owner, nn.RMSNorm | nn.LayerNorm) and name.endswith("weight")
-                is_gain = is_norm and not getattr(owner, "zero_centered", False)
-                yield name, torch.ones(shape) if is_gain else torch.zeros(shape)
+    def initial_weight(self, name: str, random: torch.Generator) -> Tensor:
+        """As in GPT-2 and Megatron, the projections that write to the residual stream start smaller."""
+        shape, std = self.get_parameter(name).shape, self.config.init_std
+        if name.endswith(("linear_proj.weight", "down.weight")):
+            return torch.normal(0, std / math.sqrt(2 * self.config.num_layers), shape, generator=random)
+        if len(shape) == 2 and ".score_mod." not in name:
+            return torch.normal(0, std, shape, generator=random)
+        owner = self.get_submodule(name.rpartition(".")[0])
+        is_gain = isinstance(owner, nn.RMSNorm | nn.LayerNorm) and name.endswith("weight")
+        return torch.ones(shape) if is_gain and not getattr(owner, "zero_centered", False) else torch.zeros(shape)
 
 
 def _norm(config: AttentionConfig) -> RMSNorm:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -66,12 +66,20 @@ def row_blocks(rows: range, shape: Sequence[int]) -> Iterator[range]:
 class FittedWeights(StoredWeights):
     """Stored weights in the shapes of a given model, which may have more tokens, and a head of its own.
 
-    Any other difference between the two is refused, so that no weight is dropped or left at random.
+    `fresh` makes the weights that are meant to be new. Any other difference between the two is refused, so that no
+    weight is dropped or left at random.
     """
 
-    def __init__(self, stored: StoredWeights, shapes: Shapes, stored_is_tied: bool) -> None:
+    def __init__(
+        self,
+        stored: StoredWeights,
+        shapes: Shapes,
+        stored_is_tied: bool,
+        fresh: Mapping[str, Callable[[], Tensor]] | None = None,
+    ) -> None:
         self.location, self.shapes, self._stored = stored.location, shapes, stored
-        self._names = {name: name for name in shapes}
+        self._fresh = fresh or {}
+        self._names = {name: name for name in shapes if name not in self._fresh}
         if HEAD in shapes and HEAD not in stored.shapes and stored_is_tied:
             self._names[HEAD] = EMBEDDING
         for name, stored_name in self._names.items():
@@ -86,6 +94,9 @@ class FittedWeights(StoredWeights):
                 )
 
     def slabs(self, name: str, rows: range) -> Iterator[Slab]:
+        if name in self._fresh:
+            yield Slab([0] * len(self.shapes[name]), self._fresh[name]())
+            return
         name = self._names[name]
         count = self._stored.shapes[name][0]
         if rows.start < count:

@@ -25,8 +25,8 @@ def swap_attention(model: _Model, layers: Layers = None, *, check: Any = None, *
         layers: Layer numbers, or names of modules that hold attention. None is every layer.
         check: A batch, as a tensor, a tuple of arguments or a mapping of keyword arguments. The swap is refused unless
             the model gives the same outputs for it with its own attention and with megattn's.
-        **overrides: `mask`, `scale`, `softcap`, `dropout`, `score_mod`, `backend`, `sharding` or `tiling`, in place
-            of the layers' own. They add to those of an earlier swap, and None takes one back.
+        **overrides: `mask`, `scale`, `softcap`, `dropout`, `score_mod`, `selector`, `backend`, `sharding` or `tiling`,
+            in place of the layers' own. They add to those of an earlier swap, and None takes one back.
     """
     sites = _sites.find(model)
     if not sites:

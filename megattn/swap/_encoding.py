@@ -32,7 +32,7 @@ def encode(name: str, value: Any) -> Any:
         return _encode_mask(value)
     if name == "score_mod" and type(value) is mods.Alibi:
         return ["alibi", value.heads]
-    if name == "tiling":
+    if name in ("tiling", "selector"):
         return dataclasses.asdict(value)
     if name == "backend":
         return value

@@ -5,10 +5,15 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor, nn
 
+from megattn import masks
 from megattn.functional import attention
+from megattn.layers.selectors.selecting import Selecting
+from megattn.layers.selectors.settings import Selector
 from megattn.masks.queries import is_relative, reach
+from megattn.parallel import Sharding
 from megattn.swap import _dense
 from megattn.swap._overrides import KEEP_THE_RESULT, Overrides
 from megattn.swap._request import Request, lined_up
@@ -24,7 +29,10 @@ class Layer:
         """Returns the output, [B, H, Sq, Dv]."""
         self._check(request)
         request = self._overridden(request, training)
-        request, rows = lined_up(request, absolute=request.score_mod is not None or not is_relative(request.mask))
+        absolute = request.score_mod is not None or not is_relative(request.mask)
+        if (selector := self.overrides.get("selector")) is not None:
+            request, absolute = _plainly_causal(request), absolute or isinstance(request.slot, Tensor)
+        request, rows = lined_up(request, absolute)
         mask, score_mod = _dense.as_mods(request)
         options = {name: self.overrides[name] for name in KEEP_THE_RESULT if name in self.overrides}
         if (sharding := request.sharding) is not None:
@@ -32,6 +40,8 @@ class Layer:
             if request.ids is not None:
                 q_ids, k_ids = (ids[:, sharding.token_order(ids.shape[1])] for ids in request.ids)
                 request = replace(request, ids=(q_ids, k_ids))
+        selecting = None if selector is None else _selecting(selector, request, options.get("sharding"))
+        mask = mask if selecting is None else selecting.narrowed(mask)
         out = attention(
             request.q,
             request.k,
@@ -45,6 +55,7 @@ class Layer:
             score_mod=score_mod,
             **options,
         )
+        out = out if selecting is None else selecting.checked(out)
         return out if rows is None else out.index_select(2, rows)
 
     def _overridden(self, request: Request, training: bool) -> Request:
@@ -60,7 +71,7 @@ class Layer:
         )
 
     def _check(self, request: Request) -> None:
-        for name in ("mask", "score_mod"):
+        for name in ("mask", "score_mod", "selector"):
             if request.cross and name in self.overrides:
                 raise ValueError(f"the {name} override is for self-attention: leave cross-attention out of `layers`")
         if request.sharding is not None and "sharding" in self.overrides:
@@ -75,6 +86,28 @@ class Layer:
                 f"the override {mask} looks back further than the {request.first_query} keys that this layer's "
                 "sliding cache keeps: pass a cache that keeps them all, such as transformers.DynamicCache()"
             )
+
+
+def _plainly_causal(request: Request) -> Request:
+    """A model may leave out the causal mask for a single query."""
+    mask = masks.causal() if request.mask is None and request.q.shape[2] == 1 else request.mask
+    if mask != masks.causal() or request.visible is not None or request.dropped:
+        found = mask if request.visible is None else "irregular"
+        raise ValueError(
+            f"a selector needs a plain causal layer, but this one's mask is {found}: "
+            "leave it out of `layers`, or override its mask with masks.causal()"
+        )
+    return replace(request, mask=mask)
+
+
+def _selecting(selector: Selector, request: Request, sharding: Sharding | None) -> Selecting:
+    """The request's last query must lie at its last key."""
+    q, k = request.q.transpose(1, 2), request.k.transpose(1, 2)
+    earlier = k.shape[1] - q.shape[1]
+    indices = torch.arange(earlier, k.shape[1], device=q.device).expand(len(q), -1) if earlier else None
+    return Selecting(
+        selector, k.shape[2], sharding, q, k, None, None if request.ids is None else request.ids[1], indices
+    )
 
 
 def layer_of(module: nn.Module) -> Layer | None:

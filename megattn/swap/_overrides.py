@@ -9,12 +9,13 @@ from typing import Any
 from megattn.backends import check_backend
 from megattn.common.errors import suggest
 from megattn.core import settings
+from megattn.layers.selectors.settings import Selector, read_selector
 from megattn.masks import Mask
 from megattn.parallel import Sharding
 
 Overrides = Mapping[str, Any]
 KEEP_THE_RESULT = ("backend", "sharding", "tiling")
-_NAMES = ("mask", "scale", "softcap", "dropout", "score_mod", *KEEP_THE_RESULT)
+_NAMES = ("mask", "scale", "softcap", "dropout", "score_mod", "selector", *KEEP_THE_RESULT)
 
 
 def merged(old: Overrides, new: Overrides) -> dict[str, Any]:
@@ -23,6 +24,8 @@ def merged(old: Overrides, new: Overrides) -> dict[str, Any]:
         if name not in _NAMES:
             raise TypeError(f"{name} is no setting that a swap can override; {suggest(name, _NAMES)}")
     overrides = {name: value for name, value in {**old, **new}.items() if value is not None}
+    if isinstance(overrides.get("selector"), Mapping):
+        overrides["selector"] = read_selector(overrides["selector"])
     _check(**overrides)
     return overrides
 
@@ -33,6 +36,7 @@ def _check(
     softcap: Any = None,
     dropout: Any = 0.0,
     score_mod: Any = None,
+    selector: Any = None,
     backend: Any = "auto",
     sharding: Any = None,
     tiling: Any = None,
@@ -44,6 +48,11 @@ def _check(
     settings.check_dropout(dropout)
     if score_mod is not None and not callable(score_mod):
         raise TypeError(f"score_mod must be a function of (score, b, h, q_idx, kv_idx), got {score_mod!r}")
+    if selector is not None and (not isinstance(selector, Selector) or selector.is_learned):
+        raise ValueError(
+            "a swap adds no weights, so selector must be a mapping such as "
+            f"{{'kind': 'moba', 'block_size': 128, 'blocks': 16}}, got {selector!r}"
+        )
     check_backend(backend, settings.check_tiling(tiling))
     if sharding is not None and not isinstance(sharding, Sharding):
         raise TypeError(f"sharding must be a megattn.Sharding(mesh, ...), got {type(sharding).__name__}")

@@ -28,6 +28,8 @@ class Work(NamedTuple):
 
 def layer_reach(layer: AttentionConfig) -> float:
     """Returns how many keys a query of this layer may look back at most. A mask_mod is not looked into."""
+    if layer.selector is not None:  # On average, half of a query's own block is still to come.
+        return layer.selector.keys - (layer.selector.block_size + 1) / 2
     return reach(replace(layer, mask_mod=None).build_mask())
 
 

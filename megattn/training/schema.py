@@ -159,6 +159,10 @@ class RunConfig(Checked):
                     f"mesh.tensor {tensor} must divide num_attention_heads {layer.num_attention_heads}, "
                     f"and divide or be a multiple of num_query_groups {layer.kv_heads}"
                 )
+            if layer.selector is not None and context > 1 and self.mesh.context_strategy != "all_gather":
+                raise ValueError(
+                    f"mesh.context_strategy {self.mesh.context_strategy} does not work with a selector: use all_gather"
+                )
             if self.mesh.context_strategy == "ulysses" and layer.num_attention_heads % (tensor * context):
                 raise ValueError(
                     f"mesh.context_strategy ulysses needs mesh.tensor {tensor} x mesh.context {context} to divide "

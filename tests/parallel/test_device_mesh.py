@@ -17,7 +17,11 @@ from megattn import masks
 
 def check_against_the_oracle(mesh):
     for roles in [{"batch": "a", "heads": "b"}, {"heads": ("b", "a")}, {"heads": "a", "sequence": "b"}, {"batch": "b"}]:
-        for case in (odd_lengths_and_every_mask(), every_lookup()):
+        for case in (
+            odd_lengths_and_every_mask(),
+            every_lookup(),
+            oracle.with_selection(oracle.causal_case(q_len=75), 16, 3, 7),
+        ):
             oracle.check(case, backend="blockwise", sharding=megattn.Sharding(mesh, **roles))
     ids = torch.tensor([[0] * 300 + [1] * 212, [2] * 500 + [-1] * 12])
     balanced = megattn.Sharding(mesh, batch="a", sequence="b", balanced=True)
@@ -53,10 +57,12 @@ def check_dtensors(mesh):
 
 
 def check_layers(mesh):
-    for kind in layer_kinds.SHARDED:
+    for kind in layer_kinds.SHARDED + layer_kinds.SELECTING:
         layer_kinds.check_sharded(kind, megattn.Sharding(mesh, heads="a", sequence="b"), sequence_parallel=True)
         layer_kinds.check_sharded(kind, megattn.Sharding(mesh, batch="a", heads="b"))
-    layer_kinds.check_sharded("llama 4", megattn.Sharding(mesh, heads="a", sequence="b", balanced=True), length=512)
+    for kind in ("llama 4", "indexer"):
+        layer_kinds.check_sharded(kind, megattn.Sharding(mesh, heads="a", sequence="b", balanced=True), length=512)
+    layer_kinds.check_sharded("moba", megattn.Sharding(mesh, heads=("a", "b")), length=23)
 
 
 def check_all():

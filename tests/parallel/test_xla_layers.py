@@ -25,6 +25,34 @@ def test_a_sharded_layer_equals_the_plain_one(spmd, kind, backend):
     spmd(check, kind, backend)
 
 
+def check_selector(kind, backend, length):
+    roles = {"batch": "data", "sequence": "context", "heads": "tensor"}
+    sharding = make_sharding(**roles, balanced=length == 512)
+    layer_kinds.check_sharded(kind, sharding, "xla", length, backend, fsdp="data", sequence_parallel=True)
+    for strategy in ("ring", "ulysses"):
+        with pytest.raises(ValueError, match=f"do not work with the strategy '{strategy}': use 'all_gather'"):
+            megattn.SparseSelfAttention(layer_kinds.make_layer(kind).config, make_sharding(**roles, strategy=strategy))
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend", "length"), [("moba", "pallas", 512), ("indexer", "pallas", 24), ("shared indexer", "auto", 24)]
+)
+def test_a_sharded_selector_equals_the_plain_one(spmd, kind, backend, length):
+    spmd(check_selector, kind, backend, length)
+
+
+def check_document_in_pieces():
+    layer, hidden, ids = layer_kinds.make_layer("moba"), torch.randn(2, 30, 32), torch.zeros(2, 30, dtype=torch.int32)
+    want, ids[1, 10] = layer(hidden), 1
+    got = layer.to("xla")(hidden.to("xla"), ids.to("xla")).cpu()
+    layer_kinds.assert_near(got[0], want[0])
+    assert got[1].isnan().all()
+
+
+def test_a_selector_gives_nan_for_a_row_whose_document_is_in_pieces(spmd):
+    spmd(check_document_in_pieces)
+
+
 @torch.no_grad()
 def generate(kind, backend, is_sharded):
     plain, hidden = layer_kinds.make_layer(kind), torch.randn(2, 105, 32)
@@ -48,6 +76,9 @@ def generate(kind, backend, is_sharded):
     layer_kinds.assert_near(torch.cat([x.cpu() for x in outputs], 1), plain(hidden))
 
 
-@pytest.mark.parametrize(("kind", "backend", "is_sharded"), [("window", "pallas", False), ("latent", "auto", True)])
+@pytest.mark.parametrize(
+    ("kind", "backend", "is_sharded"),
+    [("window", "pallas", False), ("latent", "auto", True), ("indexer", "pallas", False)],
+)
 def test_100_tokens_compile_twice_and_read_nothing_back(spmd, kind, backend, is_sharded):
     spmd(generate, kind, backend, is_sharded)

@@ -12,6 +12,7 @@ from megattn.core.schedule import Axis, schedule
 from megattn.estimator.step.inventory import take_inventory
 from megattn.estimator.step.memory import gib
 from megattn.hardware.slices import Slice
+from megattn.layers.selectors.settings import Selector
 from megattn.masks import Mask
 from megattn.masks.base import on_host
 from megattn.training.schema import RunConfig
@@ -48,8 +49,10 @@ def body(config: RunConfig, target: Slice, compiled: Compiled, order: Order) -> 
         (f"{calls} x {kind}", f"{inventory.collective_bytes[kind] / 2**20:,.1f} MiB")
         for kind, calls in sorted(inventory.collectives.items())
     ]
-    masks = dict.fromkeys(layer.build_mask() for layer in config.model.pattern())
+    masks = dict.fromkeys(layer.build_mask() for layer in config.model.pattern() if layer.selector is None)
     tiles = [(str(mask), _describe_tiles(mask, config, order)) for mask in masks]
+    selectors = dict.fromkeys(layer.selector for layer in config.model.pattern() if layer.selector is not None)
+    tiles += [(f"selector {each.kind}", _describe_selector(each, config.data.seq_length)) for each in selectors]
     share = compiled.peak_bytes / target.hbm
     return "\n".join(
         [
@@ -72,6 +75,15 @@ def _describe_tiles(mask: Mask | None, config: RunConfig, order: Order) -> str:
     tiles = (length // KEY_BLOCK) ** 2
     text = f"{sum(visits):,} of {tiles:,} ({sum(visits) / tiles:.0%})"
     return text if shards == 1 else f"{text}; the busiest shard has {max(visits) / np.mean(visits):.2f} x the mean"
+
+
+def _describe_selector(selector: Selector, length: int) -> str:
+    positions, size = np.arange(length), selector.block_size
+    seen = np.minimum(positions // size, selector.blocks - 1) * size + positions % size + 1
+    share = seen.sum() / (positions + 1).sum()
+    return (
+        f"chosen at run time: {selector.blocks} blocks of {size} keys for each token, {share:.1%} of the causal pairs"
+    )
 
 
 def _runs(tokens: np.ndarray) -> tuple[range, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,20 +11,19 @@ from megattn.layers.positions import is_in_pieces, run_firsts
 from megattn.layers.selectors.choice import choose_blocks
 from megattn.layers.selectors.indexer import Index
 from megattn.layers.selectors.loss import summed_divergence
+from megattn.layers.selectors.settings import Selector
 from megattn.masks import Mask
 from megattn.masks.selection import Selected
 from megattn.parallel import Sharding, split_of
 from megattn.parallel.layout import layout_for
 from megattn.parallel.reordering import reordered
 
-if TYPE_CHECKING:
-    from megattn.layers.self_attention import SparseSelfAttention
-
 
 class Selecting:
     """Takes tensors that are [B, S, heads, D], in the sharding's order of tokens.
 
     Args:
+        groups: The number of choices for each token: 1, or one for each KV head.
         q, k: Attention's own.
         learned: The indexer's query and key, or None for MoBA.
         key_ids: The keys' segment ids.
@@ -34,7 +32,8 @@ class Selecting:
 
     def __init__(
         self,
-        layer: SparseSelfAttention,
+        selector: Selector,
+        groups: int,
         sharding: Sharding | None,
         q: Tensor,
         k: Tensor,
@@ -42,10 +41,8 @@ class Selecting:
         key_ids: Tensor | None,
         indices: Tensor | None = None,
     ) -> None:
-        assert layer.config.selector is not None
-        self.config, self.selector, self.layout = layer.config, layer.config.selector, layer.layout
-        self.sharding, self.q, self.k, self.learned = sharding, q, k, learned
-        self.share = layout_for(sharding).share(self.config.choosing_groups)
+        self.selector, self.groups, self.layout = selector, groups, layout_for(sharding)
+        self.sharding, self.share, self.q, self.k, self.learned = sharding, self.layout.share(groups), q, k, learned
         self.is_dense, self.in_order = k.shape[1] <= self.selector.keys, indices is None and not self.share.cuts_tokens
 
         every = torch.arange(k.shape[1], dtype=torch.int32, device=k.device).expand(len(k), -1)
@@ -70,18 +67,22 @@ class Selecting:
         key_firsts = share.keys(self.key_firsts) if self.learned is None else None
         sizes = selector.block_size, selector.blocks, selector.local_blocks
         starts = choose_blocks(query, weights, key, *self.places, key_firsts, self.in_pieces, *sizes, self.in_order)
-        starts = share.joined(starts, (*self.q.shape[:2], self.config.choosing_groups, selector.blocks))
-        assert mask is not None
-        return mask & Selected(starts.transpose(1, 2), selector.block_size, are_starts=True)
+        starts = share.joined(starts, (*self.q.shape[:2], self.groups, selector.blocks))
+        chosen = Selected(starts.transpose(1, 2), selector.block_size, are_starts=True)
+        return chosen if mask is None else mask & chosen
 
     def checked(self, out: Tensor) -> Tensor:
         """A device cannot raise an error without a wait. So there, a row that the CPU would refuse becomes NaN."""
         if self.is_dense or self.in_pieces is None or self.in_pieces.is_cpu:
             return out
-        spoiled = self.in_pieces[:, None, None, None].expand(-1, out.shape[1], -1, -1)
-        return self.layout.map_heads(lambda x, where: torch.where(where, math.nan, x), out, spoiled)
+        spoiled = self.in_pieces[:, None, None, None]
+        if not hasattr(out, "device_mesh"):
+            return torch.where(spoiled, math.nan, out)
+        return self.layout.map_heads(
+            lambda x, where: x.masked_fill(where, math.nan), out, spoiled.expand(-1, out.shape[1], -1, -1)
+        )
 
-    def loss(self) -> Tensor:
+    def loss(self, scale: float, softcap: float | None) -> Tensor:
         """Returns the weighted mean over all tokens and groups, in which padding counts as 0."""
         (batch, length), selector = self.q.shape[:2], self.selector
         assert self.learned is not None and selector.loss_queries and selector.loss_weight
@@ -89,15 +90,15 @@ class Selecting:
         while length > stride * selector.loss_queries:
             stride *= 2
         q, k, (index, first) = self.share.queries(self.q), self._keys(self.k), self.places
-        total = summed_divergence(self._shared_out(self.learned), q, k, index, first, stride, self.config)
-        return self.share.total(total) * (selector.loss_weight / max(batch * length * self.config.choosing_groups, 1))
+        total = summed_divergence(self._shared_out(self.learned), q, k, index, first, stride, scale, softcap)
+        return self.share.total(total) * (selector.loss_weight / max(batch * length * self.groups, 1))
 
     def _for_moba(self) -> Index:
         """A group's score is the sum of its heads' scores, so its queries are added up first."""
         key = self._keys(self.k.detach())
         query = self.share.queries(self.q.detach()).unflatten(3, (key.shape[2], -1))
         query = query.sum(4, dtype=torch.promote_types(query.dtype, torch.float32))
-        if self.config.multi_latent_attention:  # All heads form one group, whether or not they share their keys.
+        if self.groups == 1:  # Latent attention has one group, whether or not its heads share their keys.
             return Index(query.flatten(3)[:, :, :, None], key.flatten(2)[:, :, None])
         return Index(query, key)
 

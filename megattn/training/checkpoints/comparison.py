@@ -10,7 +10,7 @@ from megattn.layers.config import AttentionConfig
 from megattn.models.config import ModelConfig
 from megattn.models.keys import plain
 
-_MAPPING = ".rope_scaling"
+_MAPPINGS = (".rope_scaling", ".selector")
 
 
 def first_change(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
@@ -27,11 +27,11 @@ def first_change(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
 
 
 def with_whole_mappings(identity: dict[str, Any]) -> dict[str, Any]:
-    """Puts each rope_scaling together again. It is recorded as one key if it is None, and else as a key per entry."""
+    """Puts each of `_MAPPINGS` together again. It is recorded as one key if it is None, and else as a key per entry."""
     whole: dict[str, Any] = {}
     for key, value in identity.items():
         owner, _, entry = key.rpartition(".")
-        if owner.endswith(_MAPPING):
+        if owner.endswith(_MAPPINGS):
             whole.setdefault(owner, {})[entry] = value
         else:
             whole[key] = value

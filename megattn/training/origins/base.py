@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import abc
 import functools
+import zlib
 from typing import Any
+
+import torch
 
 from megattn.common.errors import InputError
 from megattn.models.config import ModelConfig
@@ -30,8 +33,18 @@ class Origin(abc.ABC):
         """The weights, whose files have all been found and checked."""
         return self.open_weights()
 
-    def weights_for(self, model: GPT) -> StoredWeights:
-        return FittedWeights(self.weights, shapes_of(model), self.config.tie_embeddings)
+    def weights_for(self, model: GPT, seed: int = 0) -> StoredWeights:
+        def draw(name: str) -> torch.Tensor:
+            return model.initial_weight(name, torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode())))
+
+        shapes, new = shapes_of(model), tuple(f"blocks.{n}.attention.indexer." for n in self.new_indexers(model.config))
+        fresh = {name: functools.partial(draw, name) for name in shapes if name.startswith(new)}
+        return FittedWeights(self.weights, shapes, self.config.tie_embeddings, fresh)
+
+    def new_indexers(self, config: ModelConfig) -> list[int]:
+        """Returns the layers that have an indexer in this config, and none in the origin."""
+        pairs = enumerate(zip(self.config.layers(), config.layers(), strict=False))
+        return [number for number, (old, new) in pairs if new.has_indexer and not old.has_indexer]
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -63,4 +63,6 @@ def describe(origin: Origin, config: RunConfig, verb: str) -> list[str]:
         if (now := getattr(config.data, key)) != (then := origin.keys["data"][key]):
             changes[f"data.{key}"] = f"from {then} to {now}"
     remarks = [] if origin.remark is None else [origin.remark]
+    if count := len(origin.new_indexers(config.model)):
+        remarks.append(f"The indexers of {count} layers are new, and choose at random until they are trained")
     return [f"{verb} {origin.name}", *remarks, *(f"Changed {key} {change}" for key, change in changes.items())]

@@ -70,7 +70,7 @@ class Runtime:
         if self.config.train.compile and not self.compiles:
             model.run_block = _compiling(model.run_block, self.device, self.config.model.recompute)
         origin = self.origin if from_origin else None
-        self.place_weights(model, None if origin is None else origin.weights_for(model))
+        self.place_weights(model, None if origin is None else origin.weights_for(model, self.config.seed))
         return model
 
     def place_weights(self, model: GPT, stored: StoredWeights | None) -> None:

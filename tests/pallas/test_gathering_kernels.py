@@ -1,0 +1,104 @@
+"""The kernels that fetch selected blocks, as they are laid out for real chips."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import mosaic
+import numpy as np
+import oracle
+import pytest
+import torch
+from jax.experimental.pallas import tpu as pltpu
+
+from megattn import masks
+from megattn.bench import selection
+from megattn.bench.functions import functions
+from megattn.bench.jobs import measure
+from megattn.bench.workloads import Workload
+from megattn.layers.selectors.settings import Selector
+from megattn.masks.selection import Selected
+from megattn.pallas import attention, passes
+from megattn.pallas.gathered import config
+
+STRICT = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan")  # It raises on a read out of bounds.
+
+
+def kernel_names(function, *arguments):
+    return {
+        name for name in ("gathered_forward", "gathered_backward") if name in str(jax.make_jaxpr(function)(*arguments))
+    }
+
+
+@pytest.mark.parametrize(
+    ("size", "query_block", "most_keys", "heads"),
+    [(128, 1, None, 16), (24, 1, 128, 3), (200, 16, 256, 2), (1, 1, None, 4)],
+)
+def test_a_chips_layout_reads_nothing_out_of_bounds(size, query_block, most_keys, heads, monkeypatch):
+    """With `most_keys`, the keys come in several sections, and some blocks lie across their edges."""
+    monkeypatch.setattr(passes, "worth_gathering", lambda problem, _: config.parted(problem.settings.mask))
+    if most_keys:
+        monkeypatch.setattr(config, "_most_keys", lambda *_: most_keys)
+    ids = (torch.arange(333)[None] >= 100).int()
+    case = oracle.causal_case(
+        batch=1, heads=heads, kv_heads=1, q_len=19, k_len=333, stats=False, ids=(ids[:, -19:], ids)
+    )
+    oracle.with_selection(case, size, 40 if size == 1 else 3, query_block, seed=2)
+    q, k, v, cotangent = (torch.randn(1, n, length, 32) for n, length in ((heads, 19), (1, 333), (1, 333), (heads, 19)))
+    mask = masks.causal() & masks.selected(case.selection.indices.numpy(), size, query_block)
+
+    def attend(q, k, v):
+        return attention(q, k, v, mask, tuple(x.numpy() for x in case.ids), chip="v6e", interpret=STRICT)
+
+    jax.clear_caches()
+    assert kernel_names(attend, q.numpy(), k.numpy(), v.numpy())
+    out, pull = jax.vjp(attend, q.numpy(), k.numpy(), v.numpy())
+    got = [torch.tensor(np.asarray(x)).double() for x in (out, *pull(jnp.asarray(cotangent.numpy())))]
+    jax.clear_caches()
+    q, k, v = (x.double().requires_grad_() for x in (q, k, v))
+    want = (q @ k.mT / 32**0.5).masked_fill(~case.visible(), -torch.inf).softmax(3).nan_to_num() @ v
+    want_gradients = [x.nan_to_num() for x in torch.autograd.grad(want, (q, k, v), cotangent.double())]
+    torch.testing.assert_close(got, [want, *want_gradients], atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("chip", "length", "selector", "query_block", "gathers"),
+    [
+        ("v5e", 65536, selection.SELECTOR, 1, True),
+        ("v6e", 65536, selection.SELECTOR, 1, True),
+        ("v6e", 16384, selection.SELECTOR, 1, False),
+        ("v6e", 16384, selection.SELECTOR, 128, True),
+        ("v5e", 65536, Selector("moba", 1, 2048), 1, False),
+    ],
+)
+def test_short_rows_and_tiny_blocks_take_the_dense_kernel(chip, length, selector, query_block, gathers):
+    work = dataclasses.replace(selection.WORK, length=length)
+    indices = jax.ShapeDtypeStruct((1, 1, length // query_block, selector.blocks), jnp.int32)
+    job = selection.Job(work, chip, selection=masks.selected(indices, selector.block_size, query_block))
+    ((function, arguments),) = functions(job)
+    assert len(kernel_names(function, *arguments)) == 2 * gathers
+
+
+@pytest.mark.parametrize(
+    ("chip", "length", "query_block", "by_document"),
+    [("v5e", 65536, 1, False), ("v6e", 65536, 1, True), ("v4", 65536, 128, False), ("v6e", 1024, 1, True)],
+)
+def test_mosaic_lays_the_kernels_out(chip, length, query_block, by_document):
+    def both_passes(q, k, indices, ids):
+        mask = masks.causal() & Selected(indices, 128, query_block, are_starts=by_document)
+        options = {"segment_ids": ids, "softcap": 30.0} if by_document else {}
+        out, pull = jax.vjp(lambda q, k, v: attention(q, k, v, mask, chip=chip, **options), q, k, k)
+        return out, pull(q)
+
+    shapes = [(1, 16, length, 128), (1, 1, length, 128), (1, 1, length // query_block, 16), (1, length)]
+    texts = mosaic.laid_out(chip, both_passes, *map(jax.ShapeDtypeStruct, shapes, ["bfloat16"] * 2 + ["int32"] * 2))
+    assert len(texts) >= 2
+    assert all("tpu.matmul" in text and ("gathered" in text) == (length > 1024) for text in texts)
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize(("chip", "query_block"), [("v5e", 1), ("v6e", 1), ("v6e", 128)])
+def test_the_tpu_compiler_takes_the_kernels_and_their_time_follows_the_blocks(chip, query_block):
+    work = Workload(heads=16, kv_heads=1, length=32768)
+    few, many = (measure(selection.job(work, Selector("moba", 128, n), query_block, chip, False)).ms for n in (8, 16))
+    assert few < 0.8 * many
