@@ -32,6 +32,7 @@ SIZES: dict[tuple[str, ...], Any] = {
     ("head_dim", "global_head_dim", "v_head_dim", "qk_nope_head_dim", "index_head_dim", "kv_channels"): 16,
     ("qk_rope_head_dim", "rotary_dim"): 8,
     ("q_lora_rank", "kv_lora_rank"): 24,
+    ("index_topk",): 6,
     ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers"): 4,
     ("sliding_window", "attention_chunk_size", "floor_scale"): 7,
     ("intermediate_size", "moe_intermediate_size", "intermediate_size_mlp", "ffn_dim", "decoder_ffn_dim"): 32,
@@ -56,6 +57,13 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "bailing_hybrid": {"layer_group_size": 2, "linear_num_heads": 4, "linear_head_dim": 16},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [3, 3, 2]}}},
     "kolibri1_1": {"index_num_heads": 1},
+    "minimax_m3_vl_text": {
+        "index_n_heads": 2,
+        "index_block_size": 3,
+        "index_topk_blocks": 3,
+        "dense_intermediate_size": 32,
+    }
+    | {"layer_types": ["full_attention", "indexed_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8, "n_groups": 1},
     "phi4_multimodal": {"vision_config": TOWER | {"num_hidden_layers": 1}, "audio_config": TOWER | {"num_blocks": 1}},

@@ -8,6 +8,7 @@ import oracle
 import pytest
 import stand_ins
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import megattn
 from megattn import masks
@@ -98,11 +99,11 @@ def test_two_selections_dropout_and_an_offset(backend, gathering):
 def test_blockwise_scores_only_the_chosen_blocks_unless_that_is_slower():
     def products(mask):
         x = torch.zeros(1, 2, 4096, 16, requires_grad=True)
-        with torch.profiler.profile(with_flops=True) as profile:
+        with FlopCounterMode(display=False) as counter:
             megattn.attention(x, x[:, :1], x[:, :1], mask, backend="blockwise").sum().backward()
-        return sum(event.flops for event in profile.events() if "mm" in event.name)
+        return counter.get_total_flops()
 
-    positions, causal = torch.arange(4096)[:, None], products(masks.causal())
+    positions, causal = torch.arange(4096)[:, None], products(masks.window(4090))  # Plain causal would go to SDPA.
     earlier = torch.randint(4096, (1, 1, 4096, 600)) % (positions + 1)
     assert 0 < products(masks.causal() & masks.selected(earlier[..., :2] // 128, 128)) < 0.15 * causal
     assert 0.9 * causal < products(masks.causal() & masks.selected(earlier, 1)) < 1.2 * causal

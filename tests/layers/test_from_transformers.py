@@ -24,6 +24,15 @@ LATENT = {"kv_lora_rank": 10, "q_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope
 LATENT |= {"num_key_value_heads": 4, "intermediate_size": 32, "first_k_dense_replace": 2}
 GEMMA_3 = {"sliding_attention": rope("default")["rope_parameters"]}
 GEMMA_3["full_attention"] = rope("linear", factor=8.0, rope_theta=1e3)["rope_parameters"]
+V32 = LATENT | {"index_topk": 4, "index_n_heads": 16, "index_head_dim": 12}
+M3 = GROUPED | EXPERTS | {"layer_types": ["full_attention", "indexed_attention"], "dense_intermediate_size": 32}
+M3 |= {
+    "index_n_heads": 2,
+    "index_head_dim": 6,
+    "index_block_size": 2,
+    "index_topk_blocks": 3,
+    "shared_intermediate_size": 8,
+}
 MODELS = {
     "llama 3.1": ("llama", LLAMA_3),
     "llama dynamic": ("llama", rope("dynamic", factor=3.0) | {"max_position_embeddings": 9, "attention_bias": True}),
@@ -42,6 +51,12 @@ MODELS = {
     "smollm3": ("smollm3", GROUPED | {"no_rope_layers": [1, 0]}),
     "deepseek_v3": ("deepseek_v3", LATENT | rope("yarn", **{x: float(y) for x, y in YARN.items() if "scale" in x})),
     "deepseek_v3 lite": ("deepseek_v3", LATENT | {"q_lora_rank": None, "rope_interleave": False}),
+    "deepseek_v32": ("deepseek_v32", V32 | rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=1.0, **{ORIGINAL: 16})),
+    "minimax": ("minimax_m3_vl_text", M3 | rope("default", partial_rotary_factor=0.5)),
+    "minimax, narrow": (
+        "minimax_m3_vl_text",
+        M3 | rope("default", partial_rotary_factor=1.0) | {"index_local_blocks": 0},
+    ),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "gpt_neox": ("gpt_neox", {"intermediate_size": 32}),
 }
@@ -84,11 +99,11 @@ def test_the_layer_equals_the_module_packed_and_cached(name):
         got = layer(torch.cat([short, long], 1), torch.tensor([[0] * 7 + [1] * 13]))
         assert_near(got, want)
 
-        found = torch.autograd.grad(got, [short, long, *layer.parameters()], cotangent)
-        wanted = torch.autograd.grad(want, [short, long, *module.parameters()], cotangent)
+        found = torch.autograd.grad(got, [short, long, *trained(layer)], cotangent)
+        wanted = torch.autograd.grad(want, [short, long, *trained(module)], cotangent)
         assert_near(torch.cat(found[:2], 1), torch.cat(wanted[:2], 1))
         # The weights lie in another order, but each keeps its value. So sorting by value pairs their gradients.
-        pairs = (found[2:], layer.parameters()), (wanted[2:], module.parameters())
+        pairs = (found[2:], trained(layer)), (wanted[2:], trained(module))
         assert_near(*(flat(gradients)[by_value(weights, gradients)] for gradients, weights in pairs))
 
         # Where the frequencies follow the length, only the last token has seen the same length in both runs.
@@ -98,6 +113,11 @@ def test_the_layer_equals_the_module_packed_and_cached(name):
                 cache = layer.new_cache(1, 16)
                 steps = torch.cat([layer(token, cache=cache) for token in hidden.split(1, 1)], 1)
                 assert_near(steps[:, start:], out[:, start:])
+
+
+def trained(module):
+    """No gradient reaches an indexer through the output."""
+    return [x for name, x in module.named_parameters() if not name.startswith("indexer.")]
 
 
 def flat(tensors):
@@ -123,6 +143,21 @@ def test_limits_that_no_short_input_reaches_are_kept():
     assert (ministral.query_temperature_interval, ministral.query_temperature_offset) == (16384, 0)
     assert config_of("gpt2", 0, resid_pdrop=0.5).output_dropout == 0.5
     assert not config_of("gemma3_text", 1, use_bidirectional_attention=True).is_causal
+
+
+def test_an_indexer_is_proved_although_it_would_keep_every_key_of_a_short_input():
+    """With a single head, half of the scores are equal."""
+    module = attention_modules(build("deepseek_v32", **V32 | {"index_topk": 2048, "index_n_heads": 1}))[0]
+    selector = SparseSelfAttention.from_transformers(module).config.selector
+    assert (selector.kind, selector.blocks, selector.block_size, module.indexer.index_topk) == (
+        "shared_indexer",
+        2048,
+        1,
+        2048,
+    )
+    module.indexer.wk.register_forward_hook(lambda _, __, out: out.flip(2))
+    with pytest.raises(ValueError, match="The cause may be its indexer"):
+        SparseSelfAttention.from_transformers(module)
 
 
 def test_the_copy_is_its_own_and_keeps_the_dtype_and_the_mode():

@@ -16,6 +16,7 @@ from megattn.bench import selection
 from megattn.bench.functions import functions
 from megattn.bench.jobs import measure
 from megattn.bench.workloads import Workload
+from megattn.estimator.kernel.operands import kernel_operands
 from megattn.layers.selectors.settings import Selector
 from megattn.masks.selection import Selected
 from megattn.pallas import attention, passes
@@ -25,9 +26,7 @@ STRICT = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan")  #
 
 
 def kernel_names(function, *arguments):
-    return {
-        name for name in ("gathered_forward", "gathered_backward") if name in str(jax.make_jaxpr(function)(*arguments))
-    }
+    return [name for name, _ in kernel_operands(function, arguments) if "gathered" in name]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +50,7 @@ def test_a_chips_layout_reads_nothing_out_of_bounds(size, query_block, most_keys
         return attention(q, k, v, mask, tuple(x.numpy() for x in case.ids), chip="v6e", interpret=STRICT)
 
     jax.clear_caches()
-    assert kernel_names(attend, q.numpy(), k.numpy(), v.numpy())
+    assert kernel_names(attend, *(jax.ShapeDtypeStruct(x.shape, "float32") for x in (q, k, v)))
     out, pull = jax.vjp(attend, q.numpy(), k.numpy(), v.numpy())
     got = [torch.tensor(np.asarray(x)).double() for x in (out, *pull(jnp.asarray(cotangent.numpy())))]
     jax.clear_caches()

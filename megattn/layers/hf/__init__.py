@@ -1,6 +1,6 @@
 """Turns a Hugging Face attention module into a SparseSelfAttention, by what the module has and does.
 
-`parts` finds the weights. `host` finds what the module's model would hand it, and `mask` reads the mask from that.
+`parts` and `indexer` find the weights. `host` finds what the module's model would hand it, and `mask` reads the mask.
 `guesses` lists the settings that the module might have, and `trial` keeps the one that gives the module's outputs.
 """
 

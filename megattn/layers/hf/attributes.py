@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from megattn.layers.hf.parts import KEEP_IT
+from megattn.layers.hf.advice import KEEP_IT
 
 Run = Callable[[], Tensor]
 
 
 @contextlib.contextmanager
 def changed(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
-    """Changes those of the attributes that the module or its config has set."""
-    owners = (module, module.config)
+    """Changes those of the attributes that the module, its indexer or its config has set."""
+    owners = (module, *_indexers(module), module.config)
     old = [(owner, name, x) for owner in owners for name in values if (x := vars(owner).get(name)) is not None]
     for owner, name, value in old:
         vars(owner)[name] = type(value)(values[name])
@@ -34,18 +35,21 @@ def numbers_that_matter(module: Any, run: Run) -> tuple[dict[str, float], dict[s
 
     A limit, such as a clip or a number of keys to select, changes the output when it shrinks but not when it grows.
     """
-    spy = module.config = _Spy(module.config)
+    spy, owners = _Spy(module.config), [module, *(x for x in _indexers(module) if hasattr(x, "config"))]
     try:
+        for owner in owners:
+            owner.config = spy
         before = run()
     finally:
-        module.config = spy.config
+        for owner in owners:
+            owner.config = spy.config
 
     def matters(name: str, value: float) -> bool:
         with changed(module, {name: value}):
             return not torch.allclose(run(), before, rtol=0, atol=1e-5 * before.abs().max().item())
 
     active, limits = {}, {}
-    for name, value in (spy.read | vars(module)).items():
+    for name, value in ChainMap(vars(module), *map(vars, _indexers(module)), spy.read).items():
         if type(value) not in (int, float) or value <= 0:
             continue
         with contextlib.suppress(ValueError):  # The module no longer runs, so this was a size.
@@ -54,6 +58,10 @@ def numbers_that_matter(module: Any, run: Run) -> tuple[dict[str, float], dict[s
             elif matters(name, 2 if isinstance(value, int) else min(value / 2, 0.5)):
                 limits[name] = value
     return active, limits
+
+
+def _indexers(module: Any) -> list[Any]:
+    return [child for name, child in module.named_children() if name == "indexer"]
 
 
 class _Spy:

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import MODEL_MAPPING, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
-from transformers.masking_utils import eager_mask
+from transformers.masking_utils import causal_mask_function, eager_mask
 
-from megattn.layers.hf.parts import KEEP_IT
+from megattn.layers.hf.advice import KEEP_IT
 
 _IMPLEMENTATION = "megattn_mask_probe"
 _IDENTITY = ("layer_idx", "is_causal", "is_decoder", "is_cross_attention")
@@ -41,6 +41,9 @@ class Arguments(NamedTuple):
         for value in (*self.args, *self.kwargs.values()):
             if hasattr(value, "mask_function"):
                 return value.mask_function  # type: ignore[no-any-return]
+        counts = self.kwargs.get("attention_mask")
+        if isinstance(counts, Tensor) and counts.dim() == 2 and counts.tolist() == [list(range(counts.shape[1]))]:
+            return causal_mask_function  # An indexer gets the number of keys that each token may choose among.
         raise ValueError(f"its model builds the attention_mask by hand, so a long row's mask is unknown: {KEEP_IT}")
 
 

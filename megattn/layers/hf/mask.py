@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megattn.layers.hf.parts import KEEP_IT
+from megattn.layers.hf.advice import KEEP_IT
 
 FAR = 1 << 21  # A window or a chunk that is longer than this counts as none.
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from megattn.layers.hf.advice import KEEP_IT
+from megattn.layers.hf.indexer import indexer_fields, indexer_names
+from megattn.layers.hf.norms import form_of
 
 _PROJECTIONS = {
     "query": ("q_proj", "q_gate_proj"),
@@ -34,7 +37,6 @@ _LATENT_NAMES = {
     "latent_down": "linear_kv_down_proj",
     "latent_up": "linear_kv_up_proj",
 }
-KEEP_IT = "keep the module, and give it our kernel with megattn.swap_attention"
 
 # A projection that makes several things lists them head by head, or each as one block. In latent attention, "blocks"
 # means that the first members of RoPE's pairs come before all the second ones.
@@ -59,11 +61,13 @@ class Parts:
         self._norms = [role for role in _NORMS if role in self._names]
         used = {self._names[role] for role in self._roles + self._norms}
         self.others = [name for name in children if name not in used and not isinstance(children[name], nn.Dropout)]
+        self._of_indexer = indexer_names(module)
         self._check_tensors(module)
         self._shapes = {role: tuple(self._matrix(module, role).shape) for role in self._roles}
         self._is_latent = "latent_up" in self._roles
         self.fields = self._latent_sizes(module) if self._is_latent else self._grouped_sizes(module)
         self.fields |= self._biases(module) | self._norm_fields(module)
+        self.fields |= indexer_fields(module, self.fields)
         self.fields["learnable_sinks"] = isinstance(getattr(module, "sinks", None), Tensor)
         has_gated_query = self.fields.get("attention_output_gate") and "gate" not in self._roles
         is_open = self._is_latent or "fused" in self._roles or has_gated_query
@@ -84,6 +88,7 @@ class Parts:
             found |= {f"{name}.{kind}": x for name, x in named.items()}
         if self.fields.get("qk_layernorm"):
             found |= {f"{role}.weight": self._child(module, role).weight for role in self._norms}
+        found |= {ours: module.get_parameter(theirs) for theirs, ours in self._of_indexer.items()}
         return found | ({"sinks": module.get_parameter("sinks")} if self.fields["learnable_sinks"] else {})
 
     def _child(self, module: nn.Module, role: str) -> Any:
@@ -110,7 +115,7 @@ class Parts:
         )
 
     def _check_tensors(self, module: nn.Module) -> None:
-        claimed = {"sinks", *(f"{self._names[role]}.weight" for role in self._roles + self._norms)}
+        claimed = {"sinks", *self._of_indexer, *(f"{self._names[role]}.weight" for role in self._roles + self._norms)}
         claimed |= {f"{self._names[role]}.bias" for role in self._roles}
         if "latent_up" in self._roles:
             claimed -= {f"{self._names[role]}.bias" for role in self._roles if not role.endswith(("_down", "output"))}
@@ -183,7 +188,7 @@ class Parts:
         names = " and ".join(dict.fromkeys(self._names[role] for role in self._norms))
         if list(widths) != self._norms:
             raise ValueError(f"it has {names}, where the layer has {' and '.join(widths)}, or no norm: {KEEP_IT}")
-        forms = [_form_of(self._child(module, role), self._names[role], width) for role, width in widths.items()]
+        forms = [form_of(self._child(module, role), self._names[role], width) for role, width in widths.items()]
         if forms[0] != forms[-1]:
             raise ValueError(f"its {names} differ, as {forms[0]} and {forms[-1]}: {KEEP_IT}")
         return forms[0] | {"qk_norm_across_heads": across}
@@ -229,23 +234,3 @@ def _size(module: nn.Module, *names: str) -> int:
             if isinstance(size := attribute(owner, name), int) and size > 0:
                 return size
     raise ValueError(f"neither it nor its config has a {names[0]} above 0: {KEEP_IT}")
-
-
-def _form_of(norm: nn.Module, name: str, width: int) -> dict[str, Any]:
-    """Runs the norm on small and large rows, and returns the settings that give its results."""
-    eps, weight = getattr(norm, "variance_epsilon", getattr(norm, "eps", None)), getattr(norm, "weight", None)
-    shape = "" if weight is None else f" of shape {list(weight.shape)}"
-    if isinstance(eps, float) and (weight is None or weight.shape == (width,)):
-        generator = torch.Generator().manual_seed(0)
-        gamma, *rows = torch.randn(3, width, generator=generator, dtype=torch.float32)
-        x = torch.stack([rows[0] * eps**0.5, rows[1] + 1])
-        got = torch.func.functional_call(norm, {} if weight is None else {"weight": gamma}, x)
-        forms: list[tuple[Any, dict[str, Any]]] = [(1.0, {"qk_l2_norm": True})]
-        if weight is not None:
-            forms = [
-                (gamma + one, {"qk_layernorm": True, "layernorm_zero_centered_gamma": one}) for one in (False, True)
-            ]
-        for factor, form in forms:
-            if torch.allclose(got, F.rms_norm(x, (width,), eps=eps) * factor, atol=1e-5, rtol=1e-5):
-                return form | {"layernorm_epsilon": eps}
-    raise ValueError(f"its {name}, a {type(norm).__name__}{shape}, is no RMS norm over {width} channels: {KEEP_IT}")

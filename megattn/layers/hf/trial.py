@@ -16,11 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from megattn.layers.config import AttentionConfig
+from megattn.layers.hf.advice import KEEP_IT
 from megattn.layers.hf.attributes import changed, dropout_fields, numbers_that_matter
 from megattn.layers.hf.guesses import INTERVAL, SCALE, SOFTCAP, TEMPERATURE, Guess, guesses, number, rope_mappings
 from megattn.layers.hf.host import Arguments, Host, eager_copy
+from megattn.layers.hf.indexer import EarlierFirst, shrunk_numbers, shrunk_selector
 from megattn.layers.hf.mask import FAR, mask_fields
-from megattn.layers.hf.parts import KEEP_IT, Parts
+from megattn.layers.hf.parts import Parts
 from megattn.layers.self_attention import SparseSelfAttention
 
 _TOKENS = 12
@@ -48,11 +50,14 @@ def proven_guess(module: nn.Module, parts: Parts) -> Guess:
     run = functools.partial(_run, stand_in, first)
     real = {name: x.clone() for name, x in stand_in.state_dict().items()}
     _randomize(stand_in)
-    wanted = [_shrunk_run(stand_in, case) for case in cases]
+    few = shrunk_numbers(parts.fields.get("selector"))
+    with changed(stand_in, few):
+        wanted = [_shrunk_run(stand_in, case) for case in cases]
     known = parts.fields | mask_fields(first.arguments.mask_function, parts.fields["num_attention_heads"])
-    known |= dropout_fields(stand_in, run)
-    active, limits = numbers_that_matter(stand_in, run)
-    if limits := {name: x for name, x in limits.items() if name not in (*SOFTCAP, INTERVAL)}:
+    with changed(stand_in, few):
+        known |= dropout_fields(stand_in, run)
+        active, limits = numbers_that_matter(stand_in, run)
+    if limits := {name: x for name, x in limits.items() if name not in (*SOFTCAP, INTERVAL, *few)}:
         raise ValueError(f"the layer has no setting for its {_listed(limits)}: {KEEP_IT}")
 
     weights = functools.cache(functools.partial(parts.weights, stand_in))
@@ -124,7 +129,8 @@ def _randomize(module: nn.Module) -> None:
 
 def _run(module: nn.Module, case: _Case) -> Tensor:
     try:
-        out = case.arguments.run(module, case.hidden.clone())
+        with EarlierFirst():
+            out = case.arguments.run(module, case.hidden.clone())
     except Exception as error:
         raise ValueError(f"it does not run apart from its model ({error!r}): {KEEP_IT}") from error
     if out.shape != case.hidden.shape or not out.isfinite().all():
@@ -146,6 +152,8 @@ def _shrunk_run(module: nn.Module, case: _Case) -> Tensor:
 def _shrunk(config: AttentionConfig, case: _Case) -> AttentionConfig:
     """Returns the config with the changes of `_shrunk_run`. Where positions jump, the module still counts indices."""
     changes: dict[str, Any] = {"softcap": config.softcap and _SOFTCAP, "chunk_by_document": False}
+    if config.selector is not None:
+        changes["selector"] = shrunk_selector(config.selector)
     if config.query_temperature_offset:
         changes |= {"query_temperature": 0.0} if case.has_gaps else {"query_temperature_interval": _INTERVAL}
     if config.rope_scaling is None:  # This scales nothing, and rounds the frequencies as transformers does.

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megattn.backends.kept import run_or_replay
+from megattn.core.torch_compat import keeping_views
 from megattn.layers.selectors import scores
 
 
@@ -42,28 +43,41 @@ def choose_blocks(
             "from a document's start: keep each document's tokens together, with padding only between documents"
         )
 
-    def choose() -> list[Tensor]:
-        extra = -key.shape[1] % size
-        keys = F.pad(scores.widened(key), (0, 0, 0, 0, 0, extra))
-        if key_firsts is not None:
-            keys = scores.sums_by_slot(keys, F.pad(key_firsts, (0, extra)), size)
-        found = [_empty(query[:, :, :0], weights, count)]
-        for run in scores.chunks(query, query.shape[3] * keys.shape[1]):
-            own, places = scores.widened(query[:, :, run]), (index[:, :, run], first[:, :, run])
-            cells = _cells_in_reach(*places, min(run.stop if in_order else math.inf, key.shape[1]), size)
-            if key_firsts is not None:
-                by_slot = torch.einsum("bpsgd,bngd->bpsgn", own, keys[:, cells.start : cells.stop + 1])
-            else:
-                span = range(cells.start * size, cells.stop * size)
-                gains = None if weights is None else scores.widened(weights[:, :, run])
-                by_key = scores.token_scores(own, gains, keys[:, span.start : span.stop])
-                by_key = torch.where(scores.is_visible(span, *places), by_key, -math.inf)
-                by_slot = scores.greatest_by_slot(by_key, scores.shift_of(places[1], size), size)
-            found.append(_best(by_slot, cells.start, *places, size, count, local))
-        return [torch.cat(found, 2)]
-
+    arguments = query, weights, key, index, first, key_firsts, size, count, local, in_order
     with torch.autocast(query.device.type, enabled=False):
-        return run_or_replay(choose, is_attention=False)[0]
+        return run_or_replay(lambda: [keeping_views(_choose)(*arguments)], is_attention=False)[0]
+
+
+def _choose(
+    query: Tensor,
+    weights: Tensor | None,
+    key: Tensor,
+    index: Tensor,
+    first: Tensor,
+    key_firsts: Tensor | None,
+    size: int,
+    count: int,
+    local: int,
+    in_order: bool,
+) -> Tensor:
+    extra = -key.shape[1] % size
+    keys = F.pad(scores.widened(key), (0, 0, 0, 0, 0, extra))
+    if key_firsts is not None:
+        keys = scores.sums_by_slot(keys, F.pad(key_firsts, (0, extra)), size)
+    found = [_empty(query[:, :, :0], weights, count)]
+    for run in scores.chunks(query, query.shape[3] * keys.shape[1]):
+        own, places = scores.widened(query[:, :, run]), (index[:, :, run], first[:, :, run])
+        cells = _cells_in_reach(*places, min(run.stop if in_order else math.inf, key.shape[1]), size)
+        if key_firsts is not None:
+            by_slot = torch.einsum("bpsgd,bngd->bpsgn", own, keys[:, cells.start : cells.stop + 1])
+        else:
+            span = range(cells.start * size, cells.stop * size)
+            gains = None if weights is None else scores.widened(weights[:, :, run])
+            by_key = scores.token_scores(own, gains, keys[:, span.start : span.stop])
+            by_key = torch.where(scores.is_visible(span, *places), by_key, -math.inf)
+            by_slot = scores.greatest_by_slot(by_key, scores.shift_of(places[1], size), size)
+        found.append(_best(by_slot, cells.start, *places, size, count, local))
+    return torch.cat(found, 2)
 
 
 @choose_blocks.register_fake
