@@ -12,6 +12,7 @@ import numpy as np
 
 from megattn import masks, mods
 from megattn.core.tiling import Tiles, Tiling
+from megattn.layers.selectors.settings import read_selector
 from megattn.masks import bands, base, block_layout, heads
 
 _JOINS = {"all": (base.Both, operator.and_), "any": (base.Either, operator.or_)}
@@ -51,6 +52,8 @@ def decode(name: str, value: Any) -> Any:
         return mods.Alibi(*value[1:])
     if name == "tiling":
         return Tiling(**{key: tiles and Tiles(**tiles) for key, tiles in value.items()})
+    if name == "selector":
+        return read_selector(value)
     return math.inf if value == "inf" else value
 
 

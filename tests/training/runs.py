@@ -14,6 +14,9 @@ RUN = [VARIED, "train.steps=6", "train.checkpoint_every=2", "train.eval_batches=
 RUN += ["model.attention.attention_dropout=0.1", "model.attention.output_dropout=0.1"]
 TUNE = ["device=cpu", VARIED, "data.seq_length=48", "output_dir=out", "sample.tokens=0", "train.steps=2"]
 TUNE += ["train.batch_size=2", "train.eval_batches=1"]  # These leave the model to model.init_from.
+INDEXER = {"kind": "shared_indexer", "block_size": 8, "blocks": 2, "head_size": 8, "loss_queries": 16}
+MOBA = {"kind": "moba", "block_size": 4, "blocks": 3}
+SELECTORS = "model.layer_pattern=" + json.dumps([{"selector": INDEXER}, {"selector": MOBA}], separators=",:")
 
 
 def write_corpora(folder):
@@ -27,7 +30,7 @@ def column(folder, key):
 
 
 def assert_same_metrics(got, want, **tolerance):
-    for key in ("step", "tokens", "loss", "grad_norm", "val_loss"):
+    for key in ("step", "tokens", "loss", "grad_norm", "val_loss", "indexer_loss"):
         values, wanted = ([value or 0 for value in column(folder, key)] for folder in (got, want))
         assert values == pytest.approx(wanted, **tolerance), f"{key}: {values} against {wanted}"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .runs import FIXED, VARIED, assert_same_metrics, column
+from .runs import FIXED, SELECTORS, VARIED, assert_same_metrics, column
 
 RANKS = str(Path(__file__).with_name("ranks_probe.py"))
 RUN = [VARIED, "train.steps=4", "train.eval_batches=1", "train.batch_size=4", "train.accumulation_steps=2"]
@@ -60,6 +60,17 @@ def test_four_ranks_hand_one_run_from_mesh_to_mesh(run, tmp_path):
     assert max(shard.stat().st_size for shard in shards) < 0.3 * sum(shard.stat().st_size for shard in shards)
     assert run(*settings, "train.steps=8") == 0  # and so does one process
     assert column(tmp_path / "out", "step") == list(range(1, 9))
+
+
+def test_selectors_give_one_processs_losses_on_each_mesh(run, tmp_path):
+    settings = [*RUN, SELECTORS, "train.steps=3"]
+    meshes = (
+        "mesh.tensor=2 mesh.context=2 mesh.sequence_parallel=true",
+        "mesh.fsdp=2 mesh.context=2 model.recompute=true",
+    )
+    assert run(*settings, "output_dir=one") == 0
+    torchrun(4, RANKS, "relay", " ".join([*FIXED, *settings]), *meshes, "mesh.fsdp=2 mesh.tensor=2")
+    assert_same_metrics(tmp_path / "out", tmp_path / "one", rel=1e-3)
 
 
 @pytest.mark.stacks("torch-tpu")

@@ -24,6 +24,7 @@ from megattn.core.serialization import deserialize
 from megattn.estimator.step.absent_slice import placed_like
 from megattn.estimator.step.compiler import topology_devices
 from megattn.hardware import xla_compat
+from megattn.layers.selectors import choice
 from megattn.training import loop
 from megattn.training.data.tokenizer import load_tokenizer
 from megattn.training.loader import load_config
@@ -32,7 +33,7 @@ from megattn.training.origins import open_origin
 from megattn.training.runtimes.base import Runtime
 from megattn.training.sample import generate, prompt_of
 
-from .runs import FIXED, VARIED, assert_same_metrics, column
+from .runs import FIXED, SELECTORS, VARIED, assert_same_metrics, column
 
 xs = pytest.importorskip("torch_xla.distributed.spmd")
 metrics = pytest.importorskip("torch_xla.debug.metrics")
@@ -172,6 +173,24 @@ def test_one_run_passes_from_mesh_to_mesh(run, spmd, tmp_path):
         assert spmd(train, tmp_path, *shared, *mesh, stop_at=step)[0] == 143, mesh
     assert run(*shared) == run(*shared, "output_dir=cpu") == 0
     assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
+
+
+def count_choices(folder, *overrides):
+    choose, calls = choice._choose, []
+    metrics.clear_all()
+    with mock.patch.object(choice, "_choose", lambda *arguments: calls.append(1) or choose(*arguments)):
+        assert train(folder, *overrides)[0] == 0
+    return len(calls), fallbacks()
+
+
+@pytest.mark.parametrize("scan", ["true", "false"])
+def test_selectors_train_on_a_mesh_and_keep_their_choices(run, spmd, tmp_path, scan):
+    shared = [*RUN, SELECTORS, "train.steps=2", "train.batch_size=2"]
+    assert run(*shared, "output_dir=cpu") == 0
+    shared += [*XLA, "mesh.fsdp=2", "mesh.context=2", "mesh.tensor=2", f"model.scan_layers={scan}"]
+    calls, on_host = spmd(count_choices, tmp_path, *shared, "model.recompute=true", "model.keep_attention=true")
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-3)
+    assert (calls, on_host) == (8 if scan == "true" else 4, [])  # two layers and two steps, which scan lowers twice
 
 
 def count_forward_kernels(folder, *overrides):
