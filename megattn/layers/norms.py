@@ -1,4 +1,4 @@
-"""RMSNorm in the forms that models use."""
+"""Norms in the forms that models use."""
 
 from __future__ import annotations
 
@@ -21,6 +21,14 @@ class RMSNorm(nn.RMSNorm):
             return super().forward(x)
         wide = x if x.element_size() >= 4 else x.float()  # In bfloat16, 1 + weight would lose a small weight.
         return F.rms_norm(wide, self.normalized_shape, 1 + self.weight.to(wide.dtype), self.eps).to(x.dtype)
+
+
+class LayerNorm(nn.LayerNorm):
+    """torch_xla lowers torch's own by merging rows and tokens, which gathers a sharded batch onto every device."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        centered = input - input.mean(-1, keepdim=True)
+        return F.rms_norm(centered, self.normalized_shape, self.weight, self.eps) + self.bias
 
 
 def normalize(x: Tensor, norm: nn.Module | None) -> Tensor:

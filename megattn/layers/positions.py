@@ -51,7 +51,7 @@ def document_lengths(segment_ids: Tensor | None, positions: Tensor) -> Tensor:
 def run_firsts(segment_ids: Tensor) -> Tensor:
     """For each token, the index at which its run of equal ids starts. Each padded token is a run of its own."""
     is_first = (segment_ids != segment_ids.roll(1, 1)) | (segment_ids < 0)
-    return _running_max(torch.where(is_first, torch.arange(segment_ids.shape[1], device=segment_ids.device), 0))
+    return _running_max(is_first * torch.arange(is_first.shape[1], dtype=torch.int32, device=is_first.device))
 
 
 def is_in_pieces(segment_ids: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import dataclasses
 import random
 
 import jax
+import mosaic
 import numpy as np
 import oracle
 import pytest
@@ -121,12 +122,12 @@ def test_bfloat16_with_huge_scores_gives_the_winning_key_its_whole_gradient():
 
 
 @pytest.mark.parametrize("chip", ["v4", "v6e"])
-def test_packed_documents_lower_to_mosaic_without_libtpu(chip):
+def test_mosaic_lays_out_packed_documents_without_libtpu(chip):
     def gradients(x, ids):
         return jax.grad(lambda x: megattn.pallas.attention(x, x, x, masks.causal(), ids, chip=chip).sum())(x)
 
     shapes = jax.ShapeDtypeStruct((1, 2, 512, 128), "float32"), jax.ShapeDtypeStruct((1, 512), "int32")
-    assert jax.jit(gradients).trace(*shapes).lower(lowering_platforms=("tpu",)).as_text().count("tpu_custom_call") == 2
+    assert ["tpu.matmul" in text for text in mosaic.laid_out(chip, gradients, *shapes)] == [True, True]
 
 
 def test_a_tiling_is_obeyed(layouts):

@@ -26,7 +26,7 @@ _MOST_SCORES = 1 << 18  # in a block, which then stays in the cache
 _MOST_KEYS = 512
 
 
-class Work(NamedTuple):
+class Division(NamedTuple):
     """A call as two parts that share no pair. Either may be absent."""
 
     dense: Call | None
@@ -34,24 +34,24 @@ class Work(NamedTuple):
     strips: tuple[Strip, ...] = ()  # of the gathered part. Each holds a query at most once.
 
 
-def divided(call: Call) -> Work:
+def divided(call: Call) -> Division:
     """Gathers where that is cheaper than scoring every tile. Only a CPU's indices can be read without a wait."""
     parts = None if call.operands.selection is None else parted(call.settings.mask)
     if parts is None or not call.q.is_cpu or any(x.trained or x.along == "diagonal" for x in call.settings.captured):
-        return Work(call)
+        return Division(call)
     (_, heads, _, _), (_, groups, k_len, _), starts = call.q.shape, call.k.shape, call.operands.selection
     budget, stacked = _dense_cost(call), heads // groups
     per_entry = stacked * (min(parts.chosen.block_size, k_len) + _PER_ROW) * groups // starts.shape[1]
     if parts.chosen.block_size < _PER_ROW and int((starts >= 0).sum()) * per_entry > budget:
-        return Work(call)  # Tiny blocks come in great numbers, so they are not even sorted.
+        return Division(call)  # Tiny blocks come in great numbers, so they are not even sorted.
     found = []
     for strip in _strips(call, parts):
         budget -= sum(_PER_STRIP + stacked * strip.height * (span.width + _PER_ROW) for span in strip.spans)
         if budget < 0:
-            return Work(call)
+            return Division(call)
         found.append(strip)
     beside = None if parts.beside is None else call.with_settings(mask=parts.beside)
-    return Work(beside, call.with_settings(mask=parts.within), tuple(found))
+    return Division(beside, call.with_settings(mask=parts.within), tuple(found))
 
 
 def _dense_cost(call: Call) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from megattn.layers.config import AttentionConfig
 from megattn.layers.heads import Angles
-from megattn.layers.norms import RMSNorm, normalize
+from megattn.layers.norms import LayerNorm, RMSNorm, normalize
 from megattn.parallel.layout import Layout
 from megattn.parallel.layout.base import Parallelism
 
@@ -42,7 +42,7 @@ class Indexer(nn.Module):
             form = self.size, config.layernorm_epsilon, config.layernorm_zero_centered_gamma
             self.q_norm, self.k_norm, self.linear_weights = RMSNorm(*form), RMSNorm(*form), None
         else:
-            self.q_norm, self.k_norm = None, nn.LayerNorm(self.size, LAYER_NORM_EPSILON)  # type: ignore[assignment]
+            self.q_norm, self.k_norm = None, LayerNorm(self.size, LAYER_NORM_EPSILON)  # type: ignore[assignment]
             self.linear_weights = layout.projection("whole", width, heads)
 
     def forward(self, hidden: Tensor, query_latent: Tensor | None, angles: Angles) -> Index:

@@ -46,11 +46,12 @@ class Selecting:
         self.is_dense, self.in_order = k.shape[1] <= self.selector.keys, indices is None and not self.share.cuts_tokens
 
         every = torch.arange(k.shape[1], dtype=torch.int32, device=k.device).expand(len(k), -1)
-        ids = None if key_ids is None else self._reordered(key_ids, natural=True).expand(len(k), -1)
-        self.key_firsts = torch.zeros_like(every) if ids is None else run_firsts(ids).int()
-        self.in_pieces = None if ids is None else is_in_pieces(ids)
+        self.key_firsts, self.in_pieces, whole_rows = torch.zeros_like(every), None, self.layout.whole_rows
+        if key_ids is not None:
+            ids = whole_rows(self._reordered(whole_rows(key_ids.expand(len(k), -1)), natural=True))
+            self.key_firsts, self.in_pieces = whole_rows(run_firsts(ids)), is_in_pieces(ids)
         if indices is None:
-            places = [self._reordered(x, natural=False) for x in (every, self.key_firsts)]
+            places = [whole_rows(self._reordered(x, natural=False)) for x in (every, self.key_firsts)]
         else:
             firsts, indices = self.layout.unsplit(self.key_firsts), self.layout.unsplit(indices)
             rows = torch.arange(len(k), device=k.device)[:, None]

@@ -74,7 +74,7 @@ class Bundle:
         }
 
 
-class Logits(NamedTuple):
+class WindowLogits(NamedTuple):
     values: jax.Array  # masked
     slope: Any  # the softcap's, or None
     by_score: Any  # the score_mod's slope, in the backward pass
@@ -107,7 +107,7 @@ class Windows:
         for place, span in enumerate(self._spans):
             ref[span, :] += terms[place * width : (place + 1) * width]
 
-    def logits(self, products: jax.Array, backward: bool = False) -> Logits:
+    def logits(self, products: jax.Array, backward: bool = False) -> WindowLogits:
         """Applies the scale, the softcap, the score_mod and the mask to the products of rows and keys."""
         scale, cap, mod = self.settings.scale, self.settings.softcap, self.settings.score_mod
         base = 1.0 if self.step.fixed.relative else LOG2_E
@@ -119,7 +119,7 @@ class Windows:
         if mod is None:
             # The heads of one token share most masks, so a single row of the mask serves them all.
             rows = 1 if self.config.tokens == 1 and self._is_alike_for_heads() else self.config.rows
-            return Logits(jnp.minimum(logits, jnp.where(self._visible(rows), math.inf, -math.inf)), slope, 1.0)
+            return WindowLogits(jnp.minimum(logits, jnp.where(self._visible(rows), math.inf, -math.inf)), slope, 1.0)
         pairs = replace(self._pairs(self.config.rows), score=logits)
         if backward:
             score, by_score, _ = with_derivatives(mod, self.settings.captured, JAX, pairs.read)
@@ -127,7 +127,7 @@ class Windows:
             score, by_score = mod(JAX, pairs.read), 1.0
         # A score_mod may give NaN for a hidden pair, and for a row that is only padding.
         visible = self._visible(self.config.rows) & (pairs.query < self.step.fixed.problem.query_stop)
-        return Logits(jnp.where(visible, score, -math.inf), slope, by_score)
+        return WindowLogits(jnp.where(visible, score, -math.inf), slope, by_score)
 
     def dropped(self, x: jax.Array) -> jax.Array:
         """Returns `x` with zeros where dropout strikes, and with the rest scaled up."""

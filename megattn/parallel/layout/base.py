@@ -115,6 +115,10 @@ class Layout:
     def share(self, groups: int) -> QueryShare:
         return QueryShare()
 
+    def whole_rows(self, ids: Tensor) -> Tensor:
+        """Returns ordinary ids, [B, S], and keeps all of a row on each device that has part of it."""
+        return ids
+
     def unsplit(self, x: Tensor) -> Tensor:
         """Returns x, which is a small and ordinary tensor, and keeps all of it on every device."""
         return x

@@ -72,6 +72,9 @@ class XlaLayout(MeshLayout):
     def share(self, groups: int) -> QueryShare:
         return _XlaShare(self, groups)
 
+    def whole_rows(self, ids: Tensor) -> Tensor:
+        return self.pin(ids, (self.sharding.batch, ()))
+
     def unsplit(self, x: Tensor) -> Tensor:
         """The compiler would split even a few ids to suit their neighbours, and it crashes on indexing such shards."""
         return self.pin(x, ((),) * x.dim())
