@@ -75,6 +75,12 @@ def test_every_kind_of_captured_tensor(runtime):
     runtime.check(every_lookup(heads=2, kv_heads=1, q_len=90, k_len=120))
 
 
+def test_selected_blocks(runtime):
+    ids = (torch.arange(150)[None] >= 40).int()
+    case = oracle.causal_case(batch=1, heads=4, kv_heads=2, q_len=50, k_len=150, ids=(ids[:, -50:], ids))
+    runtime.check(oracle.with_selection(case, block_size=16, count=3))
+
+
 def test_two_softcaps_in_turn_with_padding(runtime):
     """All else is equal, so a trace or a compiled function that outlived its softcap would be used again."""
     ids = torch.tensor([[0] * 50 + [1] * 70 + [-1] * 8])

@@ -13,15 +13,18 @@ SHARED_BYTES = 232_448
 
 
 def shared_bytes(*cases):
-    """A case is the dtype, the head size, the number of queries, the size of a group, and whether it has gradients."""
+    """A case is the dtype, the head size, the number of queries, the size of a group, whether it has gradients, and
+    perhaps what its mask reads.
+    """
     command = [sys.executable, SUPPORT / "absent_gpu.py", json.dumps(cases)]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert result.returncode == 0, result.stderr[-4000:]
     return json.loads(result.stdout)
 
 
-def test_large_heads_fit_the_shared_memory_in_both_passes():
+def test_large_heads_and_tables_of_pairs_fit_the_shared_memory_in_both_passes():
     cases = [(dtype, size, 256, 1, True) for dtype, size in [("bfloat16", 192), ("bfloat16", 512), ("float32", 160)]]
+    cases += [("bfloat16", 64, 256, 2, True, reads) for reads in ("selection", "table")]
     for kernels in shared_bytes(*cases):
         assert len(kernels) == 2 and 0 < max(kernels) <= SHARED_BYTES
 

@@ -64,6 +64,14 @@ def test_latent_attention_compiles(check):
 
 
 @pytest.mark.libtpu
+def test_a_selector_compiles_with_the_gathering_kernels(check):
+    selector = "model.attention.selector={kind: moba, block_size: 128, blocks: 2}", "model.attention.num_query_groups=1"
+    step = ["data.seq_length=16384", "train.batch_size=4", "train.accumulation_steps=1", "mesh.fsdp=4"]
+    code, report, errors = check("v5e:2x2", *MODEL, "model.vocab_size=1024", *selector, *step)
+    assert code == 0 and "3 x gathered_backward" in report and "2 blocks of 128 keys" in report, errors
+
+
+@pytest.mark.libtpu
 def test_a_step_that_the_compiler_cannot_fit_is_refused_with_remedies(check):
     """The weights would fit if the chips split them, so only the compiler can tell."""
     step = ["model.num_layers=1", "model.scan_layers=false", "model.recompute=false", "model.vocab_size=1_500_000"]

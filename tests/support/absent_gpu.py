@@ -50,7 +50,7 @@ def _options_on_cuda(*arguments):
     return {**_OPTIONS_ON_CPU(*arguments), "OUTPUT_LOGSUMEXP": True}
 
 
-def traced(dtype, head_size, q_len, group, backward):
+def traced(dtype, head_size, q_len, group, backward, reads=None):
     graphs, compile_ = [], torch.compile
 
     def keep(graph, inputs):
@@ -69,7 +69,13 @@ def traced(dtype, head_size, q_len, group, backward):
         mock.patch.object(kernel, "_prepared", lambda call, _: prepared(call, True)),
         mock.patch.object(kernel, "_is_on_cuda", lambda _: True),
     ):
-        out = megattn.attention(q, k, v, megattn.masks.causal(), backend="flex")
+        mask = megattn.masks.causal()
+        if reads == "table":
+            table = torch.randint(8, (q_len, 256), dtype=torch.int32)
+            mask &= megattn.masks.from_mod(lambda b, h, i, j: table[i, j] > table[j, i])
+        elif reads == "selection":
+            mask &= megattn.masks.selected(torch.randint(8, (1, 1, q_len, 3)), 32)
+        out = megattn.attention(q, k, v, mask, backend="flex")
         if backward:
             out.sum().backward()
     return graphs

@@ -19,7 +19,12 @@ def row_bytes(q: Tensor, v: Tensor) -> int:
     return size * q.dtype.itemsize
 
 
-def kernel_options(q: Tensor, k: Tensor, v: Tensor) -> dict[str, int | bool]:
+def kernel_options(q: Tensor, k: Tensor, v: Tensor, reads_pairs: bool) -> dict[str, int | bool]:
+    """If a mod reads a value for each pair, every stage of the pipeline would hold a whole tile of those."""
+    return _blocks(q, k, v) | ({"fwd_num_stages": 1, "bwd_num_stages": 1} if reads_pairs else {})
+
+
+def _blocks(q: Tensor, k: Tensor, v: Tensor) -> dict[str, int | bool]:
     if row_bytes(q, v) >= 512 and not (q.shape[3] in _TUNED_HEAD_SIZES and v.shape[3] <= q.shape[3]):
         rows = _BLOCK_BYTES // row_bytes(q, v)
         half = max(rows // 2, _LEAST_BLOCK)

@@ -52,7 +52,10 @@ def _run(call: Call, tables: list[Tensor], stage: Stage, more: dict[str, Tensor]
     settings, device_type = call.settings, call.q.device.type
     fused = device_type != "cpu" or (_cpu_has_kernel() and not (settings.needs_lse or call.needs_gradient()))
     form, operands = _mods.operands_of(call, tables[tiles.LISTS :])
-    form, options = form._replace(stage=stage), (settings.scale, settings.needs_lse, settings.needs_max)
+    form, options = (
+        form._replace(stage=stage),
+        (settings.scale, settings.needs_lse, settings.needs_max, form.reads_pairs()),
+    )
     arguments: tuple[Any, ...] = *_prepared(call, fused), tables[: tiles.LISTS], {**operands, **more}
     if torch.compiler.is_compiling():
         out, lse, row_max = _flex(getattr(_TRACEABLE, _made_traceable(serialize(form))), *options, *arguments)
@@ -76,6 +79,7 @@ def _flex(
     scale: float,
     needs_lse: bool,
     needs_max: bool,
+    reads_pairs: bool,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -90,7 +94,7 @@ def _flex(
 
     layout: list[Any] = [(q.shape[2], k.shape[2]), *lists, (tiles.TILE, tiles.TILE), mask_mod]
     wanted = flex.AuxRequest(lse=needs_lse, max_scores=needs_max)
-    options: Any = cuda_options.kernel_options(q, k, v) if _is_on_cuda(q) else None
+    options: Any = cuda_options.kernel_options(q, k, v, reads_pairs) if _is_on_cuda(q) else None
     blocks = flex.BlockMask(*layout)
     result: Any = flex.flex_attention(
         q, k, v, score_mod, blocks, scale, True, kernel_options=options, return_aux=wanted
@@ -116,7 +120,7 @@ def _made_traceable(form: str) -> str:
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _compiled(form: _mods.Form, options: tuple[float, bool, bool], fused: bool) -> Callable[..., Any]:
+def _compiled(form: _mods.Form, options: tuple[float, bool, bool, bool], fused: bool) -> Callable[..., Any]:
     """torch.compile keeps its variants, and counts them, by code object. So each configuration gets its own."""
     mods = _mods.recorded(form)
 

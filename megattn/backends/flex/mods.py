@@ -39,6 +39,12 @@ class Form(NamedTuple):
     stage: large_scores.Stage = "only"
     heads_per_choice: int = 1  # the query heads that share a row of the selection
 
+    def reads_pairs(self) -> bool:
+        """Says whether some tensor is indexed by both the query and the key."""
+        pairs = zip(self.settings.captured, self.axes, strict=True)
+        by_pair = [kind.along == "diagonal" or (2 in axes and 3 in axes) for kind, axes in pairs]
+        return True in by_pair or len(chosen_in(self.settings.mask)) + len(layouts_in(self.settings.mask)) > 0
+
 
 def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tensor]]:
     """Returns the mods' form and the tensors that they read. Lengths are tensors, so a new one needs no new code."""
