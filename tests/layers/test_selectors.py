@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megattn import AttentionConfig, masks
 from megattn.layers.selectors import choice, scores
+from megattn.layers.selectors.example import random_blocks
+from megattn.layers.selectors.settings import Selector
 
 LENGTHS = [[1, 37, -3, 22], [-2, 50, 11]]  # A negative length is padding.
 IDS = torch.tensor(
@@ -20,9 +23,9 @@ IDS = torch.tensor(
 MOBA = {"kind": "moba", "block_size": 4, "blocks": 3}
 SELECTORS = [
     MOBA,
-    {"kind": "moba", "block_size": 5, "blocks": 4, "local_blocks": 2},
+    {"kind": "moba", "block_size": 5, "blocks": 5, "local_blocks": 2, "first_blocks": 2},
     {"kind": "moba", "block_size": 1, "blocks": 6},
-    {"kind": "indexer", "block_size": 4, "blocks": 3, "head_size": 12},
+    {"kind": "indexer", "block_size": 4, "blocks": 3, "first_blocks": 1, "head_size": 12},
     {"kind": "indexer", "block_size": 7, "blocks": 2, "local_blocks": 0, "head_size": 8, "loss_weight": 0.5},
     {"kind": "shared_indexer", "block_size": 1, "blocks": 7, "local_blocks": 0, "heads": 2, "head_size": 8},
     {"kind": "shared_indexer", "block_size": 3, "blocks": 4, "local_blocks": 2, "heads": 3, "head_size": 10},
@@ -68,7 +71,10 @@ def alone(layer, x):
             heads = logits if len(learned) == 1 else logits[2 * group : 2 * group + 2]
             wanted = heads[:, token, : token + 1].detach().softmax(1).mean(0)
             divergences[token] = divergences[token] + F.kl_div(own.log_softmax(0), wanted, reduction="sum") / 2
-        order = sorted(range(len(blocks)), key=lambda n: (n < len(blocks) - selector.local_blocks, -ranks[n]))
+        order = sorted(
+            range(len(blocks)),
+            key=lambda n: (selector.first_blocks <= n < len(blocks) - selector.local_blocks, -ranks[n]),
+        )
         for n in order[: selector.blocks]:
             allowed[group, token, blocks[n]] = True
     weights = logits.masked_fill(~allowed.repeat_interleave(2, 0), -torch.inf).softmax(2)
@@ -187,6 +193,15 @@ def test_copies_autocast_and_empty_rows(kind):
     assert layer(hidden[:, :0]).shape == (2, 0, 32)
 
 
+@pytest.mark.parametrize(("local", "first"), [(1, 0), (2, 1), (0, 2), (3, 2)])
+def test_random_choices_obey_a_selector(local, first):
+    rows = random_blocks(np.arange(90), Selector("indexer", 4, 5, local, first), np.random.default_rng(0))
+    for token, row in enumerate(rows.tolist()):
+        blocks, chosen = range(token // 4 + 1), [x for x in row if x >= 0]
+        assert len(set(chosen)) == len(chosen) == min(len(blocks), 5)
+        assert {*blocks[:first], *blocks[::-1][:local]} <= set(chosen) <= set(blocks)
+
+
 @pytest.mark.parametrize("gap", [1, -1])
 def test_a_document_in_pieces_is_refused(gap):
     ids = torch.zeros(2, 30, dtype=torch.long)
@@ -207,7 +222,7 @@ def test_the_loss_is_refused_with_a_cache():
         ({"kind": "nsa"}, {}, "selector.kind must be one of moba, indexer, shared_indexer, got 'nsa'"),
         ({"topk": 3}, {}, "selector.topk is not a setting: use kind, block_size, blocks"),
         ({"blocks": 0}, {}, "selector.blocks must be an integer of at least 1"),
-        ({"local_blocks": 4}, {}, "selector.local_blocks 4 count among the 3 blocks"),
+        ({"local_blocks": 4}, {}, "selector.local_blocks 4 and first_blocks 0 count among the 3 blocks"),
         ({"local_blocks": 0}, {}, "selector.local_blocks is 0, but the mean"),
         ({"head_size": 8}, {}, "selector.head_size is 8, but the kind moba has no such setting"),
         ({"kind": "indexer", "heads": 2}, {}, "selector.heads is 2, but the kind indexer"),

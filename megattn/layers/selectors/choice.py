@@ -25,6 +25,7 @@ def choose_blocks(
     size: int,
     count: int,
     local: int,
+    opening: int,
     in_order: bool,
 ) -> Tensor:
     """Returns the first key of each chosen block, or -1, as int32 [B, pieces, S, groups, count].
@@ -34,7 +35,7 @@ def choose_blocks(
         index, first: Each query's place among the keys, and that of its document's first token.
         key_firsts: For MoBA, where each key's document begins. With None, a block scores as its best key does.
         in_pieces: The rows in which a document stops and later goes on. The CPU refuses them here.
-        size, count, local: The selector's block_size, blocks and local_blocks.
+        size, count, local, opening: The selector's block_size, blocks, local_blocks and first_blocks.
         in_order: Whether query i is key i, so that later keys need no scores.
     """
     if in_pieces is not None and in_pieces.is_cpu and in_pieces.any():
@@ -43,7 +44,7 @@ def choose_blocks(
             "from a document's start: keep each document's tokens together, with padding only between documents"
         )
 
-    arguments = query, weights, key, index, first, key_firsts, size, count, local, in_order
+    arguments = query, weights, key, index, first, key_firsts, size, count, local, opening, in_order
     with torch.autocast(query.device.type, enabled=False):
         return run_or_replay(lambda: [keeping_views(_choose)(*arguments)], is_attention=False)[0]
 
@@ -58,6 +59,7 @@ def _choose(
     size: int,
     count: int,
     local: int,
+    opening: int,
     in_order: bool,
 ) -> Tensor:
     extra = -key.shape[1] % size
@@ -76,13 +78,13 @@ def _choose(
             by_key = scores.token_scores(own, gains, keys[:, span.start : span.stop])
             by_key = torch.where(scores.is_visible(span, *places), by_key, -math.inf)
             by_slot = scores.greatest_by_slot(by_key, scores.shift_of(places[1], size), size)
-        found.append(_best(by_slot, cells.start, *places, size, count, local))
+        found.append(_best(by_slot, cells.start, *places, size, count, local, opening))
     return torch.cat(found, 2)
 
 
 @choose_blocks.register_fake
 def _shape(query: Tensor, weights: Tensor | None, *rest: object) -> Tensor:
-    return _empty(query, weights, rest[-3])  # type: ignore[arg-type]
+    return _empty(query, weights, rest[-4])  # type: ignore[arg-type]
 
 
 def _empty(query: Tensor, weights: Tensor | None, count: int) -> Tensor:
@@ -96,12 +98,15 @@ def _cells_in_reach(index: Tensor, first: Tensor, stop: float, size: int) -> ran
     return range(math.ceil(stop / size))
 
 
-def _best(by_slot: Tensor, first_slot: int, index: Tensor, first: Tensor, size: int, count: int, local: int) -> Tensor:
+def _best(
+    by_slot: Tensor, first_slot: int, index: Tensor, first: Tensor, size: int, count: int, local: int, opening: int
+) -> Tensor:
     """Among equal scores the earlier block wins, whatever the number of slots."""
     index, first = index[..., None, None], first[..., None, None]
     origin = first_slot * size - scores.shift_of(first, size)
     starts = origin + size * torch.arange(by_slot.shape[-1], dtype=index.dtype, device=index.device)
-    by_slot = torch.where(starts > index - local * size, math.inf, by_slot.clamp(min=torch.finfo(by_slot.dtype).min))
+    is_forced = (starts > index - local * size) | (starts < first + opening * size)
+    by_slot = torch.where(is_forced, math.inf, by_slot.clamp(min=torch.finfo(by_slot.dtype).min))
     by_slot = torch.where((starts >= first) & (starts <= index), by_slot, -math.inf)
     starts = origin + size * by_slot.sort(dim=-1, descending=True, stable=True).indices[..., :count].int()
     starts = torch.where((starts >= first) & (starts <= index), starts, -1).int()

@@ -66,7 +66,7 @@ class Selecting:
         own = self._for_moba() if self.learned is None else self._shared_out(self.learned)
         query, key, weights = (None if x is None else x.detach() for x in own)
         key_firsts = share.keys(self.key_firsts) if self.learned is None else None
-        sizes = selector.block_size, selector.blocks, selector.local_blocks
+        sizes = selector.block_size, selector.blocks, selector.local_blocks, selector.first_blocks
         starts = choose_blocks(query, weights, key, *self.places, key_firsts, self.in_pieces, *sizes, self.in_order)
         starts = share.joined(starts, (*self.q.shape[:2], self.groups, selector.blocks))
         chosen = Selected(starts.transpose(1, 2), selector.block_size, are_starts=True)

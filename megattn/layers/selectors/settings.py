@@ -23,8 +23,9 @@ class Selector(Checked):
 
     kind: Literal["moba", "indexer", "shared_indexer"]
     block_size: Count
-    blocks: Count  # that a token sees, the local ones included
+    blocks: Count  # that a token sees, the local and first ones included
     local_blocks: Natural = 1  # the token's own block and those just before it, which it always sees
+    first_blocks: Natural = 0  # at the start of its document, which it always sees too
     heads: Count | None = None
     head_size: Count | None = None
     loss_queries: Count | None = None  # The loss takes at most this many evenly spaced tokens of each row.
@@ -38,8 +39,11 @@ class Selector(Checked):
                 object.__setattr__(self, name, defaults.get(name))
             elif name not in defaults:
                 raise ValueError(f"{name} is {value}, but the kind {self.kind} has no such setting: set it to null")
-        if self.local_blocks > self.blocks:
-            raise ValueError(f"local_blocks {self.local_blocks} count among the {self.blocks} blocks: raise blocks")
+        if self.local_blocks + self.first_blocks > self.blocks:
+            raise ValueError(
+                f"local_blocks {self.local_blocks} and first_blocks {self.first_blocks} count among the {self.blocks} "
+                "blocks: raise blocks"
+            )
         if self.kind == "moba" and not self.local_blocks:
             raise ValueError("local_blocks is 0, but the mean of a token's own block holds later keys: use at least 1")
 
