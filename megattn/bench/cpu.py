@@ -68,7 +68,7 @@ def _race_selected(seed: int, length: int) -> list[float]:
     ours = partial(attention, mask=masks.causal() & masks.selected(indices, _SELECTOR.block_size), backend="blockwise")
     sdpa = partial(scaled_dot_product_attention, enable_gqa=True)
     seen = (indices[:, :, -64:, :, None] == keys // _SELECTOR.block_size).any(3) & (keys <= keys[-64:, None])
-    want = sdpa(qkv[0][:, :, -64:], *qkv[1:], seen.repeat_interleave(HEADS // KV_HEADS, 1))
+    want = sdpa(qkv[0][:, :, -64:], qkv[1], qkv[2], seen.repeat_interleave(HEADS // KV_HEADS, 1))
     torch.testing.assert_close(ours(*qkv)[:, :, -64:], want, atol=1e-4, rtol=1e-4)
     return _race([ours, partial(sdpa, is_causal=True)], qkv, cotangent, must_agree=False)
 

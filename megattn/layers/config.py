@@ -225,7 +225,7 @@ class AttentionConfig(Checked):
         return self.num_query_groups or self.num_attention_heads
 
     @property
-    def choosing_groups(self) -> int:
+    def _choosing_groups(self) -> int:
         """The number of choices that a selector makes for each token."""
         is_shared = self.selector is not None and self.selector.kind == "shared_indexer"
         return 1 if is_shared or self.multi_latent_attention else self.kv_heads

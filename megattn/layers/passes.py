@@ -51,7 +51,7 @@ def in_one_pass(
             layer, _attend(layer, operands, mask, layer.score_mod, segment_ids, layer.sharding), new.gate
         ), None
     learned = layer.indexer(hidden, new.query_latent, angles) if config.has_indexer else None
-    selecting = Selecting(config.selector, config.choosing_groups, layer.sharding, *operands[:2], learned, segment_ids)
+    selecting = Selecting(config.selector, config._choosing_groups, layer.sharding, *operands[:2], learned, segment_ids)
     out = selecting.checked(
         _attend(layer, operands, selecting.narrowed(mask), layer.score_mod, segment_ids, layer.sharding)
     )
@@ -101,7 +101,7 @@ def through_cache(
         out = _attend(layer, operands, mask, score_mod, ids, whole_rows)
     else:
         learned = None if learned is None else learned._replace(key=context.index_key)
-        groups, indices = layer.config.choosing_groups, context.query_indices
+        groups, indices = layer.config._choosing_groups, context.query_indices
         selecting = Selecting(selector, groups, whole_rows, *operands[:2], learned, keys.segment_ids, indices)
         out = selecting.checked(_attend(layer, operands, selecting.narrowed(mask), score_mod, ids, whole_rows))
     out = _gated(layer, heads.from_attention(out, cached=True), new.gate)

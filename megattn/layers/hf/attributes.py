@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -49,7 +48,8 @@ def numbers_that_matter(module: Any, run: Run) -> tuple[dict[str, float], dict[s
             return not torch.allclose(run(), before, rtol=0, atol=1e-5 * before.abs().max().item())
 
     active, limits = {}, {}
-    for name, value in ChainMap(vars(module), *map(vars, _indexers(module)), spy.read).items():
+    held = {name: value for owner in (*_indexers(module), module) for name, value in vars(owner).items()}
+    for name, value in (spy.read | held).items():
         if type(value) not in (int, float) or value <= 0:
             continue
         with contextlib.suppress(ValueError):  # The module no longer runs, so this was a size.

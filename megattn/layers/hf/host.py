@@ -37,7 +37,7 @@ class Arguments(NamedTuple):
         return out if isinstance(out, Tensor) else out[0]  # type: ignore[no-any-return]
 
     @property
-    def mask_function(self) -> Callable[..., Tensor]:
+    def mask_function(self) -> Callable[..., Any]:
         for value in (*self.args, *self.kwargs.values()):
             if hasattr(value, "mask_function"):
                 return value.mask_function  # type: ignore[no-any-return]

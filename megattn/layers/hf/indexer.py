@@ -93,6 +93,5 @@ class EarlierFirst(TorchFunctionMode):
 
 
 def _stable_topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return torch.return_types.topk(
-        [each.narrow(dim, 0, k) for each in x.sort(dim=dim, descending=largest, stable=True)]
-    )
+    values, indices = x.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
