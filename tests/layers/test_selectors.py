@@ -107,6 +107,21 @@ def test_outputs_loss_and_gradients(selector, as_on_a_device, monkeypatch):
     torch.testing.assert_close(*(torch.autograd.grad((x * cotangent).sum() + loss, inputs) for x, loss in (got, want)))
 
 
+def test_the_gathering_kernels_take_blocks_that_start_anywhere(monkeypatch):
+    from megattn.pallas.gathered import passes
+
+    calls, forward = [], passes.forward
+    monkeypatch.setattr(passes, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    hidden, results = torch.randn(1, 315, 32, requires_grad=True), []
+    for backend in ("pallas", "reference"):
+        out = make_layer("moba", selector=MOBA | {"block_size": 32}, backend=backend)(
+            hidden, IDS[:1].repeat_interleave(5, 1)
+        )
+        results.append(torch.cat([out, *torch.autograd.grad(out.sin().sum(), hidden)]))
+    assert calls
+    assert_near(*results)
+
+
 def test_the_loss_samples_evenly_and_trains_only_the_indexer():
     layer = make_layer("plain", selector=SELECTORS[3] | {"loss_queries": 16}, softcap=3.0).double()
     hidden = torch.randn(*IDS.shape, 32, dtype=torch.float64, requires_grad=True)
