@@ -18,10 +18,10 @@ from megattn.masks import Rectangles
 from megattn.masks.queries import bounds_of
 from megattn.masks.selection_parts import Parted, parted
 
-# The costs are in units of one score, and were timed on one core.
-_PER_STRIP = 1 << 16
-_PER_ROW = 96  # for gathering one head's query, and merging its result
-_PER_MASKED_PAIR = 1  # for spreading the selection over a tile, on the dense path
+# The costs are in units of one score, and were fitted to timings on one core.
+_PER_STRIP = 3 << 14
+_PER_ROW = 48  # for gathering one head's query, and merging its result
+_PER_MASKED_PAIR = 2  # for spreading the selection over a tile, on the dense path
 _MOST_SCORES = 1 << 18  # in a block, which then stays in the cache
 _MOST_KEYS = 512
 
