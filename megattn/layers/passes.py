@@ -46,18 +46,13 @@ def in_one_pass(
             natural = _natural(layer.sharding, position_ids).expand(len(hidden), -1)
             mask = _in_one_chunk(layer, mask, natural, natural)
     operands = heads.for_attention(q, k, new.value, cached=False)
+    rest = layer.score_mod, segment_ids, layer.sharding
     if config.selector is None or not hidden.numel():
-        return _gated(
-            layer, _attend(layer, operands, mask, layer.score_mod, segment_ids, layer.sharding), new.gate
-        ), None
+        return _gated(layer, _attend(layer, operands, mask, *rest), new.gate), None
     learned = layer.indexer(hidden, new.query_latent, angles) if config.has_indexer else None
     selecting = Selecting(config.selector, config._choosing_groups, layer.sharding, *operands[:2], learned, segment_ids)
-    out = selecting.checked(
-        _attend(layer, operands, selecting.narrowed(mask), layer.score_mod, segment_ids, layer.sharding)
-    )
-    return _gated(layer, out, new.gate), selecting.loss(
-        config.scale, config.softcap
-    ) if with_loss and learned is not None else None
+    out = _gated(layer, selecting.checked(_attend(layer, operands, selecting.narrowed(mask), *rest)), new.gate)
+    return out, selecting.loss(config.scale, config.softcap) if with_loss and learned is not None else None
 
 
 def through_cache(

@@ -105,9 +105,8 @@ def _selecting(selector: Selector, request: Request, sharding: Sharding | None) 
     q, k = request.q.transpose(1, 2), request.k.transpose(1, 2)
     earlier = k.shape[1] - q.shape[1]
     indices = torch.arange(earlier, k.shape[1], device=q.device).expand(len(q), -1) if earlier else None
-    return Selecting(
-        selector, k.shape[2], sharding, q, k, None, None if request.ids is None else request.ids[1], indices
-    )
+    key_ids = None if request.ids is None else request.ids[1]
+    return Selecting(selector, k.shape[2], sharding, q, k, None, key_ids, indices)
 
 
 def layer_of(module: nn.Module) -> Layer | None:

@@ -79,9 +79,8 @@ class Selecting:
         spoiled = self.in_pieces[:, None, None, None]
         if not hasattr(out, "device_mesh"):
             return torch.where(spoiled, math.nan, out)
-        return self.layout.map_heads(
-            lambda x, where: x.masked_fill(where, math.nan), out, spoiled.expand(-1, out.shape[1], -1, -1)
-        )
+        by_token = spoiled.expand(-1, out.shape[1], -1, -1)
+        return self.layout.map_heads(lambda x, where: x.masked_fill(where, math.nan), out, by_token)
 
     def loss(self, scale: float, softcap: float | None) -> Tensor:
         """Returns the weighted mean over all tokens and groups, in which padding counts as 0."""
