@@ -40,8 +40,15 @@ class _Rank:
     """This process's place in the mesh, and its share of a call. A strategy returns its own queries' results."""
 
     def __init__(self, sharding: Sharding, call: Call, run: Run) -> None:
-        self.sharding, self.split, self.call, self.run = sharding, split_of(sharding), call, run
+        self.sharding, self.split, self.call, self._run = sharding, split_of(sharding), call, run
         self.by_queries = (sharding.batch, sharding.heads, sharding.sequence)
+
+    def run(self, call: Call, ring: RankRing | None) -> Result:
+        """Drops the statistics that nobody asked for. Only some ranks may have them, and all must exchange the same."""
+        result, settings = self._run(call, ring), call.settings
+        return Result(
+            result.out, result.lse if settings.needs_lse else None, result.max_logit if settings.needs_max else None
+        )
 
     def gathering(self) -> Result:
         local, results, start = self.operands(()), [], 0

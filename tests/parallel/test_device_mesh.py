@@ -52,6 +52,10 @@ def check_dtensors(mesh):
         assert outputs[1].placements == (Shard(1), Shard(2))
         torch.testing.assert_close(outputs[1].full_tensor(), outputs[0])
         torch.testing.assert_close(x.grad.full_tensor(), whole.grad)
+    # One shard has no query. Its results come from other code, which offers more statistics.
+    q, k = torch.randn(1, 2, 1, 8), torch.randn(1, 2, 20, 8)
+    for mask in (masks.window(3), masks.selected(torch.tensor([[[[0, 2]]]]), 4)):
+        torch.testing.assert_close(*(megattn.attention(q, k, k, mask, sharding=how) for how in (sharding, None)))
     with pytest.raises(ValueError, match="q is a DTensor"):
         megattn.attention(x, x, x)
 
