@@ -43,7 +43,7 @@ def _pipeline(chip):
         f"tpu-infer-vector-layout{{{target}}}",
         f"tpu-relayout-insertion{{{target}}}",
         f"tpu-apply-vector-layout{{{target} mxu-contracting-size={side} mxu-noncontracting-size={side} "
-        "max-sublanes-in-scratch=0}",
+        "max-sublanes-in-scratch=72}",
         "canonicalize",
         "cse",
     ]
