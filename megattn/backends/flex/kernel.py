@@ -26,6 +26,8 @@ from megattn.core.schedule import CACHE_SIZE
 from megattn.core.serialization import deserialize, serialize
 
 _LEAST_HEAD_SIZE = 16  # of Triton's matrix product
+# With narrower heads on AVX2, the CPU's kernel writes past its scores if the keys number 8 more than a multiple of 16.
+_LEAST_ON_CPU = 24
 _MOST_VARIANTS = 64  # of one configuration: dtypes, head counts, strides, and lengths of one tile or several
 _TRACEABLE = types.ModuleType("megattn_flex_mods")
 _serial = itertools.count()
@@ -68,7 +70,8 @@ def _run(call: Call, tables: list[Tensor], stage: Stage, more: dict[str, Tensor]
 def _prepared(call: Call, fused: bool) -> list[Tensor]:
     """Returns q, k and v as the kernel needs them. Unfused, they become float32, or the scores would be rounded."""
     tensors = [call.q, call.k, call.v] if fused else [x.float() for x in (call.q, call.k, call.v)]
-    tensors = [F.pad(x, (0, _LEAST_HEAD_SIZE - x.shape[3])) if x.shape[3] < _LEAST_HEAD_SIZE else x for x in tensors]
+    least = _LEAST_ON_CPU if fused and call.q.is_cpu else _LEAST_HEAD_SIZE
+    tensors = [F.pad(x, (0, least - x.shape[3])) if x.shape[3] < least else x for x in tensors]
     q, k, v = (x if torch.is_grad_enabled() else x.detach() for x in tensors)
     # The CPU's kernel refuses one tensor in two roles.
     return [q, k.clone() if k is q else k, v.clone() if v is q or v is k else v]
