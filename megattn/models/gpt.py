@@ -130,12 +130,12 @@ class GPT(nn.Module):
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         """Each parameter's first value, on the CPU."""
         random = torch.Generator().manual_seed(seed)
-        for name in [name for name, _ in self.named_parameters()]:
-            yield name, self.initial_weight(name, random)
+        for name, shape in [(name, parameter.shape) for name, parameter in self.named_parameters()]:
+            yield name, self.initial_weight(name, shape, random)
 
-    def initial_weight(self, name: str, random: torch.Generator) -> Tensor:
+    def initial_weight(self, name: str, shape: Sequence[int], random: torch.Generator) -> Tensor:
         """As in GPT-2 and Megatron, the projections that write to the residual stream start smaller."""
-        shape, std = self.get_parameter(name).shape, self.config.init_std
+        std = self.config.init_std
         if name.endswith(("linear_proj.weight", "down.weight")):
             return torch.normal(0, std / math.sqrt(2 * self.config.num_layers), shape, generator=random)
         if len(shape) == 2 and ".score_mod." not in name:

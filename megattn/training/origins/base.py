@@ -35,7 +35,8 @@ class Origin(abc.ABC):
 
     def weights_for(self, model: GPT, seed: int = 0) -> StoredWeights:
         def draw(name: str) -> torch.Tensor:
-            return model.initial_weight(name, torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode())))
+            random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            return model.initial_weight(name, shapes[name], random)
 
         shapes, new = shapes_of(model), tuple(f"blocks.{n}.attention.indexer." for n in self.new_indexers(model.config))
         fresh = {name: functools.partial(draw, name) for name in shapes if name.startswith(new)}
