@@ -29,7 +29,7 @@ def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: 
         "a selector": layer.selector,
         f"values of {layer.value_size} channels": layer.value_size != layer.head_size,
     }
-    for cause in filter(causes.get, causes):
+    if cause := next(filter(causes.get, causes), None):
         raise InputError(f"the tuner cannot measure a layer with {cause}: keep its automatic tiles")
     shards = config.mesh.tensor * config.mesh.context
     heads, kv_heads = layer.num_attention_heads, math.lcm(layer.kv_heads, shards)

@@ -1,4 +1,4 @@
-"""Makes an operand of a mask's selections, and says which keys such an operand covers."""
+"""Makes an operand of a mask's selections."""
 
 from __future__ import annotations
 

@@ -172,7 +172,7 @@ class KVCache:
         if index_key is not None and (old := state.index_key) is not None:
             added = index_key.detach().transpose(1, 2).to(old.dtype)
             written = self._layout.map_cache(_written_in_place if _may_change(old) else _written, old, added, *where)
-            after, index_key = after._replace(index_key=written.detach()), written.transpose(1, 2)
+            after, index_key = after._replace(index_key=written), written.transpose(1, 2)
         held: Tensor | None
         if overwrites:
             key, value = (self._layout.map_cache(_joined, old, x) for old, x in zip(state[:2], new, strict=True))

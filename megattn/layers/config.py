@@ -177,10 +177,13 @@ class AttentionConfig(Checked):
         """A selector must rank just the keys that a token may see, by nothing that a later token changes."""
         if (selector := self.selector) is None:
             return
-        names = ["chunk_size", "mask", "mask_mod", *["score_mod"] * selector.is_learned]
-        names += ["window_size"] * ((self.window_size or (-1,))[0] >= 0) + ["causal"] * (not self.is_causal)
-        names += ["rope_scaling"] * (bool(self.rotary_channels) and follows_length(self.rope_scaling))
-        if name := self._first_set(names):
+        in_the_way = {
+            "score_mod": selector.is_learned,
+            "window_size": self.window_size is not None and self.window_size[0] >= 0,
+            "causal": not self.is_causal,
+            "rope_scaling": self.rotary_channels and follows_length(self.rope_scaling),
+        }
+        if name := self._first_set(["chunk_size", "mask", "mask_mod", *filter(in_the_way.get, in_the_way)]):
             raise ValueError(
                 f"{name} is {getattr(self, name)}, which does not work with the selector {selector.kind}: "
                 "set one of the two to null in this layer"

@@ -49,7 +49,7 @@ class Selecting:
         self.key_firsts, self.in_pieces, whole_rows = torch.zeros_like(every), None, self.layout.whole_rows
         if key_ids is not None:
             ids = whole_rows(self._reordered(whole_rows(key_ids.expand(len(k), -1)), natural=True))
-            self.key_firsts, self.in_pieces = whole_rows(run_firsts(ids)), is_in_pieces(ids)
+            self.key_firsts, self.in_pieces = whole_rows(run_firsts(ids)), None if self.is_dense else is_in_pieces(ids)
         if indices is None:
             places = [whole_rows(self._reordered(x, natural=False)) for x in (every, self.key_firsts)]
         else:
@@ -74,7 +74,7 @@ class Selecting:
 
     def checked(self, out: Tensor) -> Tensor:
         """A device cannot raise an error without a wait. So there, a row that the CPU would refuse becomes NaN."""
-        if self.is_dense or self.in_pieces is None or self.in_pieces.is_cpu:
+        if self.in_pieces is None or self.in_pieces.is_cpu:
             return out
         spoiled = self.in_pieces[:, None, None, None]
         if not hasattr(out, "device_mesh"):

@@ -11,6 +11,7 @@ from megattn.core.settings import Settings
 from megattn.hardware.chips import INTERPRETER, LANES, MIB
 from megattn.masks.queries import is_causal, layouts_in, reach
 from megattn.masks.selection_parts import Parted, parted
+from megattn.pallas.plan.kernel_config import round_up
 from megattn.pallas.problem import Problem
 
 ALIGNMENT = 16  # A load of bfloat16 keys from VMEM must start at a multiple of this.
@@ -116,7 +117,3 @@ def _most_keys(problem: Problem, operands: Operands, backward: bool) -> int:
     per_key = item * sum(round_up(x.shape[3], LANES) for x in (operands.k, operands.v)) + notes * 4 * LANES // ALIGNMENT
     fitting = min((problem.chip.usable_vmem - _RESERVED_VMEM) // per_key, 1 << (30 - LENGTH_BITS))
     return int(fitting // KEY_BLOCK * KEY_BLOCK)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return number + -number % multiple

@@ -18,7 +18,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from megattn.core.dropout import keeps
-from megattn.core.settings import LOG2_E
 from megattn.formulas.derivative import with_derivatives
 from megattn.hardware.chips import LANES
 from megattn.masks import Pairs
@@ -26,6 +25,7 @@ from megattn.masks.queries import varies_by_head
 from megattn.pallas.gathered.config import ALIGNMENT, LENGTH_BITS, GatherConfig
 from megattn.pallas.jax_formulas import JAX
 from megattn.pallas.kernel.launch import Ref
+from megattn.pallas.kernel.scores import scaled
 from megattn.pallas.kernel.tile import dot
 from megattn.pallas.problem import Problem
 
@@ -109,16 +109,10 @@ class Windows:
 
     def logits(self, products: jax.Array, backward: bool = False) -> WindowLogits:
         """Applies the scale, the softcap, the score_mod and the mask to the products of rows and keys."""
-        scale, cap, mod = self.settings.scale, self.settings.softcap, self.settings.score_mod
-        base = 1.0 if self.step.fixed.relative else LOG2_E
-        if cap is None:
-            logits, slope = products * (scale * base), None
-        else:
-            squashed = jnp.tanh(products * (scale / cap))
-            logits, slope = squashed * (cap * base), 1 - squashed * squashed
+        (logits, slope), mod = scaled(products, self.settings, self.step.fixed.relative), self.settings.score_mod
         if mod is None:
             # The heads of one token share most masks, so a single row of the mask serves them all.
-            rows = 1 if self.config.tokens == 1 and self._is_alike_for_heads() else self.config.rows
+            rows = 1 if self.config.tokens == 1 and not varies_by_head(self.settings.mask) else self.config.rows
             return WindowLogits(jnp.minimum(logits, jnp.where(self._visible(rows), math.inf, -math.inf)), slope, 1.0)
         pairs = replace(self._pairs(self.config.rows), score=logits)
         if backward:
@@ -137,9 +131,6 @@ class Windows:
     def _dropout_factor(self) -> jax.Array:
         rate = self.settings.dropout
         return jnp.where(keeps(self._pairs(self.config.rows), self.step.scalars["seed"], rate), 1 / (1 - rate), 0.0)
-
-    def _is_alike_for_heads(self) -> bool:
-        return not varies_by_head(self.settings.mask)
 
     def _visible(self, rows: int) -> jax.Array:
         shape = rows, self.config.keys

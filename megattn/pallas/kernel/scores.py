@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 
 from megattn.core.dropout import keeps
 from megattn.core.narrowing import KEY_BLOCK
-from megattn.core.settings import LOG2_E
+from megattn.core.settings import LOG2_E, Settings
 from megattn.formulas.derivative import Modified, with_derivatives
 from megattn.masks.queries import layouts_in, varies_by_head
 from megattn.masks.selection import Chosen
@@ -74,13 +74,7 @@ class TileScores:
 
     def logits(self, sub_tile: SubTile, products: jax.Array, backward: bool = False) -> Logits:
         """Applies the scale, the softcap, the score_mod and the mask to the products of keys and queries."""
-        scale, cap, mod = self.settings.scale, self.settings.softcap, self.settings.score_mod
-        base = 1.0 if self.tile.launch.relative else LOG2_E
-        if cap is None:
-            logits, slope = products * (scale * base), None
-        else:
-            squashed = jnp.tanh(products * (scale / cap))
-            logits, slope = squashed * (cap * base), 1 - squashed * squashed
+        (logits, slope), mod = scaled(products, self.settings, self.tile.launch.relative), self.settings.score_mod
         if mod is None:
             return Logits(jnp.minimum(logits, self._ceiling(sub_tile)) if self.key_slice.masked else logits, slope, {})
 
@@ -225,3 +219,12 @@ class TileScores:
         if key not in self._shared:
             self._shared[key] = compute()
         return self._shared[key]
+
+
+def scaled(products: jax.Array, settings: Settings, relative: bool) -> tuple[jax.Array, jax.Array | None]:
+    """Returns the logits after the scale and the softcap, and the softcap's slope. Unless `relative`, the base is 2."""
+    scale, cap, base = settings.scale, settings.softcap, 1.0 if relative else LOG2_E
+    if cap is None:
+        return products * (scale * base), None
+    squashed = jnp.tanh(products * (scale / cap))
+    return squashed * (cap * base), 1 - squashed * squashed

@@ -110,7 +110,7 @@ def _preferred_tiles(problem: Problem, operands: Operands) -> list[Tiles]:
 
     def queries(heads: int) -> int:
         wanted = 256 if heads > 2 or (sparse and heads == 2) else 512
-        return min(wanted, _round_up(q_len, KEY_BLOCK))
+        return min(wanted, round_up(q_len, KEY_BLOCK))
 
     return [Tiles(queries(heads), keys, heads) for heads in counts]
 
@@ -124,7 +124,7 @@ def _config(
 ) -> KernelConfig:
     (batch, heads, q_len, size), (_, kv_heads, k_len, value_size) = operands.q.shape, operands.v.shape
     chip, group = problem.chip, heads // kv_heads
-    largest = min(tiles.key, _round_up(k_len, KEY_BLOCK))
+    largest = min(tiles.key, round_up(k_len, KEY_BLOCK))
     if not buffers and any(len(place.keys) > 1 for place in problem.places):
         largest = math.gcd(largest, k_len)  # Padding would take the positions of another shard's keys.
     halves = [KEY_BLOCK << n for n in reversed(range((largest // KEY_BLOCK - 1).bit_length()))]
@@ -159,12 +159,12 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, config: Ke
     registers.
     """
     item = 2 if operands.q.dtype.name == "bfloat16" else 4
-    sizes = sum(_round_up(x.shape[3], HEAD_MULTIPLE) for x in (operands.q, operands.v))
+    sizes = sum(round_up(x.shape[3], HEAD_MULTIPLE) for x in (operands.q, operands.v))
     columns, row = config.heads * config.tile, 8 * 4  # a row of int32 or float32 takes eight sublanes
-    words = sum(_round_up(math.ceil(each.shape[1] / 32), 8) * 4 for each in layouts_in(problem.settings.mask))
+    words = sum(round_up(math.ceil(each.shape[1] / 32), 8) * 4 for each in layouts_in(problem.settings.mask))
     if operands.selection is not None:  # It takes a bit for each key.
         copies = len(chosen_in(problem.settings.mask)) * min(config.kv_heads, operands.selection.shape[1])
-        words += copies * _round_up(operands.k.shape[2], max(config.key_multiple, 256)) // 8
+        words += copies * round_up(operands.k.shape[2], max(config.key_multiple, 256)) // 8
 
     statistics = 2 + (backward and problem.settings.has_relative_lse(operands.q.dtype))
     per_query = config.heads * ((1 + backward) * sizes * item + statistics * row) + row + words
@@ -173,7 +173,7 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, config: Ke
     if config.streams:
         keys = STREAM_SLOTS * config.slice_sizes[0] * (per_key + 4 * gradient)
     else:
-        keys = _round_up(operands.k.shape[2], KEY_BLOCK) * (
+        keys = round_up(operands.k.shape[2], KEY_BLOCK) * (
             config.key_buffers * (per_key + item * gradient) + 4 * gradient
         )
     sub_tile = config.sub_tile_keys * min(config.sub_tile_heads, config.heads) * config.tile * 4
@@ -185,7 +185,7 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, config: Ke
 
 
 def _captured_bytes(problem: Problem, operands: Operands, backward: bool, config: KernelConfig) -> int:
-    keys = _round_up(operands.k.shape[2], config.key_multiple)
+    keys = round_up(operands.k.shape[2], config.key_multiple)
     diagonals = (problem.q_len + problem.k_len + 4 * config.query_block) * (
         KEY_BLOCK // 2 if config.sheared else 1
     )  # one buffer
@@ -196,5 +196,5 @@ def _captured_bytes(problem: Problem, operands: Operands, backward: bool, config
     )
 
 
-def _round_up(number: int, multiple: int) -> int:
+def round_up(number: int, multiple: int) -> int:
     return number + -number % multiple
