@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
+from megattn.common.fields import Rule
 from megattn.core.narrowing import KEY_BLOCK
 
 STRATEGIES = ("all_gather", "ring", "ulysses")
+ChunkSize = Annotated[int, Rule(lambda x: x > 0 and x % KEY_BLOCK == 0, f"a positive multiple of {KEY_BLOCK}")]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Split:
     sequence: tuple[str, ...] = ()
     strategy: str = "all_gather"
     balanced: bool = False
+    chunk_size: int | None = None
 
     def shards(self, axes: tuple[str, ...]) -> int:
         return math.prod([self.axis_sizes[self.axis_names.index(axis)] for axis in axes])
@@ -47,19 +51,25 @@ class Split:
 
     @property
     def length_multiple(self) -> int:
-        """A length must be a multiple of this to be cut into two chunks for each sequence shard."""
+        """A length must be a multiple of this to be cut into two chunks or more for each sequence shard."""
         return 2 * self.shards(self.sequence) * KEY_BLOCK
 
-    def chunks(self) -> list[tuple[int, int]]:
-        """Returns the two chunks of each sequence shard. Pairing an early one with a late one evens out a causal mask's
-        work.
-        """
-        count = self.shards(self.sequence)
-        return [(shard, 2 * count - 1 - shard) for shard in range(count)]
+    def chunks(self, length: int) -> list[tuple[int, ...]]:
+        """Returns the chunks of each sequence shard, which are dealt out back and forth.
 
-    def chunk_order(self, natural: bool) -> list[int]:
+        One round, of an early chunk and a late one, evens out a causal mask's work. More rounds also spread each long
+        document over the shards.
+        """
+        count, rounds = self.shards(self.sequence), 1
+        if self.chunk_size is not None and self.arrives_balanced(length):
+            most = length // (2 * count * self.chunk_size)
+            rounds = max([1] + [n for n in range(2, most + 1) if length // self.length_multiple % n == 0])
+        firsts = range(0, 2 * count * rounds, 2 * count)
+        return [tuple([first + n for first in firsts for n in (own, 2 * count - 1 - own)]) for own in range(count)]
+
+    def chunk_order(self, length: int, natural: bool) -> list[int]:
         """Returns the permutation of chunks that balances a sequence, or with `natural` the one that undoes that."""
-        order = [chunk for pair in self.chunks() for chunk in pair]
+        order = [chunk for own in self.chunks(length) for chunk in own]
         return [order.index(chunk) for chunk in range(len(order))] if natural else order
 
     def arrives_balanced(self, length: int) -> bool:
@@ -70,13 +80,19 @@ class Split:
         """Returns the tokens that a sequence shard of a DTensor holds. The last shards may be short, or empty."""
         count = self.shards(self.sequence)
         if self.arrives_balanced(length):
-            size = length // (2 * count)
-            return tuple([range(chunk * size, (chunk + 1) * size) for chunk in self.chunks()[shard]])
+            return self.balanced_pieces(shard, length, length // count)
         size = -(-length // count)
         return (range(min(shard * size, length), min((shard + 1) * size, length)),)
+
+    def balanced_pieces(self, shard: int, length: int, held: int) -> tuple[range, ...]:
+        """Returns the tokens of a shard in balanced order. It has `held` of them, padding included."""
+        own = self.chunks(length)[shard]
+        size = held // len(own)
+        return tuple([range(chunk * size, (chunk + 1) * size) for chunk in own])
 
     def token_order(self, length: int) -> np.ndarray:
         tokens = np.arange(length)
         if not self.arrives_balanced(length):
             return tokens
-        return tokens.reshape(2 * self.shards(self.sequence), -1)[self.chunk_order(natural=False)].ravel()
+        order = self.chunk_order(length, natural=False)
+        return tokens.reshape(len(order), -1)[order].ravel()

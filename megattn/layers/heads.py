@@ -10,16 +10,16 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
+from megattn.layers import direct
 from megattn.layers.norms import RMSNorm, normalize
-from megattn.layers.rotary import rotate
-from megattn.parallel.layout.base import Parallelism, ParallelLinear
+from megattn.layers.rotary import Angles, rotate, rotate_in_one_pass
+from megattn.parallel.layout.base import Parallelism
 
 if TYPE_CHECKING:
     from megattn.layers.self_attention import SparseSelfAttention
-
-Angles = tuple[Tensor, Tensor] | None  # RoPE's cosines and sines
 
 
 class Projected(NamedTuple):
@@ -36,6 +36,7 @@ class Heads(ABC):
     def __init__(self, layer: SparseSelfAttention) -> None:
         self.layer: Any = layer
         self.config, self.layout = layer.config, layer.layout
+        self._head_shards = 1 if layer.sharding is None else layer.sharding.head_shards
 
     @abstractmethod
     def build(self) -> None:
@@ -49,10 +50,10 @@ class Heads(ABC):
     def project(self, hidden: Tensor) -> Projected: ...
 
     @abstractmethod
-    def turn_query(self, query: Tensor, angles: Angles) -> Tensor: ...
+    def turn_query(self, query: Tensor, angles: Angles | None) -> Tensor: ...
 
     @abstractmethod
-    def turn_key(self, key: Tensor, angles: Angles) -> Tensor: ...
+    def turn_key(self, key: Tensor, angles: Angles | None) -> Tensor: ...
 
     def for_attention(self, query: Tensor, key: Tensor, value: Tensor, cached: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Returns q, k and v."""
@@ -61,6 +62,12 @@ class Heads(ABC):
     def from_attention(self, out: Tensor, cached: bool) -> Tensor:
         """Returns each head's output, [B, S, H, Dv]."""
         return out
+
+    def output(self, heads: Tensor) -> Tensor:
+        """Projects the heads' outputs, [B, S, H, Dv], to the hidden size."""
+        if direct.suits(self.layer.linear_proj, heads):
+            return direct.from_heads(self.layer.linear_proj, self.layout, heads)
+        return self.layer.linear_proj(rearrange(heads, "b s h d -> b s (h d)"))  # type: ignore[no-any-return]
 
     def _add_projection(self, name: str, inputs: int, outputs: int, bias: bool = False) -> None:
         self.layer.add_module(name, self.layout.projection(PARALLELISM[name], inputs, outputs, bias))
@@ -78,10 +85,13 @@ class Heads(ABC):
             return RMSNorm(size, config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
         return None
 
-    def _rotate(self, x: Tensor, angles: Angles, interleaved: bool, start: int = 0) -> Tensor:
+    def _rotate(self, x: Tensor, angles: Angles | None, interleaved: bool, start: int = 0) -> Tensor:
         if angles is None:
             return x
-        return self.layout.map_heads(functools.partial(rotate, interleaved=interleaved, start=start), x, *angles)
+        if x.device.type == "xla" and x.dtype == torch.bfloat16:
+            return rotate_in_one_pass(x, angles, interleaved, start)
+        turn = functools.partial(rotate, interleaved=interleaved, start=start)
+        return self.layout.map_heads(turn, x, angles.cos, angles.sin)
 
 
 class GroupedHeads(Heads):
@@ -101,18 +111,24 @@ class GroupedHeads(Heads):
 
     def project(self, hidden: Tensor) -> Projected:
         config, size = self.config, self.config.num_attention_heads // self.config.kv_heads
+        if direct.suits(self.layer.linear_qkv, hidden) and config.kv_heads % self._head_shards == 0:
+            counts = [size] * (1 + config.attention_output_gate) + [1, 1]
+            query, *gates, key, value = direct.to_heads(
+                self.layer.linear_qkv, self.layout, hidden, config.kv_heads, counts
+            )
+            return Projected(query, key, value, *gates)
         qkv = self.layout.whole_groups(self.layer.linear_qkv(hidden), config.kv_heads)
         groups = qkv.unflatten(-1, (config.kv_heads, -1, config.head_size))
         gate = groups[..., size:-2, :].flatten(2, 3) if config.attention_output_gate else None
         return Projected(groups[..., :size, :].flatten(2, 3), groups[..., -2, :], groups[..., -1, :], gate)
 
-    def turn_query(self, query: Tensor, angles: Angles) -> Tensor:
+    def turn_query(self, query: Tensor, angles: Angles | None) -> Tensor:
         return self._turn(query, angles, self.layer.q_layernorm)
 
-    def turn_key(self, key: Tensor, angles: Angles) -> Tensor:
+    def turn_key(self, key: Tensor, angles: Angles | None) -> Tensor:
         return self._turn(key, angles, self.layer.k_layernorm)
 
-    def _turn(self, x: Tensor, angles: Angles, norm: nn.Module | None) -> Tensor:
+    def _turn(self, x: Tensor, angles: Angles | None, norm: nn.Module | None) -> Tensor:
         if self.config.qk_norm_after_rope:
             return self._normalize(self._rotate(x, angles, self.config.rotary_interleaved), norm)
         return self._rotate(self._normalize(x, norm), angles, self.config.rotary_interleaved)
@@ -161,10 +177,10 @@ class LatentHeads(Heads):
         latent = normalize(latent, layer.kv_layernorm)
         return Projected(self._by_head(query), key.unsqueeze(2), latent.unsqueeze(2), query_latent=low)
 
-    def turn_query(self, query: Tensor, angles: Angles) -> Tensor:
+    def turn_query(self, query: Tensor, angles: Angles | None) -> Tensor:
         return self._rotate(query, angles, True, self.plain)
 
-    def turn_key(self, key: Tensor, angles: Angles) -> Tensor:
+    def turn_key(self, key: Tensor, angles: Angles | None) -> Tensor:
         return self._rotate(key, angles, True)
 
     def for_attention(self, query: Tensor, key: Tensor, value: Tensor, cached: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -191,9 +207,8 @@ class LatentHeads(Heads):
         is not for a module that an adapter or a hook has changed.
         """
         up, per_head = self.layer.linear_kv_up_proj, self.plain + self.config.value_size
-        is_plain = type(up) in (nn.Linear, ParallelLinear) and not (up._forward_hooks or up._forward_pre_hooks)
         is_cheaper = x.shape[1] * (2 * self.rank - per_head) < self.rank * per_head
-        return is_plain and is_cheaper and not hasattr(x, "device_mesh")
+        return direct.is_plain(up) and is_cheaper and not hasattr(x, "device_mesh")
 
     def _up(self) -> Tensor:
         return self.layer.linear_kv_up_proj.weight.unflatten(0, (self.config.num_attention_heads, -1))  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -17,10 +18,12 @@ class RMSNorm(nn.RMSNorm):
         nn.init.constant_(self.weight, 0.0 if self.zero_centered else 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.zero_centered:
-            return super().forward(x)
-        wide = x if x.element_size() >= 4 else x.float()  # In bfloat16, 1 + weight would lose a small weight.
-        return F.rms_norm(wide, self.normalized_shape, 1 + self.weight.to(wide.dtype), self.eps).to(x.dtype)
+        weight: Tensor = self.weight
+        wide = torch.promote_types(x.dtype, weight.dtype)
+        if self.zero_centered:  # In bfloat16, 1 + weight would lose a small weight.
+            wide = torch.promote_types(wide, torch.float32)
+            weight = 1 + weight.to(wide)
+        return F.rms_norm(x.to(wide), self.normalized_shape, weight.to(wide), self.eps).to(x.dtype)
 
 
 class LayerNorm(nn.LayerNorm):

@@ -12,10 +12,10 @@ from megattn import masks
 from megattn.core.placement import at_index, placed
 from megattn.functional import attention
 from megattn.layers.cache import KVCache
-from megattn.layers.heads import Angles, Projected, heads_of
+from megattn.layers.heads import Projected, heads_of
 from megattn.layers.positions import Places, document_lengths, positions_from_segments, segments_from_positions
 from megattn.layers.rope_scaling import follows_length
-from megattn.layers.rotary import cos_and_sin
+from megattn.layers.rotary import Angles, angles_of
 from megattn.layers.selectors.selecting import Selecting
 from megattn.parallel import Sharding, split_of, without_sequence
 from megattn.parallel.reordering import reordered
@@ -148,10 +148,10 @@ def _needs_lengths(layer: SparseSelfAttention) -> bool:
     return bool(layer.config.rotary_channels) and follows_length(layer.config.rope_scaling)
 
 
-def _angles(layer: SparseSelfAttention, tokens: Places, new: Projected) -> Angles:
+def _angles(layer: SparseSelfAttention, tokens: Places, new: Projected) -> Angles | None:
     if not layer.config.rotary_channels or not new.query.numel():
         return None
-    return cos_and_sin(tokens, layer.config, new.query.dtype)
+    return angles_of(tokens, layer.config, new.query.dtype)
 
 
 def _tempered(layer: SparseSelfAttention, query: Tensor, positions: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _SPAN = 1 << 31  # Two numbers share one int64 as high * _SPAN + low, so that one sort carries both.
+_MOST_COMPARED, _COMPARED_AT_ONCE = 16384, 1024  # tokens of a row
 
 
 class Places(NamedTuple):
@@ -28,8 +29,11 @@ def segments_from_positions(positions: Tensor) -> Tensor:
 def positions_from_segments(segment_ids: Tensor) -> Tensor:
     """For each token, how many earlier ones have its id. So a document in several pieces keeps counting.
 
-    This sorts each document's tokens together, counts along the runs, and puts the counts back.
+    A TPU sorts slowly, and compares short rows pair by pair in one fused pass. Otherwise this sorts each document's
+    tokens together, counts along the runs, and puts the counts back.
     """
+    if _is_static(segment_ids) and 0 < segment_ids.shape[1] <= _MOST_COMPARED:
+        return _count_earlier(segment_ids)
     ids, order = segment_ids.sort(dim=1, stable=True)
     return _put_back(torch.arange(ids.shape[1], device=ids.device) - _run_starts(ids), order)
 
@@ -67,6 +71,15 @@ def is_in_pieces(segment_ids: Tensor) -> Tensor:
 def _is_static(x: Tensor) -> bool:
     """torch_xla lowers gather, scatter and cummax to S x S work. Elsewhere the length may be symbolic."""
     return x.device.type in ("xla", "tpu")
+
+
+def _count_earlier(ids: Tensor) -> Tensor:
+    index, counts = torch.arange(ids.shape[1], dtype=torch.int32, device=ids.device), []
+    for first in range(0, ids.shape[1], _COMPARED_AT_ONCE):
+        own, before = slice(first, first + _COMPARED_AT_ONCE), slice(first + _COMPARED_AT_ONCE)
+        is_earlier = (ids[:, before, None] == ids[:, None, own]) & (index[before, None] < index[own])
+        counts.append(is_earlier.sum(1, dtype=torch.int32))
+    return torch.cat(counts, 1).long()
 
 
 def _run_starts(ids: Tensor) -> Tensor:

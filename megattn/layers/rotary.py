@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megattn.layers.config import AttentionConfig
+from megattn.layers.direct import einsum
 from megattn.layers.positions import Places
 from megattn.layers.rope_scaling import magnitude
 
 
-def cos_and_sin(tokens: Places, config: AttentionConfig, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Returns two tables of [B or 1, S, 1, pairs of channels], for heads of this dtype.
+class Angles(NamedTuple):
+    """By how much RoPE turns each token. The tensors broadcast to [B, S, 1, pairs of channels]."""
+
+    positions: Tensor
+    frequencies: Tensor
+    gain: float  # The cosines and sines include it.
+    cos: Tensor
+    sin: Tensor
+
+
+def angles_of(tokens: Places, config: AttentionConfig, dtype: torch.dtype) -> Angles:
+    """Returns the angles for heads of this dtype.
 
     The frequencies are computed on each call. If they were a buffer of the layer, `layer.bfloat16()` would round them.
     """
@@ -26,8 +38,10 @@ def cos_and_sin(tokens: Places, config: AttentionConfig, dtype: torch.dtype) -> 
     else:
         lengths = None if tokens.lengths is None else tokens.lengths.to(dtype)[:, :, None, None]
         frequencies = _scaled_frequencies(config.rope_scaling, config.rotary_base, steps, lengths)
-    angles, gain = tokens.positions.to(dtype)[:, :, None, None] * frequencies, magnitude(config.rope_scaling)
-    return (angles.cos(), angles.sin()) if gain == 1 else (angles.cos() * gain, angles.sin() * gain)
+    positions, gain = tokens.positions.to(dtype)[:, :, None, None], magnitude(config.rope_scaling)
+    angles = positions * frequencies
+    tables = (angles.cos(), angles.sin()) if gain == 1 else (angles.cos() * gain, angles.sin() * gain)
+    return Angles(positions, frequencies, gain, *tables)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, start: int = 0) -> Tensor:
@@ -37,6 +51,41 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, start: int = 
     turned = torch.stack([a * cos - b * sin, b * cos + a * sin], pair_axis).flatten(-2).to(x.dtype)
     parts = [part for part in (x[..., :start], turned, x[..., stop:]) if part.shape[-1]]
     return torch.cat(parts, -1) if len(parts) > 1 else turned
+
+
+def rotate_in_one_pass(x: Tensor, angles: Angles, interleaved: bool, start: int = 0) -> Tensor:
+    """Equals `rotate`, but never cuts or joins the channels of x, for which a TPU would copy x several times.
+
+    A matmul with a signed permutation fetches each channel's partner. On a TPU it is exact only for bfloat16.
+    """
+    size, pairs = x.shape[-1], angles.frequencies.shape[-1]
+
+    def by_channel(first: Tensor, second: Tensor) -> Tensor:
+        joined = torch.stack([first, second], -1 if interleaved else -2).flatten(-2)
+        return F.pad(joined, (start, size - start - 2 * pairs))
+
+    ones, channels = angles.positions.new_ones(pairs), torch.arange(size, device=x.device).float()
+    sign = by_channel(-ones, ones)
+    partners = torch.where(channels[:, None] == channels - sign * (1 if interleaved else pairs), sign, 0).to(x.dtype)
+    turns = (angles.positions * by_channel(angles.frequencies, angles.frequencies)).transpose(1, 2)
+    cos, sin = turns.cos(), turns.sin()
+    if angles.gain != 1:
+        cos, sin = torch.where(sign == 0, cos, cos * angles.gain), sin * angles.gain
+    return _Turn.apply(x.transpose(1, 2), cos, sin, partners).transpose(1, 2)  # type: ignore[no-any-return]
+
+
+class _Turn(torch.autograd.Function):
+    """The gradient turns back by the same angles. Autograd's own rule would round it twice."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, partners: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin, partners)
+        return (x.float() * cos + einsum("bhsd,de->bhse", x, partners).float() * sin).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin, partners = ctx.saved_tensors
+        return _Turn.apply(gradient, cos, -sin, partners), None, None, None
 
 
 def _scaled_frequencies(scaling: Mapping[str, Any], base: float, steps: Tensor, lengths: Any) -> Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from megattn import mods
@@ -125,7 +124,7 @@ class SparseSelfAttention(nn.Module):
         else:
             run = around_a_ring(in_one_pass, self.sharding)
             out, loss = run(self, hidden, segment_ids, position_ids, return_indexer_loss)
-        out = self.linear_proj(rearrange(out, "b s h d -> b s (h d)"))
+        out = heads_of(self).output(out)
         if self.training and config.output_dropout:
             out = layout.dropout(out, config.output_dropout)
         if not return_indexer_loss:

@@ -69,6 +69,8 @@ class Block(nn.Module):
 class GPT(nn.Module):
     """A runtime may replace `run_block`, to recompute each block, and `run_blocks`, to scan them."""
 
+    residual_dtype: torch.dtype | None = None  # of the hidden states between the sublayers; None is the weights'
+
     def __init__(
         self, config: ModelConfig, vocab_size: int, sharding: Sharding | None = None, sequence_parallel: bool = False
     ) -> None:
@@ -94,12 +96,14 @@ class GPT(nn.Module):
         caches: Sequence[KVCache] | None = None,
         *,
         return_indexer_loss: bool = False,
+        finish: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Any:
         """Logits [B, S, vocabulary], from integers [B, S]. The caches, from `new_caches`, hold the earlier tokens.
 
         `return_indexer_loss` adds a second result: in training the sum of the indexers' losses, and otherwise None.
+        `finish` takes the place of `self.logits`, so that a loss need not hold all the logits at once.
         """
-        hidden = self.layout.embed(tokens, self.embedding.weight)
+        hidden = self.layout.embed(tokens, self.embedding.weight, self.residual_dtype)
         losses: list[Tensor] = []
         if self.config.scale_embeddings:
             hidden = hidden * math.sqrt(self.config.hidden_size)
@@ -111,10 +115,12 @@ class GPT(nn.Module):
                 hidden = hidden_of(self.run_block(block, hidden, segment_ids, position_ids), losses)
         else:
             hidden = hidden_of(self.run_blocks(hidden, segment_ids, position_ids), losses)
-        logits = self.layout.linear("column", self.norm(hidden), (self.head or self.embedding).weight)
-        if (cap := self.config.logit_softcap) is not None:
-            logits = cap * torch.tanh(logits / cap)
-        return (logits, torch.stack(losses).sum() if losses else None) if return_indexer_loss else logits
+        result = (finish or self.logits)(self.norm(hidden), (self.head or self.embedding).weight)
+        return (result, torch.stack(losses).sum() if losses else None) if return_indexer_loss else result
+
+    def logits(self, normed: Tensor, weight: Tensor) -> Tensor:
+        logits, cap = self.layout.linear("column", normed, weight), self.config.logit_softcap
+        return logits if cap is None else cap * torch.tanh(logits / cap)
 
     def new_caches(self, batch_size: int, max_length: int) -> list[KVCache]:
         layers = (module for module in self.modules() if isinstance(module, SparseSelfAttention))

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from megattn.core.split import STRATEGIES, Split
+from megattn.common.fields import checked
+from megattn.core.split import STRATEGIES, ChunkSize, Split
 
 Axes = str | Sequence[str] | None
 
@@ -25,6 +26,9 @@ class Sharding:
         strategy: How queries meet other shards' keys: "all_gather", "ring" or "ulysses".
         balanced: The caller has permuted the tokens by `token_order`, and takes results in that order. This saves
             reordering them in every layer.
+        chunk_size: With `balanced`, deals the tokens to the shards in chunks of this many, so that a long document
+            keeps all shards busy. It is a multiple of 128. A length that it does not suit gets longer chunks. Without
+            it, each shard has two chunks.
     """
 
     mesh: Any
@@ -39,9 +43,13 @@ class Sharding:
         sequence: Axes = None,
         strategy: str = "all_gather",
         balanced: bool = False,
+        *,
+        chunk_size: int | None = None,
     ) -> None:
         on_xla = not hasattr(mesh, "mesh_dim_names")
-        split = Split(*_describe(mesh, on_xla), _axes(batch), _axes(heads), _axes(sequence), strategy, bool(balanced))
+        axes = _axes(batch), _axes(heads), _axes(sequence)
+        chunk_size = checked("chunk_size", chunk_size, ChunkSize | None)
+        split = Split(*_describe(mesh, on_xla), *axes, strategy, bool(balanced), chunk_size)
         _check(split)
         for name, value in (("mesh", mesh), ("_split", split), ("_on_xla", on_xla)):
             object.__setattr__(self, name, value)
@@ -69,6 +77,10 @@ class Sharding:
     @property
     def balanced(self) -> bool:
         return self._split.balanced
+
+    @property
+    def chunk_size(self) -> int | None:
+        return self._split.chunk_size
 
     @property
     def batch_shards(self) -> int:
@@ -120,6 +132,8 @@ def _check(split: Split) -> None:
         raise ValueError(f"Sharding's strategy must be one of {', '.join(STRATEGIES)}, got {split.strategy!r}")
     if split.strategy != "all_gather" and not split.sequence:
         raise ValueError(f"the strategy {split.strategy!r} splits the sequence: give Sharding a sequence axis")
+    if split.chunk_size is not None and not (split.balanced and split.sequence):
+        raise ValueError(f"chunk_size {split.chunk_size} orders the tokens: it needs a sequence axis and balanced=True")
 
 
 def split_of(sharding: Sharding) -> Split:

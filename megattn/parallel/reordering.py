@@ -18,6 +18,6 @@ def reordered(x: Tensor, dim: int, split: Split, natural: bool) -> Tensor:
     """Takes a whole sequence from the caller's order into the natural one, or with `natural=False` back."""
     if not split.arrives_balanced(x.shape[dim]):
         return x
-    order = split.chunk_order(natural)
+    order = split.chunk_order(x.shape[dim], natural)
     chunks = x.chunk(len(order), dim)
     return torch.cat([chunks[index] for index in order], dim)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 import torch
@@ -10,6 +11,8 @@ from megattn.backends import choice
 from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.settings import Settings
+from megattn.hardware.compiler_flags import VARIABLE
+from megattn.hardware.devices import tpu_chip
 from megattn.layers.self_attention import SparseSelfAttention
 from megattn.models.gpt import GPT
 from megattn.parallel import split_of
@@ -23,6 +26,10 @@ def overview(model: GPT, data: Data, runtime: Runtime) -> Iterator[str]:
     yield f"Training {sum(p.numel() for p in model.parameters()):,} parameters on {runtime}"
     layers = (module for module in model.modules() if isinstance(module, SparseSelfAttention))
     yield from dict.fromkeys(f"Attention back end: {_backend(layer, runtime)}" for layer in layers)
+    if tpu_chip(runtime.device.type) is not None:
+        yield f"Compiler flags: {os.environ.get(VARIABLE) or 'none'}"
+    elif runtime.config.train.compiler_flags:
+        yield "train.compiler_flags are for the TPU compiler, which this run does not use"
 
     read = data.ledger.read
     yield from (f"Read {path}: {contents}" for path, contents in read[:_FILES_SHOWN])

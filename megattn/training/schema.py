@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from megattn.common.errors import InputError
 from megattn.common.fields import Checked, Count, Name, Natural, NonNegative, Positive, Rate, Share
+from megattn.core.split import ChunkSize
+from megattn.hardware.compiler_flags import check_flags
 from megattn.models.config import ModelConfig
 from megattn.training.data_schema import DataConfig
 
@@ -41,9 +43,15 @@ class TrainConfig(Checked):
     save_in_background: bool = True  # costs host memory for a copy of the host's shards
     profile_steps: tuple[Count, Count] | None = None  # the first and the last step of a profiler's trace
     compile: bool = False  # torch.compile each block; torch_xla always compiles the whole step
+    bfloat16_residual: bool = False  # the hidden states between the sublayers are bfloat16, and not float32
+    loss_chunks: Count = 1  # the logits and their loss are computed for this many parts of each row in turn
+    compiler_flags: dict[str, Any] = field(default_factory=dict)  # for libtpu; None removes one of the chip's own
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_flags(self.compiler_flags)
+        if self.bfloat16_residual and self.precision != "bfloat16":
+            raise ValueError(f"bfloat16_residual is true, but train.precision is {self.precision}: change one of them")
         if self.profile_steps is not None and not self.profile_steps[0] <= self.profile_steps[1] <= self.steps:
             raise ValueError(
                 f"profile_steps is {list(self.profile_steps)}: name a first and a last step, in that order and up to "
@@ -83,6 +91,7 @@ class MeshConfig(Checked):
     context_strategy: Literal["all_gather", "ring", "ulysses"] = "all_gather"
     sequence_parallel: bool = False  # the tensor axis also splits the tokens between the projections
     slices: Count = 1  # the number of slices in a TPU multi-slice job; the data axis spans them
+    context_chunk_size: ChunkSize | None = None  # None gives each context shard two chunks of a row
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -126,6 +135,7 @@ class RunConfig(Checked):
         if "://" in self.output_dir:
             raise ValueError(f"output_dir {self.output_dir} must be a local folder: a URL goes in train.checkpoint_dir")
         self._check_batch()
+        self._check_length()
         self._check_heads()
         self._check_tokenizer()
 
@@ -149,6 +159,19 @@ class RunConfig(Checked):
             raise ValueError(
                 f"train.batch_size {self.train.batch_size} must be a multiple of {data * fsdp * parts}, which is "
                 f"mesh.data {data} x mesh.fsdp {fsdp} x train.accumulation_steps {parts}"
+            )
+
+    def _check_length(self) -> None:
+        length, context, size = self.data.seq_length, self.mesh.context, self.mesh.context_chunk_size
+        if size is not None and context > 1 and length % (2 * context * size):
+            raise ValueError(
+                f"mesh.context_chunk_size {size} needs a data.seq_length that is a multiple of {2 * context * size}, "
+                f"two chunks for each of mesh.context {context}, but that is {length}: lower it, or set it to null"
+            )
+        if (chunks := self.train.loss_chunks) > 1 and length % (chunks * context):
+            raise ValueError(
+                f"train.loss_chunks {chunks} x mesh.context {context} must divide data.seq_length {length}: "
+                "change train.loss_chunks"
             )
 
     def _check_heads(self) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import oracle
@@ -105,6 +106,45 @@ def causal_documents():
 
 def test_a_ring_of_eight_makes_every_hop(spmd):
     spmd(check_case, causal_documents, {"context": 8}, "ring", order=SHUFFLED)
+
+
+def check_fine_chunks(strategy):
+    sharding = megattn.Sharding(
+        make_mesh(None, spare=4, context=2), None, None, "context", strategy, True, chunk_size=128
+    )
+    ids = torch.tensor([[0] * 300 + [1] * 1000 + [2] * 200 + [-1] * 36])
+    case = oracle.causal_case(batch=1, heads=2, kv_heads=1, q_len=1536, k_len=1536, head_size=16, ids=(ids, ids))
+    case.mask, case.predicate = masks.window(700), lambda h, i, j: (j <= i) & (i - j <= 700)
+    case.mods = lambda: (None, lambda s, b, h, i, j: s + (j - i) / 200)
+    assert (sharding.token_order(1536)[::128] // 128).tolist() == [0, 3, 4, 7, 8, 11, 1, 2, 5, 6, 9, 10]
+    oracle.assert_close(
+        oracle.actual(case, "xla", backend="pallas", sharding=sharding), oracle.expected(case), case.dtype
+    )
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_shard_can_hold_many_small_chunks(spmd, strategy):
+    spmd(check_fine_chunks, strategy)
+
+
+@pytest.mark.parametrize(
+    ("length", "chunk"), [(4096, 256), (3072, 256), (2560, 640), (1536, 384), (512, 128), (500, 500)]
+)
+def test_a_length_that_the_chunk_size_does_not_suit_gets_longer_chunks(length, chunk):
+    split = Split(("x",), (2,), (0, 1), sequence=("x",), balanced=True, chunk_size=256)
+    order = split.token_order(length)
+    assert sorted(order) == list(range(length)) and np.argmax(np.r_[np.diff(order), 0] != 1) + 1 == chunk
+    assert order.tolist() == [token for shard in (0, 1) for piece in split.pieces(shard, length) for token in piece]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"chunk_size": 100, "balanced": True}, "multiple of 128"), ({"chunk_size": 128}, "balanced=True")],
+)
+def test_a_chunk_size_that_cannot_be_honoured_is_refused(options, words):
+    mesh = SimpleNamespace(axis_names=("x",), mesh_shape=(2,), device_ids=(0, 1))
+    with pytest.raises(ValueError, match=words):
+        megattn.Sharding(mesh, sequence="x", **options)
 
 
 def short_documents():

@@ -43,6 +43,8 @@ def check_values(line, square):
         balanced = Sharding(line, sequence="b", strategy=strategy, balanced=True)
         oracle.check(documents(1024, sinks=torch.linspace(-1, 1, 4)), sharding=balanced)
         oracle.check(documents(1024, dtype=torch.bfloat16, stats=False), sharding=balanced)
+        fine = Sharding(square, sequence="b", strategy=strategy, balanced=True, chunk_size=128)
+        oracle.check(documents(1024), sharding=fine)
         oracle.check(every_lookup(), sharding=Sharding(square, "a", None, "b", strategy), backend="reference")
 
 

@@ -20,14 +20,17 @@ def check(kind, backend):
     layer_kinds.check_sharded(kind, sharding, "xla", backend=backend, fsdp="data", sequence_parallel=True)
 
 
-@pytest.mark.parametrize(("kind", "backend"), [("gated", "blockwise"), ("llama 4", "pallas"), ("latent", "pallas")])
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [("gated", "blockwise"), ("gated groups", "reference"), ("llama 4", "pallas"), ("latent", "pallas")],
+)
 def test_a_sharded_layer_equals_the_plain_one(spmd, kind, backend):
     spmd(check, kind, backend)
 
 
 def check_selector(kind, backend, length):
     roles = {"batch": "data", "sequence": "context", "heads": "tensor"}
-    sharding = make_sharding(**roles, balanced=length == 512)
+    sharding = make_sharding(**roles, balanced=length > 24, chunk_size=128 if length > 24 else None)
     layer_kinds.check_sharded(kind, sharding, "xla", length, backend, fsdp="data", sequence_parallel=True)
     for strategy in ("ring", "ulysses"):
         with pytest.raises(ValueError, match=f"do not work with the strategy '{strategy}': use 'all_gather'"):
@@ -35,7 +38,7 @@ def check_selector(kind, backend, length):
 
 
 @pytest.mark.parametrize(
-    ("kind", "backend", "length"), [("moba", "pallas", 512), ("indexer", "pallas", 24), ("shared indexer", "auto", 24)]
+    ("kind", "backend", "length"), [("moba", "pallas", 1024), ("indexer", "pallas", 24), ("shared indexer", "auto", 24)]
 )
 def test_a_sharded_selector_equals_the_plain_one(spmd, kind, backend, length):
     spmd(check_selector, kind, backend, length)

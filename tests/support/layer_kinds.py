@@ -23,6 +23,7 @@ KINDS = {
     "window": {"window_size": (4, 0), "learnable_sinks": True, "softcap": 2.0},
     "gated": {"attention_output_gate": True, "qk_layernorm": True, "qk_norm_across_heads": True}
     | {"layernorm_zero_centered_gamma": True, "num_query_groups": 1, "add_bias_linear": True, "rope_scaling": LONGROPE},
+    "gated groups": {"attention_output_gate": True, "qk_layernorm": True, "add_bias_linear": True},
     "llama 4": {"chunk_size": 6, "chunk_by_document": True, "qk_l2_norm": True, "qk_norm_after_rope": True}
     | {"query_temperature": 0.5, "query_temperature_interval": 3, "rotary_interleaved": True},
     "latent": LATENT | {"q_lora_rank": 12, "qk_layernorm": True, "add_qkv_bias": True, "rope_scaling": YARN},

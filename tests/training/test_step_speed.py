@@ -1,12 +1,20 @@
 """The settings that make a step faster give the plain step's results, and save the work that they promise to."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
+import torch
 
 from megattn.backends.blockwise import passes
+from megattn.common.errors import InputError
+from megattn.models.gpt import GPT, Block
+from megattn.training import runtimes
 from megattn.training.data.balance import attention_cost, balanced_order
 from megattn.training.data.rows import PackedRows
 from megattn.training.data.store import TokenStore
+from megattn.training.loader import load_config
 
 from .runs import VARIED, assert_same_metrics, losses
 
@@ -80,3 +88,72 @@ def waiting(length, parts, rows_per_chip, chips=64, steps=20):
 def test_the_slowest_chip_comes_closer_to_the_mean(length, parts, rows_per_chip):
     before, after = waiting(length, parts, rows_per_chip)
     assert after - 1 < 0.8 * (before - 1)
+
+
+@pytest.mark.parametrize("model", [[], ["model.tie_embeddings=true", "model.logit_softcap=0.5"]])
+def test_a_loss_in_chunks_gives_the_same_steps_from_fewer_logits(run, tmp_path, monkeypatch, model):
+    shared, logits, sizes = [VARIED, "model.init_std=0.1", *model], GPT.logits, set()
+    assert run(*shared, "output_dir=plain") == 0
+    monkeypatch.setattr(GPT, "logits", lambda self, x, weight: sizes.add(x.shape[1]) or logits(self, x, weight))
+    assert run(*shared, "train.loss_chunks=3") == 0
+    assert_same_metrics(tmp_path / "out", tmp_path / "plain", rel=1e-5)
+    assert sizes == {16}
+
+
+def test_a_bfloat16_residual_stream_stays_close_to_a_float32_one(run, tmp_path, monkeypatch):
+    shared, forward, dtypes = [VARIED, "train.precision=bfloat16", "model.post_norms=true"], Block.forward, []
+    monkeypatch.setattr(Block, "forward", lambda self, x, *rest: dtypes.append(x.dtype) or forward(self, x, *rest))
+    assert run(*shared, "output_dir=plain") == 0
+    assert set(dtypes) == {torch.float32}
+    dtypes.clear()
+    assert run(*shared, "train.bfloat16_residual=true", "train.loss_chunks=2") == 0
+    assert set(dtypes) == {torch.bfloat16}
+    assert_same_metrics(tmp_path / "out", tmp_path / "plain", rel=2**-7)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (["train.bfloat16_residual=true"], "bfloat16_residual is true, but train.precision is float32"),
+        (["train.loss_chunks=5"], "train.loss_chunks 5 x mesh.context 1 must divide data.seq_length 48"),
+        (["mesh.context=2", "mesh.context_chunk_size=128"], "needs a data.seq_length that is a multiple of 512"),
+        (["mesh.context_chunk_size=100"], "mesh.context_chunk_size must be a positive multiple of 128"),
+        (["train.compiler_flags={--xla_x: 1}"], "write a flag's name without dashes"),
+        (["train.compiler_flags.xla_x=[1,2]"], "train.compiler_flags.xla_x must be a number"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(run, capsys, settings, words):
+    assert run(*settings) == 1
+    assert words in capsys.readouterr().err
+
+
+class Loaded(Exception):
+    pass
+
+
+def flags_at_start(monkeypatch, chip, environment, *overrides):
+    """Returns the flags that libtpu would find when the trainer loads it."""
+    monkeypatch.setenv("PJRT_DEVICE", "TPU")
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", environment)
+    monkeypatch.setattr(runtimes, "has_tpu", lambda: True)
+    monkeypatch.setattr(runtimes, "attached_tpu", lambda: chip)
+    monkeypatch.setattr(runtimes, "prepare_xla", mock.Mock(side_effect=Loaded))
+    with pytest.raises(Loaded):
+        runtimes.start_runtime(load_config("tiny", ["device=xla", *overrides]))
+    return os.environ["LIBTPU_INIT_ARGS"].split()
+
+
+def test_the_trainer_sets_its_chips_flags_which_the_config_and_the_environment_override(monkeypatch):
+    limit, spmem, key = "xla_tpu_scoped_vmem_limit_kib", "xla_sc_disjoint_spmem", "train.compiler_flags"
+    own = flags_at_start(monkeypatch, "v6e", "")
+    assert {f"--{limit}=98304", f"--{spmem}=false"} < set(own) and flags_at_start(monkeypatch, "v5p", "") == []
+    changed = flags_at_start(monkeypatch, "v6e", f"--{limit}=5 --bare", f"{key}.{spmem}=null", f"{key}.xla_new=true")
+    rest = [flag for flag in own if limit not in flag and spmem not in flag]
+    assert changed == [f"--{limit}=5", "--bare", *rest, "--xla_new=true"]
+    with pytest.raises(InputError, match=f"{key}.{limit} is 6, but LIBTPU_INIT_ARGS sets it to 5"):
+        flags_at_start(monkeypatch, "v6e", f"--{limit}=5", f"{key}.{limit}=6")
+
+
+def test_a_run_without_a_tpu_says_that_it_uses_no_flags(run, capsys):
+    assert run("train.steps=1", "train.compiler_flags.xla_new=1") == 0
+    assert "which this run does not use" in capsys.readouterr().out

@@ -44,9 +44,9 @@ def test_four_ranks_hand_one_run_from_mesh_to_mesh(run, tmp_path):
     """One rank alone gets SIGTERM in each step, and the next mesh resumes. Rows of 512 are long enough to reorder."""
     settings = [*RUN, "data.seq_length=512", "train.steps=7"]
     meshes = [
-        "mesh.tensor=2 mesh.context=2 mesh.sequence_parallel=true",
+        "mesh.tensor=2 mesh.context=2 mesh.sequence_parallel=true train.loss_chunks=2",
         "mesh.fsdp=2 mesh.tensor=2 model.recompute=true model.keep_attention=true",
-        "mesh.data=2 mesh.fsdp=2 train.accumulation_steps=1",
+        "mesh.data=2 mesh.fsdp=2 train.accumulation_steps=1 train.loss_chunks=4",
         "mesh.tensor=4",  # more than the KV heads
         "mesh.data=2 mesh.context=2",
         "mesh.tensor=2 mesh.context=2 mesh.context_strategy=ring model.recompute=true model.keep_attention=true",
@@ -60,6 +60,14 @@ def test_four_ranks_hand_one_run_from_mesh_to_mesh(run, tmp_path):
     assert max(shard.stat().st_size for shard in shards) < 0.3 * sum(shard.stat().st_size for shard in shards)
     assert run(*settings, "train.steps=8") == 0  # and so does one process
     assert column(tmp_path / "out", "step") == list(range(1, 9))
+
+
+def test_two_ranks_take_small_chunks_and_a_narrow_residual_stream(run, tmp_path):
+    settings = [*RUN, "data.seq_length=1024", "train.steps=2", "train.precision=bfloat16", "sample.tokens=0"]
+    settings += ["train.bfloat16_residual=true"]
+    assert run(*settings, "output_dir=one") == 0
+    torchrun(2, "-m", "megattn", "train", "tiny", *FIXED, *settings, "mesh.context=2", "mesh.context_chunk_size=128")
+    assert_same_metrics(tmp_path / "out", tmp_path / "one", rel=2**-8)
 
 
 def test_selectors_give_one_processs_losses_on_each_mesh(run, tmp_path):
@@ -78,7 +86,7 @@ def test_compiled_blocks_gather_their_weights_within_the_graph(run, tmp_path):
     settings = [*RUN, "train.steps=2", "data.validation_fraction=0", "model.attention.backend=blockwise"]
     settings += ["model.layer_pattern=[{}]", "sample.tokens=0"]
     assert run(*settings, "output_dir=one") == 0
-    meshes = "mesh.fsdp=2", "mesh.context=2 model.recompute=true model.keep_attention=true"
+    meshes = "mesh.fsdp=2 train.loss_chunks=2", "mesh.context=2 model.recompute=true model.keep_attention=true"
     torchrun(2, RANKS, "compiled", " ".join([*FIXED, *settings, "train.compile=true"]), *meshes)
     for number in range(2):
         assert_same_metrics(tmp_path / f"out-{number}", tmp_path / "one", rel=1e-4)

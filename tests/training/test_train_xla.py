@@ -37,6 +37,7 @@ from .runs import FIXED, SELECTORS, VARIED, assert_same_metrics, column
 
 xs = pytest.importorskip("torch_xla.distributed.spmd")
 metrics = pytest.importorskip("torch_xla.debug.metrics")
+XlaLayout = pytest.importorskip("megattn.parallel.layout.xla").XlaLayout
 XlaRuntime = pytest.importorskip("megattn.training.runtimes.xla").XlaRuntime
 
 RUN = [VARIED, "data.validation_fraction=0", "model.layer_pattern=[{window_size: [40, 0]}]", "model.init_std=0.1"]
@@ -173,6 +174,39 @@ def test_one_run_passes_from_mesh_to_mesh(run, spmd, tmp_path):
         assert spmd(train, tmp_path, *shared, *mesh, stop_at=step)[0] == 143, mesh
     assert run(*shared) == run(*shared, "output_dir=cpu") == 0
     assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
+
+
+def test_a_step_with_every_saving_gives_the_plain_steps_results(run, spmd, tmp_path):
+    shared = [*RUN, "data.seq_length=1024", "train.batch_size=2", "train.steps=1", "model.vocab_size=1030"]
+    assert run(*shared, "output_dir=cpu") == 0
+    shared += ["train.loss_chunks=2", "model.recompute=true", "model.keep_attention=true"]
+    mesh = [*XLA, "mesh.fsdp=2", "mesh.tensor=2", "mesh.context=2", "mesh.context_chunk_size=128"]
+    mesh += ["mesh.context_strategy=ring", "model.scan_layers=true"]
+    assert spmd(train, tmp_path, *shared, *mesh)[0] == 0
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
+    narrow = ["train.precision=bfloat16", "train.bfloat16_residual=true", "output_dir=narrow"]
+    assert spmd(train, tmp_path, *shared, *mesh, *narrow)[0] == 0
+    assert_same_metrics(tmp_path / "narrow", tmp_path / "cpu", rel=2**-7)
+
+
+def check_lookup(seed):
+    rng = np.random.default_rng(seed)
+    sizes = [(1, 8, 1, 1), (2, 4, 1, 1), (1, 2, 2, 2), (2, 2, 2, 1), (2, 2, 1, 2), (1, 1, 4, 2)][seed % 6]
+    mesh = xs.Mesh(rng.permutation(8) if seed else np.arange(8), sizes, ("data", "fsdp", "context", "tensor"))
+    layout = XlaLayout(Sharding(mesh, ("data", "fsdp"), "tensor", "context"), ("fsdp", "context"), seed % 2 == 1)
+    table, tokens, cotangent = torch.randn(101, 16), torch.randint(101, (8, 24)), torch.randn(8, 24, 16)
+    weight = layout.mark(table.to("xla").requires_grad_(), layout.specs(table="column")["table.weight"])
+    got = layout.embed(layout.mark(tokens.to("xla"), (("data", "fsdp"), ("context",))), weight)
+    (gradient,) = torch.autograd.grad(got, weight, cotangent.to("xla"))
+    assert got.cpu().equal(table[tokens])
+    torch.testing.assert_close(
+        gradient.cpu(), torch.zeros(101, 16).index_add(0, tokens.flatten(), cotangent.flatten(0, 1))
+    )
+
+
+def test_a_sharded_table_gives_its_rows_and_gets_their_gradients_on_shuffled_meshes(spmd):
+    for seed in range(18):
+        spmd(check_lookup, seed)
 
 
 def count_choices(folder, *overrides):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from megattn.layers.config import AttentionConfig
-from megattn.layers.heads import Angles
 from megattn.layers.norms import LayerNorm, RMSNorm, normalize
+from megattn.layers.rotary import Angles
 from megattn.parallel.layout import Layout
 from megattn.parallel.layout.base import Parallelism
 
@@ -45,14 +45,14 @@ class Indexer(nn.Module):
             self.q_norm, self.k_norm = None, LayerNorm(self.size, LAYER_NORM_EPSILON)  # type: ignore[assignment]
             self.linear_weights = layout.projection("whole", width, heads)
 
-    def forward(self, hidden: Tensor, query_latent: Tensor | None, angles: Angles) -> Index:
+    def forward(self, hidden: Tensor, query_latent: Tensor | None, angles: Angles | None) -> Index:
         """No gradient goes back to the inputs, so the indexer's loss trains nothing else."""
         hidden = hidden.detach()
         query = self.linear_q(hidden if query_latent is None else query_latent.detach())
         query = normalize(query.unflatten(2, (-1, self.size)), self.q_norm)
         key = normalize(self.linear_k(hidden), self.k_norm).unsqueeze(2)
         if angles is not None:
-            query, key = (self.layout.map_heads(_rotate, x, *angles) for x in (query, key))
+            query, key = (self.layout.map_heads(_rotate, x, angles.cos, angles.sin) for x in (query, key))
         return Index(query, key, None if self.linear_weights is None else self.linear_weights(hidden).unsqueeze(3))
 
 

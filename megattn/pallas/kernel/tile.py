@@ -121,5 +121,9 @@ class Tile:
         if origin is None:
             return key_block * KEY_BLOCK
         first, pieces = (2 + len(place.queries), place.keys) if keys else (2, place.queries)
-        piece = sum((key_block * KEY_BLOCK >= n * len(pieces[0])).astype(jnp.int32) for n in range(1, len(pieces)))
+        piece: Any
+        if len(pieces) > 2:  # Padding counts as part of the last piece.
+            piece = jnp.minimum(lax.div(jnp.int32(key_block), jnp.int32(len(pieces[0]) // KEY_BLOCK)), len(pieces) - 1)
+        else:
+            piece = sum((key_block * KEY_BLOCK >= len(pieces[0])).astype(jnp.int32) for _ in pieces[1:])
         return origin[first + piece] + key_block * KEY_BLOCK - piece * len(pieces[0])

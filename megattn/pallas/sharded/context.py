@@ -1,7 +1,7 @@
 """Context parallelism: how the queries of one sequence shard meet the keys of all. This runs in a manual region.
 
-Each shard arrives with two of the sequence's chunks: two neighbours in natural order, or an early and a late one in
-balanced order.
+In natural order a shard arrives with two neighbouring chunks of the sequence, and trades them for an early and a late
+one. In balanced order it arrives with the chunks of `Split.chunks`, and keeps them.
 """
 
 from __future__ import annotations
@@ -47,10 +47,8 @@ class Context(Local):
     def shards(self) -> int:
         return self.split.shards(self.split.sequence)
 
-    def pieces(self, shard: int, local_length: int) -> tuple[range, ...]:
-        """Returns the tokens that a shard holds in balanced order."""
-        size = local_length // 2
-        return tuple(range(chunk * size, (chunk + 1) * size) for chunk in self.split.chunks()[shard])
+    def queries_of(self, shard: int, operands: Operands) -> tuple[range, ...]:
+        return self.split.balanced_pieces(shard, self.problem.q_len, operands.q.shape[2])
 
     def exchange(self, shard: jax.Array, length: int, x: jax.Array, axis: int, back: bool = False) -> jax.Array:
         """Takes a shard from the caller's order to the balanced one, or back.
@@ -59,7 +57,7 @@ class Context(Local):
         """
         if self.split.arrives_balanced(length):
             return x
-        holder = {chunk: index for index, pair in enumerate(self.split.chunks()) for chunk in pair}
+        holder = {chunk: index for index, pair in enumerate(self.split.chunks(length)) for chunk in pair}
 
         def swap_on_odd_shards(first: jax.Array, second: jax.Array) -> list[jax.Array]:
             return [jnp.where(shard % 2 == 0, first, second), jnp.where(shard % 2 == 0, second, first)]
@@ -77,8 +75,9 @@ class Context(Local):
         """Takes a whole sequence from the caller's order to the natural one, or back."""
         if not self.split.arrives_balanced(length):
             return x
-        chunks = jnp.split(x, 2 * self.shards, axis)
-        return jnp.concatenate([chunks[index] for index in self.split.chunk_order(natural=not back)], axis)
+        order = self.split.chunk_order(length, natural=not back)
+        chunks = jnp.split(x, len(order), axis)
+        return jnp.concatenate([chunks[index] for index in order], axis)
 
     def gather(self, length: int, x: jax.Array, axis: int) -> jax.Array:
         return self.sort(length, lax.all_gather(x, self.axis, axis=axis, tiled=True), axis)
@@ -102,7 +101,7 @@ class AllGather(Context):
         operands = operands.map_queries(partial(self.exchange, operands.mesh_position[2], self.problem.q_len))
         operands = operands.map_keys(partial(self.gather, self.problem.k_len))
         keys = (range(operands.k.shape[2]),)
-        places = tuple(Place(self.pieces(shard, operands.q.shape[2]), keys) for shard in range(self.shards))
+        places = tuple(Place(self.queries_of(shard, operands), keys) for shard in range(self.shards))
         return replace(self.problem, places=places), operands
 
 

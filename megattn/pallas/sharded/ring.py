@@ -63,11 +63,9 @@ class Ring(Context):
         operands = operands.map_queries(partial(balance, self.problem.q_len)).map_keys(
             partial(balance, self.problem.k_len)
         )
-        places = tuple(
-            Place(self.pieces(shard, operands.q.shape[2]), self.pieces((shard - hop) % count, operands.k.shape[2]))
-            for hop in range(count)
-            for shard in range(count)
-        )
+        queries = [self.queries_of(shard, operands) for shard in range(count)]
+        keys = [self.split.balanced_pieces(shard, self.problem.k_len, operands.k.shape[2]) for shard in range(count)]
+        places = tuple(Place(queries[shard], keys[shard - hop]) for hop in range(count) for shard in range(count))
         return replace(self.problem, places=places), operands
 
     def _circle(self, problem: Problem, here: Operands, take: Callable[..., Any]) -> tuple[Any, int]:

@@ -77,8 +77,20 @@ class Layout:
     def linear(self, kind: Parallelism, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
 
-    def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
-        return F.embedding(tokens, table)
+    def embed(self, tokens: Tensor, table: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return F.embedding(tokens, table).to(dtype or table.dtype)
+
+    def cut_tokens(self, x: Tensor, count: int) -> list[Tensor]:
+        """Cuts [B, S, ...] into parts, of which each takes equally many tokens from every device."""
+        return list(x.chunk(count, 1))
+
+    def by_tokens(self, x: Tensor) -> Tensor:
+        """Lays out [B, S, ...] as a column-parallel projection takes it."""
+        return x
+
+    def by_heads(self, x: Tensor) -> Tensor:
+        """Lays out [B, heads, S, D] as attention takes it."""
+        return x
 
     def stream(self, hidden: Tensor) -> Tensor:
         """Lays out the residual stream: by rows and tokens, and whole along its features."""

@@ -50,12 +50,16 @@ class DTensorLayout(MeshLayout):
         out = self.stream(from_local_parts(out, shape, self.sharding, self._tokens, summed=self.heads))
         return out if bias is None else out + bias.to(out.dtype)
 
-    def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
-        hidden = F.embedding(self.local(tokens, self._tokens), self._local_weight(table, ()))
+    def embed(self, tokens: Tensor, table: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        hidden = super().embed(self.local(tokens, self._tokens), self._local_weight(table, ()), dtype)
         hidden = self.stream(from_local_parts(hidden, (*tokens.shape, table.shape[1]), self.sharding, self._tokens))
         # The copy's local part needs no gradient, like that of a compiled block's output. Otherwise the first block
         # would get a graph of its own.
         return hidden.clone()
+
+    def cut_tokens(self, x: Tensor, count: int) -> list[Tensor]:
+        shape, parts = (len(x), x.shape[1] // count, *x.shape[2:]), self.local(x, self._tokens).chunk(count, 1)
+        return [from_local_parts(part.contiguous(), shape, self.sharding, self._tokens) for part in parts]
 
     def stream(self, hidden: Tensor) -> Tensor:
         return redistributed(hidden, self.sharding, self._stream)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,10 @@ class XlaLayout(MeshLayout):
     def __init__(self, sharding: Sharding, fsdp: tuple[str, ...], sequence_parallel: bool) -> None:
         self.sharding, self.heads, self.fsdp = sharding, sharding.heads, fsdp
         self._stream = (sharding.batch, sharding.sequence + (self.heads if sequence_parallel else ()), ())
+
+    @property
+    def _tokens(self) -> PartitionSpec:
+        return self.sharding.batch, self.sharding.sequence
 
     def shard(self, module: nn.Module, specs: Mapping[str, PartitionSpec]) -> None:
         """Weights that nothing splits stay unannotated, so that a wrapper such as FSDPv2 may shard them."""
@@ -44,12 +49,12 @@ class XlaLayout(MeshLayout):
         """Uses an einsum. `F.linear` would merge rows and tokens, and the merged dimension cannot keep both splits."""
         if x.device.type != "xla":
             return super().linear(kind, x, weight, bias)
-        tokens = (self.sharding.batch, self.sharding.sequence)
+        wide = (*self._tokens, self.heads)
         if kind == "column":
-            return self.pin(XLAPatchedLinear.apply(self.pin(x, (*tokens, ())), weight, bias), (*tokens, self.heads))
+            return self.pin(XLAPatchedLinear.apply(self.by_tokens(x), weight, bias), wide)
         if kind == "whole":
             return self.stream(XLAPatchedLinear.apply(self.stream(x), weight, bias))
-        return self.stream(XLAPatchedLinear.apply(self.pin(x, (*tokens, self.heads)), weight, bias))
+        return self.stream(XLAPatchedLinear.apply(self.pin(x, wide), weight, bias))
 
     def cache_buffer(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         buffer = super().cache_buffer(shape, dtype, device)
@@ -79,9 +84,26 @@ class XlaLayout(MeshLayout):
         """The compiler would split even a few ids to suit their neighbours, and it crashes on indexing such shards."""
         return self.pin(x, ((),) * x.dim())
 
-    def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
-        """Gathers the table, which is smaller than all chips' activations. Indexing keeps rows and tokens apart."""
-        return self.stream(self.pin(table, ((), ()))[tokens])
+    def embed(self, tokens: Tensor, table: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Moves whichever is smaller, the table or a device's embeddings. Indexing keeps rows and tokens apart."""
+        held = tokens.numel() // (self.sharding.batch_shards * self.sharding.sequence_shards)
+        if held >= len(table) or math.prod(self.sharding.mesh.shape()[axis] for axis in self.fsdp) == 1:
+            return self.stream(self.pin(table, ((), ()))[tokens]).to(dtype or table.dtype)
+        # A device looks up its own columns for all that share the table, and an all-to-all deals them out.
+        rows, places = (tuple(axis for axis in axes if axis not in self.fsdp) for axes in self._tokens)
+        columns = (rows, places, self.fsdp)
+        found = self.pin(self.pin(table, ((), self.fsdp))[self.pin(tokens, (rows, places))], columns)
+        return self.stream(self.by_tokens(self.pin(found.to(dtype or table.dtype), columns)))
+
+    def cut_tokens(self, x: Tensor, count: int) -> list[Tensor]:
+        parts = self.by_tokens(x).unflatten(1, (self.sharding.sequence_shards, count, -1)).unbind(2)
+        return [self.by_tokens(part.flatten(1, 2)) for part in parts]
+
+    def by_tokens(self, x: Tensor) -> Tensor:
+        return self.pin(x, (*self._tokens, *[()] * (x.dim() - 2)))
+
+    def by_heads(self, x: Tensor) -> Tensor:
+        return self.pin(x, (self.sharding.batch, self.heads, self.sharding.sequence, ()))
 
     def stream(self, hidden: Tensor) -> Tensor:
         return self.pin(hidden, self._stream)

@@ -9,7 +9,8 @@ import torch
 from megattn.backends import check_backend
 from megattn.common.errors import InputError
 from megattn.common.imports import require
-from megattn.hardware.environment import has_tpu, use_offline_tpu
+from megattn.hardware.compiler_flags import flags_for, use_flags
+from megattn.hardware.environment import attached_tpu, has_tpu, use_offline_tpu
 from megattn.hardware.pjrt import prepare_xla
 from megattn.training.runtimes import torch_tpu
 from megattn.training.runtimes.base import Runtime, refuse_scan_layers
@@ -47,6 +48,8 @@ def start_runtime(config: RunConfig) -> Runtime:
 
 
 def _start_xla(config: RunConfig) -> Runtime:
+    if has_tpu() and os.environ.get("PJRT_DEVICE", "TPU") == "TPU":
+        use_flags(flags_for(attached_tpu(), config.train.compiler_flags))
     prepare_xla(config.mesh.size)
     if os.environ["PJRT_DEVICE"] == "TPU":
         keep_compiled_programs(config, "XLA_PERSISTENT_CACHE_PATH")

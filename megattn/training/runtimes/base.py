@@ -65,6 +65,8 @@ class Runtime:
         """
         with torch.device("meta"):
             model = GPT(self.config.model, vocab_size, self.sharding, self.config.mesh.sequence_parallel)
+        if self.config.train.bfloat16_residual:
+            model.residual_dtype = torch.bfloat16
         if self.config.model.recompute:
             model.run_block = self.recomputed
         if self.config.train.compile and not self.compiles:
@@ -144,6 +146,9 @@ class Runtime:
         """Returns the cross-entropy summed over this process's targets."""
         flat = logits.flatten(0, 1).float()
         return F.cross_entropy(flat, targets.flatten().long(), ignore_index=NO_TARGET, reduction="sum")
+
+    def in_turn(self, tensors: list[Tensor]) -> None:
+        """Makes a compiler finish all these tensors before it uses any of them."""
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()

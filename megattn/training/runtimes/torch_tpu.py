@@ -8,6 +8,7 @@ import torch
 
 from megattn.common.errors import InputError
 from megattn.common.imports import installed, require_installed
+from megattn.hardware.compiler_flags import VARIABLE, flags_for, spelled
 from megattn.hardware.environment import has_tpu
 from megattn.training.runtimes.base import Runtime, refuse_scan_layers
 from megattn.training.runtimes.compile_cache import keep_compiled_programs
@@ -26,6 +27,9 @@ def start(config: RunConfig, ranks: int) -> Runtime:
     if not has_tpu():
         raise InputError("device is tpu, but this machine has no TPU: use device=auto")
     refuse_scan_layers(config, "tpu")
+    if config.train.compiler_flags:  # TorchTPU loads with torch, before any config is read.
+        flags = " ".join(spelled(flags_for(None, config.train.compiler_flags)))
+        raise InputError(f'train.compiler_flags is for torch_xla: with TorchTPU, export {VARIABLE}="{flags}" instead')
     keep_compiled_programs(config, "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT")
     if config.train.precision == "float32":
         torch.set_float32_matmul_precision("highest")  # TorchTPU's default rounds to bfloat16.
