@@ -25,3 +25,6 @@ model:
 
 data:
   separator: 1                # <eos>
+
+train:
+  loss_chunks: 4              # two rows' logits would take 8 GiB, and their gradient as much

@@ -9,6 +9,7 @@ model:
   ffn_hidden_size: 14336
   vocab_size: 128256
   recompute: true
+  keep_attention: true
   scan_layers: true
   attention:
     hidden_size: 4096
@@ -29,9 +30,10 @@ mesh:
 train:
   steps: 100000
   batch_size: 256
-  accumulation_steps: 4
+  accumulation_steps: 2       # a chip takes two rows at once, which hides the collectives
   balance_rows: true
   precision: bfloat16
+  bfloat16_residual: true
   lr: 3e-4
   warmup_steps: 2000
   eval_every: 1000

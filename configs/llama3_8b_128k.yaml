@@ -9,7 +9,7 @@ data:
 mesh:
   fsdp: 4
   context: 16                 # each chip holds 8,192 tokens of a row
-  context_strategy: ring
+  context_strategy: ulysses   # for attention, a chip trades them for two heads of the whole row
 
 train:
   batch_size: 16

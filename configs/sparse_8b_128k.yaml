@@ -5,7 +5,6 @@ extends: llama3_8b_128k
 output_dir: runs/sparse_8b_128k
 
 model:
-  keep_attention: true        # so recomputation does not choose the blocks again
   attention:
     num_query_groups: 2       # The 16 heads of a group share each fetch of a block.
     selector: {kind: moba, block_size: 128, blocks: 16}

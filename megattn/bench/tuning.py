@@ -14,6 +14,7 @@ from megattn.bench.workloads import Workload
 from megattn.common.errors import InputError
 from megattn.core.settings import Settings
 from megattn.core.tiling import Tiles, Tiling, head_counts
+from megattn.estimator.kernel import Estimate
 from megattn.layers.config import AttentionConfig
 from megattn.layers.self_attention import build_score_mod
 from megattn.training.schema import RunConfig
@@ -39,6 +40,22 @@ def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: 
     work = dataclasses.replace(work, heads=heads // shards, kv_heads=kv_heads // shards)
     passes = dataclasses.replace(passes, captured=tuple(x[:, : work.heads] for x in passes.captured))
     return Job(work, chip, timed, segment_ids=ids, passes=passes)
+
+
+def kernel_seconds(chip: str, config: RunConfig, layer: AttentionConfig, ids: np.ndarray) -> dict[str, float]:
+    """Estimates each of a layer's two kernels, without the XLA operations around it."""
+    job, seconds = layer_job(config, layer, ids, chip, timed=False), {}
+    assert job.passes is not None
+    jobs = {
+        x: dataclasses.replace(job, tiling=layer.tiling, passes=dataclasses.replace(job.passes, only=x))
+        for x in ("forward", "backward")
+    }
+    for name, result in zip(jobs, try_each(list(jobs.values())), strict=True):
+        if isinstance(result, MeasurementError):
+            raise result
+        assert isinstance(result, Estimate)
+        seconds[name] = sum(kernel.seconds for _, kernel in result.kernels)
+    return seconds
 
 
 def search(

@@ -1,68 +1,165 @@
-"""`megattn check CONFIG --topology v6e:8x8 [key=value ...]` checks that a training step fits a TPU slice."""
+"""`megattn check CONFIG --topology v6e-64 [key=value ...]` says if a step fits a TPU slice, and estimates its time."""
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
+import functools
+import json
+import math
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
 
-from megattn.cli.arguments import add_config_arguments
+import numpy as np
+
+from megattn.bench.tuning import kernel_seconds
+from megattn.cli.arguments import add_config_arguments, make_room
 from megattn.common.errors import InputError
-from megattn.common.imports import require_installed
-from megattn.estimator.step import absent_slice, memory, report
-from megattn.estimator.step.compiler import OutOfMemory, UnknownTopology, compile_graph, topology_devices
+from megattn.common.imports import installed, require_installed
+from megattn.estimator.step import absent_slice, memory, report, search
+from megattn.estimator.step.compiler import OutOfMemory, UnknownTopology, topology_devices
+from megattn.estimator.step.documents import KINDS, Documents, documents_of, has_data
+from megattn.estimator.step.estimate import estimate_step, why_no_time
+from megattn.hardware.compiler_flags import flags_for, use_flags
 from megattn.hardware.environment import only_compile
 from megattn.hardware.slices import Slice, find_slice
+from megattn.layers.config import AttentionConfig
 from megattn.training.loader import load_config
 from megattn.training.schema import RunConfig
+from megattn.training.writing import writing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--topology", required=True, help="one slice, by its name or shape, such as v6e-64 or v6e:8x8")
+    parser.add_argument("--quick", action="store_true", help="a rougher estimate in seconds, without the TPU compiler")
+    parser.add_argument("--search", action="store_true", help="look for a faster mesh, rows a chip and recomputation")
+    parser.add_argument("--documents", choices=KINDS, help="what the rows hold; by default the config's data, or one")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures")
+    parser.add_argument("--hlo", type=Path, metavar="FILE", help="write the text of the program that is reported")
 
 
 def run(arguments: argparse.Namespace) -> int:
     config, target = load_config(arguments.config, arguments.overrides), find_slice(arguments.topology)
     if config.device not in ("auto", "xla"):
         raise InputError(f"device is {config.device}, but a TPU is device xla: set device=xla")
-    _prepare(target)
+    if arguments.search and (cause := why_no_time(config, target)):
+        raise InputError(f"--search compares times, but {cause}: leave it out")
+    for path in filter(None, (arguments.json, arguments.hlo)):
+        make_room(path)
+    flags, progress = flags_for(target.chip, config.train.compiler_flags), _Progress()
+    _prepare(target, flags, arguments.quick)
     # This module loads torch_xla, so it can be imported only after `_prepare`.
-    from megattn.estimator.step.trace import count_parameters, trace_step
+    from megattn.estimator.step.trace import count_parameters
 
     parameters = count_parameters(config)
     memory.check_state_fits(parameters, target)
     config = config.on_devices(target.chips * config.mesh.slices, f"chips of {config.mesh.slices} x {target.name}")
-    print(report.heading(config, target, parameters), flush=True)
+    documents = _documents(config, arguments.documents, progress)
+    if arguments.search:
+        config = _search(config, target, documents, flags, progress)
+    print(report.heading(config, target, parameters, flags), flush=True)
 
-    step = trace_step(_one_slice(config), target)
+    measure = None if arguments.quick else functools.partial(_measure, target.chip, progress)
     try:
-        compiled = compile_graph(step.graph, target.name, step.inputs)
+        estimate = estimate_step(
+            config, target, documents, flags, quick=arguments.quick, measure=measure, announce=progress
+        )
     except OutOfMemory as error:
         raise memory.refusal(str(error), config, target) from None
-    print(report.body(config, target, compiled, step.token_order), flush=True)
-    if compiled.peak_bytes > target.hbm:
-        raise memory.refusal(f"it needs {memory.gib(compiled.peak_bytes)}", config, target)
-    print(f"\nThe step fits {target.name}.")
+    print(
+        report.times(estimate),
+        report.body(config, target, estimate.compiled, estimate.token_order),
+        sep="\n",
+        flush=True,
+    )
+    _write("--json", arguments.json, json.dumps(estimate.figures(), indent=2) + "\n")
+    _write("--hlo", arguments.hlo, estimate.compiled.hlo)
+    if (needed := estimate.compiled.peak_bytes) > target.hbm:
+        raise memory.refusal(f"it needs {memory.gib(needed)}", config, target)
+    if not arguments.quick:
+        print(f"\nThe step fits {target.name}.")
+    elif needed <= search.ROOM * target.hbm:
+        print(f"\nThe step should fit {target.name}.")
+    else:
+        print(f"\nThe step may not fit {target.name}: only the TPU compiler can tell, so leave out --quick.")
     return 0
 
 
-def _prepare(target: Slice) -> None:
-    """Loads the TPU compiler, and torch_xla with one virtual device for each chip of the slice."""
+class _Progress:
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+
+    def __call__(self, news: str) -> None:
+        print(f"[{time.monotonic() - self._start:4.0f} s] {news}", file=sys.stderr, flush=True)
+
+
+def _prepare(target: Slice, flags: Mapping[str, str], quick: bool) -> None:
+    """Loads torch_xla with one virtual device for each chip of the slice, and the TPU compiler if it is needed."""
     from megattn.hardware.pjrt import prepare_xla  # this loads torch
 
     only_compile()
+    use_flags(flags)
     absent_slice.use_compiler_flags(target.chip)
     prepare_xla(target.chips, "check", virtual=True)  # the step is only recorded, so it needs no chip
-    require_installed(("jax", "libtpu"), "check", "xla")
+    require_installed(("jax",), "check", "xla")
+    if quick:
+        return
+    if not installed("libtpu"):
+        raise InputError("the TPU compiler is missing: pip install 'megattn[xla]' for libtpu, or add --quick")
     try:
         topology_devices(target.name)
     except UnknownTopology as error:
         raise InputError(f"--topology {target.name} is no slice that the TPU compiler knows: {error}") from None
 
 
-def _one_slice(config: RunConfig) -> RunConfig:
-    """Returns the config of one slice of a multi-slice job. Every slice runs the same step on its share of the rows."""
-    count = config.mesh.slices
-    mesh = dataclasses.replace(config.mesh, data=config.mesh.shape["data"] // count, slices=1)
-    train = dataclasses.replace(config.train, batch_size=config.train.batch_size // count)
-    return dataclasses.replace(config, mesh=mesh, train=train)
+def _documents(config: RunConfig, kind: str | None, progress: _Progress) -> Documents:
+    if kind is not None or not has_data(config):
+        return documents_of(config, kind or "one")
+    progress("Reading the lengths of the documents, which --documents one skips")
+    try:
+        return documents_of(config, "data")
+    except InputError as error:  # The data may lie where only the pod can reach it.
+        print(f"The data could not be read, so each row counts as one document: {error}")
+        return documents_of(config, "one")
+
+
+def _measure(
+    chip: str, progress: _Progress, config: RunConfig, layer: AttentionConfig, ids: np.ndarray
+) -> dict[str, float] | None:
+    try:
+        return kernel_seconds(chip, config, layer, ids)
+    except InputError as error:
+        progress(
+            f"A layer is priced by its tiles, since the kernel estimator fails on it: {str(error).splitlines()[0]}"
+        )
+        return None
+
+
+def _search(
+    start: RunConfig, target: Slice, documents: Documents, flags: Mapping[str, str], progress: _Progress
+) -> RunConfig:
+    def judge(config: RunConfig) -> search.Verdict:
+        name = " ".join(search.overrides(config, start)) or "as given"
+        try:
+            found = estimate_step(config, target, documents, flags, quick=True)
+        except InputError as error:
+            if config is start:
+                raise
+            progress(f"{name}: {error}")
+            return search.Verdict(math.inf, math.inf)
+        figures = found.figures()
+        progress(f"{figures['tokens_per_second_per_chip']:7,.0f} tokens/s/chip {figures['hbm_gib']:6.1f} GiB  {name}")
+        return search.Verdict(figures["step_ms"] / 1e3, found.compiled.peak_bytes / target.hbm)
+
+    best, verdict = search.search(start, judge)
+    found = "The fastest settings found" if verdict.fits else "Nothing found leaves room in HBM. The smallest settings"
+    print(f"{found}: {' '.join(search.overrides(best, start)) or 'those of the config'}\n")
+    return best
+
+
+def _write(option: str, path: Path | None, text: str) -> None:
+    if path is not None:
+        with writing(path, option):
+            path.write_text(text)

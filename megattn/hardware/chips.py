@@ -24,6 +24,20 @@ class CoreRates:
 
 
 @dataclass(frozen=True)
+class StepRates:
+    """What the estimate of a whole step assumes. docs/check.md says where each number comes from."""
+
+    link: float  # bytes per second on one link between two chips, in one direction
+    matmul: float  # the share of the rated FLOP/s that a large matmul reaches
+    streaming: float  # the share of HBM's bandwidth that an elementwise operation reaches
+    # Both passes of the kernel, for one head of 128 channels and one tile of 256 queries:
+    key_block: float  # seconds for each block of 128 keys that the tile visits
+    tile: float  # seconds to start and finish the tile
+    forward_share: float
+    by_head_size: tuple[float, float, float]  # the relative time for heads of 64, 128 and 256 channels
+
+
+@dataclass(frozen=True)
 class Chip:
     name: str
     vmem: int  # bytes of vector memory in one core
@@ -37,6 +51,7 @@ class Chip:
     device_kinds: tuple[str, ...] = ()  # what JAX calls the chip
     aliases: tuple[str, ...] = ()  # other short names, as in Cloud TPU's accelerator types
     rates: CoreRates | None = None  # None if the estimator has no model of the chip
+    step: StepRates | None = None  # likewise
 
     @property
     def usable_vmem(self) -> int:
@@ -66,6 +81,7 @@ _ALL = (
         device_kinds=("TPU v5 lite", "TPU v5e"),
         aliases=("v5lite", "v5litepod"),
         rates=CoreRates(hz=1.5e9, hbm=0.82e12, mxu=0.5, valu=4, store=1, eup=1),
+        step=StepRates(45e9, 0.9, 0.8, 0.318e-6, 0.44e-6, 0.31, (0.78, 1, 1.89)),
     ),
     Chip(
         "v5p",
@@ -90,6 +106,7 @@ _ALL = (
         device_kinds=("TPU v6 lite", "TPU v6e"),
         aliases=("v6lite",),
         rates=CoreRates(hz=1.75e9, hbm=1.64e12, mxu=0.5, valu=4, store=2, eup=1),
+        step=StepRates(90e9, 0.8, 0.7, 0.153e-6, 0.35e-6, 0.415, (0.78, 1, 1.25)),
     ),
     Chip(
         "tpu7x",

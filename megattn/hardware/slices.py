@@ -24,6 +24,10 @@ class Slice(NamedTuple):
     chips: int
     hbm: int  # usable bytes on each chip
 
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(map(int, self.name.partition(":")[2].split("x")))
+
 
 def find_slice(name: str) -> Slice:
     if match := re.fullmatch(r"(\w+)-([1-9]\d*)", name.lower()):

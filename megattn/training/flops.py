@@ -33,12 +33,10 @@ def layer_reach(layer: AttentionConfig) -> float:
     return reach(replace(layer, mask_mod=None).build_mask())
 
 
-class Meter:
+class Flops:
     """Counts only the matmuls that the result needs. Padding, masked pairs and recomputation add nothing."""
 
-    def __init__(self, model: GPT, data: Data, runtime: Runtime) -> None:
-        self._rows, self._config = data.rows, runtime.config
-        self._has_prompts = runtime.config.data.has_conversations
+    def __init__(self, model: GPT) -> None:
         # A weight costs 2 FLOPs for each token in the forward pass, and twice that in the backward pass. The embedding
         # is only looked up, and stands here for the output head, which has its size.
         matrices = [p for name, p in model.blocks.named_parameters() if p.dim() == 2 and ".score_mod." not in name]
@@ -46,8 +44,19 @@ class Meter:
             sum(p.numel() for p in matrices) + model.embedding.num_embeddings * model.config.hidden_size
         )
         self._per_pair = collections.Counter[float]()  # by the layers' reach, for the scores and the values
-        for layer in runtime.config.model.layers():
+        for layer in model.config.layers():
             self._per_pair[layer_reach(layer)] += 6 * layer.num_attention_heads * (layer.head_size + layer.value_size)
+
+    def of(self, lengths: np.ndarray) -> float:
+        """Returns the FLOPs of both passes over documents of these lengths."""
+        attention = sum(cost * attention_cost(lengths, [far]) for far, cost in self._per_pair.items())
+        return self._per_token * int(lengths.sum()) + attention
+
+
+class Meter:
+    def __init__(self, model: GPT, data: Data, runtime: Runtime) -> None:
+        self._rows, self._config, self._flops = data.rows, runtime.config, Flops(model)
+        self._has_prompts = runtime.config.data.has_conversations
         chip, rated = CHIPS.get(tpu_chip(runtime.device.type) or ""), runtime.config.train.peak_tflops
         each = rated * 1e12 if rated else None if chip is None else chip.flops
         self._peak = None if each is None else each * runtime.config.mesh.size
@@ -62,5 +71,4 @@ class Meter:
             counts |= {f"tokens/{name}": 0 for name in rows.sets}
             for index, piece in enumerate(pieces, first):
                 counts[f"tokens/{rows.locate(index)[0]}"] += int(piece.sum())
-        attention = sum(cost * attention_cost(lengths, [far]) for far, cost in self._per_pair.items())
-        return Work(targets, counts, self._per_token * counts["tokens"] + attention, self._peak)
+        return Work(targets, counts, self._flops.of(lengths), self._peak)

@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from megattn.common.errors import InputError, suggest
 from megattn.common.fields import hints
 from megattn.layers.config import AttentionConfig
+from megattn.training import speedups
 from megattn.training.interpolation import check_interpolations
 from megattn.training.merging import Overrider, merged
 from megattn.training.schema import FORMAT_VERSION, RunConfig
@@ -60,9 +61,12 @@ def _load(shipped: dict[str, Any], own: dict[str, Any], overrides: Sequence[str]
         override for override in overrides if not override.startswith(("model.layer_pattern.", "model.layer_pattern["))
     ]
     draft = _tree(merged(shipped, own), early)
+    given: Any = OmegaConf.to_container(OmegaConf.from_dotlist(early))
+    shipped, optional = speedups.set_aside(shipped, own, given)
     name = OmegaConf.select(draft, "model.init_from", throw_on_resolution_failure=False)
     if not isinstance(name, str) or not name.strip():
-        return _build(RunConfig, _resolved(_tree(merged(shipped, own), overrides)), "")
+        config: RunConfig = _build(RunConfig, _resolved(_tree(merged(shipped, own), overrides)), "")
+        return speedups.applied(config, optional, may_resume)
 
     from megattn.training.checkpoints.claim import location_of  # These load torch, which other configs do not need.
     from megattn.training.origins import inheritance, open_origin
@@ -78,12 +82,11 @@ def _load(shipped: dict[str, Any], own: dict[str, Any], overrides: Sequence[str]
             _ = origin.config
         except InputError as error:
             raise InputError(f"model.init_from: {error}") from None
-    given: Any = OmegaConf.to_container(OmegaConf.from_dotlist(early))
     inherited = _escaped(inheritance.inherited(keys, merged(own, given)))
     values = merged(merged(inheritance.without_architecture(shipped), inherited), own)
-    config: RunConfig = _build(RunConfig, _resolved(_tree(values, overrides)), "")
+    config = _build(RunConfig, _resolved(_tree(values, overrides)), "")
     inheritance.check_weights_fit(keys, config.model)
-    return config
+    return speedups.applied(config, optional, may_resume)
 
 
 def _tree(values: dict[str, Any], overrides: Sequence[str]) -> DictConfig:

@@ -97,6 +97,11 @@ class MeshConfig(Checked):
         super().__post_init__()
         if self.data is not None and self.data % self.slices:
             raise ValueError(f"slices {self.slices} must divide mesh.data {self.data}, the only axis that spans slices")
+        if self.context_chunk_size is not None and self.context_strategy == "ulysses":
+            raise ValueError(
+                f"context_chunk_size is {self.context_chunk_size}, but with mesh.context_strategy ulysses every chip "
+                "attends over whole rows: set it to null"
+            )
 
     def __str__(self) -> str:
         return " ".join(f"{axis}={self.shape[axis]}" for axis in ("data", "fsdp", "tensor", "context"))
@@ -112,6 +117,11 @@ class MeshConfig(Checked):
     @property
     def size(self) -> int:
         return math.prod(self.shape.values())
+
+    @property
+    def reorders_tokens(self) -> bool:
+        """Whether the context shards hold their tokens in balanced order. Ulysses would only have to undo that."""
+        return self.context > 1 and self.context_strategy != "ulysses"
 
     @property
     def row_shards(self) -> int:

@@ -1,21 +1,27 @@
-"""`megattn check` with the real TPU compiler, in a process of its own, since it chooses that process's devices."""
+"""`megattn check`, with and without the TPU compiler. It gets a process of its own, since it chooses the devices."""
 
 import contextlib
 import io
+import json
 import multiprocessing
 import os
 import re
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
+from test_step_time import SCHEDULES
 
+from megattn.bench import tuning
 from megattn.cli import main
+from megattn.estimator.kernel.report import Estimate, KernelEstimate
+from megattn.estimator.step import search
 from megattn.estimator.step.absent_slice import use_compiler_flags
-from megattn.estimator.step.compiler import topology_devices
+from megattn.estimator.step.compiler import Compiled, topology_devices
 from megattn.estimator.step.inventory import take_inventory
 
 jax = pytest.importorskip("jax")
@@ -25,34 +31,140 @@ MODEL += [f"model.attention.{size}" for size in ("hidden_size=512", "num_attenti
 PARAMETERS = 2 * 65536 * 512 + 3 * (512 * (1024 + 512 + 3 * 1024) + 2 * 512) + 512
 
 
-def captured(*arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as errors:
-        return main(["check", "llama3_8b", "--topology", *arguments]), out.getvalue(), errors.getvalue()
+def captured(*arguments, config="llama3_8b"):
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as errors,
+        mock.patch.dict(os.environ),
+    ):
+        return main(["check", config, "--topology", *map(str, arguments)]), out.getvalue(), errors.getvalue()
 
 
 @pytest.fixture(scope="module")
 def check():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda *arguments: pool.submit(captured, *arguments).result()
+        yield lambda *arguments, run=captured, **options: pool.submit(run, *arguments, **options).result()
 
 
-@pytest.mark.libtpu
-def test_the_report_has_per_shard_kernels_and_counts_donated_buffers_once(check):
-    step = ["data.seq_length=512", "train.batch_size=4", "train.accumulation_steps=2"]
-    code, report, errors = check("v5e:2x2", *MODEL, *step, "mesh.fsdp=2", "mesh.tensor=2")
+STEP = [
+    *MODEL,
+    "data.seq_length=512",
+    "train.batch_size=4",
+    "train.accumulation_steps=2",
+    "mesh.fsdp=2",
+    "mesh.tensor=2",
+]
+
+
+@pytest.mark.parametrize("mode", [pytest.param([], marks=pytest.mark.libtpu), ["--quick"]], ids=["compiled", "quick"])
+def test_the_report_has_times_and_per_shard_kernels_and_counts_donated_buffers_once(check, tmp_path, mode):
+    files = "--json", tmp_path / "new/step.json", "--hlo", tmp_path / "step.hlo"
+    code, report, errors = check("v5e:2x2", *STEP, "model.keep_attention=false", *mode, *files)
     assert code == 0, errors
-    assert report.startswith(f"{PARAMETERS:,} parameters") and report.endswith("The step fits v5e:2x2.\n")
+    assert report.startswith(f"{PARAMETERS:,} parameters") and re.search(
+        "The step (fits|should fit) v5e:2x2.\n$", report
+    )
+    assert "Recording" in errors and "ESTIMATE" in report and ("kernel estimator prices" in report) == (not mode)
 
     operands = "bf16[1,2,512,128] bf16[1,1,512,128] bf16[1,1,512,128]"  # half of a part's rows, and half of the heads
     assert f"6 x forward   {operands}\n" in report  # each layer is recomputed
     assert f"3 x backward  {operands} " in report
     assert "causal()  10 of 16" in report
     assert re.search(r"\d+ x all-gather +[\d.,]+ MiB", report)
+    assert sum(take_inventory((tmp_path / "step.hlo").read_text()).kernels.values()) == 9
 
-    total, capacity, inputs, fresh, temporaries, program = map(float, re.findall(r"([\d.]+) GiB", report))
+    total, capacity, inputs, *others = map(float, re.findall(r"([\d.]+) GiB", report))
     assert inputs == pytest.approx(PARAMETERS * 16 / 4 / 2**30, abs=0.01)  # weight, gradient and two moments
-    assert (fresh, capacity) == (0, 15.75)
-    assert total == pytest.approx(inputs + temporaries + program, abs=0.02)
+    assert capacity == 15.75 and total == pytest.approx(inputs + sum(others), abs=0.02)
+    assert mode or others[0] == 0  # Every output reuses an input.
+
+    figures = json.loads((tmp_path / "new/step.json").read_text())
+    seconds, matrices = figures["step_ms"] / 1e3, 65536 * 512 + 3 * 512 * (1024 + 512 + 3 * 1024)
+    flops = 6 * matrices * 512 + 3 * 12 * 512 * (512 * 513 / 2)  # of the one row that falls to each chip
+    assert figures["tokens_per_second_per_chip"] == pytest.approx(512 / seconds)
+    assert figures["mfu"] == pytest.approx(flops / seconds / 197e12)
+    assert (
+        sum(figures["time_ms"].values()) == pytest.approx(figures["step_ms"]) and min(figures["time_ms"].values()) > 0
+    )
+    assert figures["time_ms"]["matmuls"] > 1e3 * 6 * matrices * 512 / 197e12
+    assert (figures["rows_per_chip"], figures["hbm_gib"]) == (1, pytest.approx(total, abs=0.01))
+
+
+def test_the_quick_estimate_of_llama_3_stays_within_5_percent(tmp_path):
+    """This notices a change that slows the step. After one that speeds it up, update docs/performance.md."""
+    page = (Path(__file__).parents[2] / "docs/performance.md").read_text()
+    speed, memory = re.search(r"^\| `llama3_8b` \|[^|]*\|[^|]*\| ([\d,]+) \|.* ([\d.]+) \|$", page, re.M).groups()
+    command = ["check", "llama3_8b", "--topology", "v6e-64", "--quick", "--json", tmp_path / "step.json"]
+    done = subprocess.run([sys.executable, "-m", "megattn", *command], capture_output=True, text=True, check=True)
+    figures = json.loads((tmp_path / "step.json").read_text())
+    assert figures["tokens_per_second_per_chip"] == pytest.approx(int(speed.replace(",", "")), rel=0.05)
+    assert figures["hbm_gib"] == pytest.approx(float(memory), rel=0.05)
+    assert "--xla_tpu_scoped_vmem_limit_kib=98304" in done.stdout and "32 x forward" in done.stdout
+    # A part gathers each bfloat16 matrix of the blocks twice, and the head once. The embedding stays where it is.
+    gathered = float(re.search(r"all-gather +([\d,.]+) MiB", done.stdout)[1].replace(",", ""))
+    assert gathered == pytest.approx(32 * 2 * 416 + 1002, abs=10)
+
+
+def test_it_takes_the_lengths_of_the_configs_own_documents(check, tmp_path):
+    (tmp_path / "short.jsonl").write_text("".join(json.dumps({"text": f"{n:099}"}) + "\n" for n in range(500)))
+    keys = ["v5e:2x2", "--quick", "device=xla", "data.seq_length=2048", "model.num_layers=1", "model.layer_pattern=[]"]
+    kernels = {}
+    for name in ("short", "absent"):
+        path = tmp_path / f"{name}.jsonl"
+        code, report, errors = check(*keys, f"data.path={path}", "--json", tmp_path / "step.json", config="tiny")
+        assert code == 0, errors
+        assert re.search("own documents, of 9[5-9] tokens" if name == "short" else f"not be read.*{path}", report)
+        kernels[name] = json.loads((tmp_path / "step.json").read_text())["time_ms"]["kernels"]
+    assert kernels["short"] < kernels["absent"] / 2
+
+
+def test_the_search_prints_overrides_and_reports_on_them(check):
+    keys = ["v5e:2x2", *STEP, "model.num_layers=1", "--quick", "--search"]
+    code, report, errors = check(*keys, run=searching_briefly)
+    assert code == 0, errors
+    speeds = [int(x.replace(",", "")) for x in re.findall(r"([\d,]+) tokens/s/chip", errors + report)]
+    assert len(speeds) == 3 and speeds[0] < speeds[1] == speeds[2]
+    assert report.startswith("The fastest settings found: train.accumulation_steps=1\n") and "1 x 4 rows" in report
+
+
+def searching_briefly(*arguments):
+    with mock.patch.object(search, "_moves", lambda config: [{"train": {"accumulation_steps": 1}}]):
+        return captured(*arguments)
+
+
+def with_a_stand_in_for_libtpu(*arguments):
+    """The compiler returns a known schedule, and the kernel estimator a known time."""
+    from megattn.cli import check
+    from megattn.estimator.step import estimate, trace
+
+    def try_each(jobs):
+        assert [(job.passes.only, job.work.heads, job.segment_ids.shape) for job in jobs] == [
+            (name, 2, (1, 512)) for name in ("forward", "backward")
+        ]
+        return [Estimate(None, [("kernel", KernelEstimate(seconds, 0, 0, 0, []))], 1.0, 0) for seconds in (0.001, 0.01)]
+
+    with (
+        mock.patch.object(check, "installed", return_value=True),
+        mock.patch.object(check, "topology_devices"),
+        mock.patch.object(trace, "topology_devices", return_value=[None] * 4),
+        mock.patch.object(
+            estimate, "compile_graph", return_value=Compiled(SCHEDULES["a loop of kernels"][0], 1, 1, 1, 1, 1)
+        ),
+        mock.patch.object(tuning, "try_each", try_each),
+    ):
+        return captured(*arguments)
+
+
+def test_a_compiled_step_takes_its_kernels_times_from_the_kernel_estimator(check):
+    code, report, errors = check("v5e:2x2", *STEP, run=with_a_stand_in_for_libtpu)
+    assert code == 0 and "Time: 6 ms a step" in report, errors  # two parts of three layers' forward kernels
+
+
+def test_a_chip_without_a_model_gets_memory_but_no_time(check, tmp_path):
+    code, report, _ = check("v5p-8", *STEP, "model.num_layers=1", "--quick", "--json", tmp_path / "step.json")
+    assert code == 0 and "no estimate, because the estimator has no model of v5p" in report
+    figures = json.loads((tmp_path / "step.json").read_text())
+    assert figures["step_ms"] is None and figures["hbm_gib"] > 0.25
 
 
 @pytest.mark.libtpu
@@ -84,17 +196,14 @@ def test_a_step_that_the_compiler_cannot_fit_is_refused_with_remedies(check):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        pytest.param(
-            ["v5e:2x2"],
-            "out of memory on v5e:2x2, whatever the mesh: 8,030,261,248 parameters",
-            marks=pytest.mark.libtpu,
+        (["v5e:2x2", "--quick"], "out of memory on v5e:2x2, whatever the mesh: 8,030,261,248 parameters"),
+        (["v5e:2x2", "--quick", *MODEL], "mesh.fsdp 64 .* must equal the 4 chips"),
+        (
+            ["v5e:2x2", "--quick", *MODEL, "mesh.fsdp=1", "train.batch_size=4"],
+            "train.batch_size 4 must be a multiple of 8",
         ),
-        pytest.param(["v5e:2x2", *MODEL], "mesh.fsdp 64 .* must equal the 4 chips", marks=pytest.mark.libtpu),
-        pytest.param(
-            ["v5e:2x2", *MODEL, "mesh.fsdp=1", "train.batch_size=4"],
-            "train.batch_size 4 must be a multiple of 16",
-            marks=pytest.mark.libtpu,
-        ),
+        (["v5p-8", "--search"], "--search compares times, but the estimator has no model of v5p"),
+        (["v5e:2x2", "--json", "."], "is a folder"),
         (["v5e:2x2", "device=cpu"], "set device=xla"),
         (["v6e"], "must be a slice"),
         (["v3:2x2"], "names the chip v3"),

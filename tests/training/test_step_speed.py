@@ -1,6 +1,7 @@
 """The settings that make a step faster give the plain step's results, and save the work that they promise to."""
 
 import os
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -157,3 +158,43 @@ def test_the_trainer_sets_its_chips_flags_which_the_config_and_the_environment_o
 def test_a_run_without_a_tpu_says_that_it_uses_no_flags(run, capsys):
     assert run("train.steps=1", "train.compiler_flags.xla_new=1") == 0
     assert "which this run does not use" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "want"),
+    [
+        ("gemma2_9b", [], (True, True, 4)),
+        ("gemma2_9b", ["model.recompute=false", "train.precision=float32", "data.seq_length=1001"], (False, False, 1)),
+        ("gemma2_9b", ["model.attention.backend=reference", "train.loss_chunks=2"], (False, True, 2)),
+        ("llama3_8b", ["device=cuda"], (False, True, 1)),
+    ],
+)
+def test_a_shipped_configs_speedups_give_way_to_the_users_changes(name, changes, want):
+    config = load_config(name, changes)
+    assert (config.model.keep_attention, config.train.bfloat16_residual, config.train.loss_chunks) == want
+
+
+def test_a_speedup_that_the_user_names_is_still_refused():
+    with pytest.raises(InputError, match="keep_attention is true, but recompute is false"):
+        load_config("llama3_8b", ["model.recompute=false", "model.keep_attention=true"])
+
+
+def test_a_file_that_extends_a_shipped_config_keeps_its_numbers_and_its_heads(tmp_path):
+    (path := tmp_path / "own.yaml").write_text(
+        "extends: llama3_8b_128k\nmodel: {attention: {num_attention_heads: 8}}\n"
+    )
+    config = load_config(str(path))
+    assert (config.train.bfloat16_residual, config.mesh.context_strategy) == (False, "ring")
+    config = load_config(str(path), ["train.bfloat16_residual=true", "model.attention.num_attention_heads=16"])
+    assert (config.train.bfloat16_residual, config.mesh.context_strategy) == (True, "ulysses")
+    assert load_config("sparse_8b_128k").mesh.context_strategy == "all_gather"
+
+
+def test_a_resumed_run_keeps_the_residual_stream_that_it_began_with(run):
+    def is_narrow(folder):
+        return load_config("llama3_8b", [f"output_dir={folder}"], may_resume=True).train.bfloat16_residual
+
+    shared = "train.steps=1", "train.checkpoint_every=1", "train.precision=bfloat16"
+    assert run(*shared, "output_dir=wide") == run(*shared, "train.bfloat16_residual=true") == 0
+    folders = "new", "out", "wide", Path(__file__).with_name("format_1")
+    assert [is_narrow(folder) for folder in folders] == [True, True, False, False]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import re
 
 import numpy as np
+
+from megattn.estimator.hlo import array_bytes
 
 _LARGEST_MATMUL = 1 << 22  # the largest result, in bytes, that a matmul outside the kernels may have
 _MOVES_NOTHING = re.compile(r"parameter|constant|bitcast|custom-call|.*tuple.*|.*-start")
@@ -58,9 +59,4 @@ def traffic(hlo: str) -> int:
 
 
 def _bytes(shapes: str, hbm_only: bool = False) -> int:
-    """Returns the total bytes of all shapes in the text. A layout with `S(n)` marks an array that is not in HBM."""
-    return sum(
-        int(bits or 8) // 8 * math.prod(int(size or 1) for size in sizes.split(","))
-        for bits, sizes, layout in re.findall(r"[a-z]+(\d*)\[([\d,]*)\](\{[^}]*\})", shapes)
-        if not (hbm_only and "S(" in layout)
-    )
+    return sum(array_bytes(shapes, hbm_only))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
+
+from megattn.hardware.compiler_flags import use_flags
 
 # torch_xla 2.9 passes these flags to libtpu when it finds a chip. They change the schedule, and so the memory use.
 _FLAGS = {
@@ -21,13 +22,9 @@ _V5_FLAGS = {"xla_enable_async_all_gather": "true", "xla_enable_async_collective
 def use_compiler_flags(chip: str) -> None:
     """Adds torch_xla's compiler flags for `chip` to LIBTPU_INIT_ARGS. Call this before libtpu loads.
 
-    Flags that the user has already set take precedence, as they do on a real slice.
+    Flags that are already set take precedence, as they do on a real slice.
     """
-    given = os.environ.get("LIBTPU_INIT_ARGS", "").split()
-    named = {flag.lstrip("-").partition("=")[0] for flag in given}
-    flags = _FLAGS | (_V5_FLAGS if chip.startswith("v5") else {})
-    added = [f"--{name}={value}" for name, value in flags.items() if name not in named]
-    os.environ["LIBTPU_INIT_ARGS"] = " ".join(given + added)
+    use_flags(_FLAGS | (_V5_FLAGS if chip.startswith("v5") else {}))
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ This module uses private JAX APIs, because JAX has no public way to compile HLO 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,20 +54,11 @@ def compile_graph(module_proto: bytes, topology: str, donated: Mapping[int, str]
 
     `donated` lists the arguments whose memory the outputs may reuse. It maps each one's position to its sharding.
     """
-    devices = topology_devices(topology)
-    from jax._src import compiler
-    from jax._src.lib import _jax
+    chips = topology_devices(topology)
     from jax.errors import JaxRuntimeError
 
-    options = compiler.get_compile_options(1, len(devices), np.array([[device.id for device in devices]]))
-    build = options.executable_build_options
-    build.use_spmd_partitioning, build.use_shardy_partitioner = True, False
-    build.allow_spmd_sharding_propagation_to_output = [True]
-    module = _jax.mlir.xla_computation_to_mlir_module(_jax.XlaComputation(module_proto))
-    if donated:
-        module = _with_donors(module, donated)
     try:
-        executable = devices[0].client.compile(module.encode(), _jax.DeviceList(tuple(devices)), options)
+        executable = chips[0].client.compile(*spmd_job(module_proto, chips, donated))
     except JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -81,6 +72,19 @@ def compile_graph(module_proto: bytes, topology: str, donated: Mapping[int, str]
         memory.temp_size_in_bytes,
         memory.generated_code_size_in_bytes,
     )
+
+
+def spmd_job(module_proto: bytes, chips: Sequence[Any], donated: Mapping[int, str] | None) -> tuple[bytes, Any, Any]:
+    """Returns the module, the devices and the options with which a JAX client compiles one SPMD program."""
+    from jax._src import compiler
+    from jax._src.lib import _jax
+
+    options = compiler.get_compile_options(1, len(chips), np.array([[chip.id for chip in chips]]))
+    build = options.executable_build_options
+    build.use_spmd_partitioning, build.use_shardy_partitioner = True, False
+    build.allow_spmd_sharding_propagation_to_output = [True]
+    module = _jax.mlir.xla_computation_to_mlir_module(_jax.XlaComputation(module_proto))
+    return (_with_donors(module, donated) if donated else module).encode(), _jax.DeviceList(tuple(chips)), options
 
 
 def _with_donors(text: str, donated: Mapping[int, str]) -> str:

@@ -36,6 +36,8 @@ def refusal(reason: str, config: RunConfig, target: Slice) -> InputError:
     remedies = {
         "set model.recompute=true": not config.model.recompute,
         "set model.keep_attention=false": config.model.keep_attention,
+        "raise train.loss_chunks": config.train.loss_chunks < 16,
+        "set train.bfloat16_residual=true": config.train.precision == "bfloat16" and not config.train.bfloat16_residual,
         "set train.precision=bfloat16": config.train.precision != "bfloat16",
         f"raise train.accumulation_steps, since a chip takes {rows} rows at once": rows > 1,
         "move chips from mesh.data to mesh.fsdp": mesh.shape["data"] > mesh.slices,

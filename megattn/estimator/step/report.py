@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.schedule import Axis, schedule
+from megattn.estimator.step.estimate import StepEstimate, why_no_time
 from megattn.estimator.step.inventory import take_inventory
 from megattn.estimator.step.memory import gib
+from megattn.hardware.compiler_flags import spelled
 from megattn.hardware.slices import Slice
 from megattn.layers.selectors.settings import Selector
 from megattn.masks import Mask
@@ -21,19 +24,52 @@ if TYPE_CHECKING:
     from megattn.estimator.step.compiler import Compiled
 
 Order = Callable[[int], np.ndarray]
+_NO_CHIP = "This is an ESTIMATE, and no chip has run it. Allow 15%, and count a gain under 3% as a tie."
+_COMPILED = "XLA's operations take the TPU compiler's own cycle counts, and the links their published speed."
+_QUICK = (
+    "The quick estimate assumes good fusion and tiling. The TPU compiler has given up to a third more time and "
+    "memory, so leave out --quick before you rent the slice."
+)
 
 
-def heading(config: RunConfig, target: Slice, parameters: int) -> str:
+def heading(config: RunConfig, target: Slice, parameters: int, flags: Mapping[str, str] | None = None) -> str:
     mesh, train = config.mesh, config.train
     lines = [
         f"{parameters:,} parameters on {target.name} ({target.chips} chips), {mesh}"
         + (f" ({mesh.context_strategy})" if mesh.context > 1 else ""),
         f"A step is {train.accumulation_steps} x {train.part_size} rows of {config.data.seq_length:,} tokens, "
-        f"in {train.precision}. Figures are for one chip, and the last part with the update.",
+        f"in {train.precision}. Figures are for one chip.",
     ]
+    if flags is not None:
+        lines += textwrap.wrap(
+            f"Compiler flags: {' '.join(spelled(flags)) or 'none'}", 120, subsequent_indent="  ", break_on_hyphens=False
+        )
     if mesh.slices > 1:
         lines.append(f"This compiles one of the {mesh.slices} slices, without the gradients' all-reduce between them.")
     return "\n".join(lines)
+
+
+def times(estimate: StepEstimate) -> str:
+    timing, figures = estimate.timing, estimate.figures()
+    if timing is None:
+        return f"\nTime: no estimate, because {why_no_time(estimate.config, estimate.target)}"
+    title = (
+        f"Time: {figures['step_ms']:,.0f} ms a step, {figures['tokens_per_second_per_chip']:,.0f} tokens/s/chip, "
+        f"MFU {figures['mfu']:.1%}, on {estimate.documents}"
+    )
+    kinds = [
+        (kind.replace("_", " "), f"{1e3 * x:9,.1f} ms {x / timing.total:4.0%}") for kind, x in timing.seconds.items()
+    ]
+    kernels = timing.seconds["kernels"]
+    imbalance = (
+        f"Imbalance: the slowest chip takes {kernels / (kernels - timing.waiting) if kernels else 1:.2f} x the mean in "
+        f"the kernels, and {figures['imbalance']:.2f} x in the whole step."
+    )
+    priced = "The kernel estimator prices the kernels." if timing.measured else "The kernels are priced by their tiles."
+    if not timing.measured and any(layer.score_mod for layer in estimate.config.model.pattern()):
+        priced += " That leaves out the score_mod."
+    trust = textwrap.wrap(f"{_NO_CHIP} {priced} {_QUICK if estimate.quick else _COMPILED}", 120)
+    return "\n".join([*_table(title, kinds), imbalance, *trust])
 
 
 def body(config: RunConfig, target: Slice, compiled: Compiled, order: Order) -> str:
@@ -44,6 +80,8 @@ def body(config: RunConfig, target: Slice, compiled: Compiled, order: Order) -> 
         ("temporaries", gib(compiled.temporary_bytes)),
         ("program", gib(compiled.code_bytes)),
     ]
+    if not compiled.code_bytes:  # A quick estimate knows only two of them.
+        memory = memory[::2]
     kernels = [(f"{calls} x {kernel.name}", " ".join(kernel.operands)) for kernel, calls in inventory.kernels.items()]
     collectives = [
         (f"{calls} x {kind}", f"{inventory.collective_bytes[kind] / 2**20:,.1f} MiB")
@@ -56,10 +94,13 @@ def body(config: RunConfig, target: Slice, compiled: Compiled, order: Order) -> 
     share = compiled.peak_bytes / target.hbm
     return "\n".join(
         [
-            *_table(f"HBM: {gib(compiled.peak_bytes)} of {gib(target.hbm)} ({share:.0%})", memory),
-            *_table("Kernels, with their operands on one chip", kernels),
+            *_table(
+                f"HBM: {gib(compiled.peak_bytes)} of {gib(target.hbm)} ({share:.0%}), in the last part with the update",
+                memory,
+            ),
+            *_table("Kernels in that part, with their operands on one chip", kernels),
             *_table(f"Tiles of {KEY_BLOCK} x {KEY_BLOCK} visited, for a head and a row that is one document", tiles),
-            *_table("Collectives, with the size of their results", collectives),
+            *_table("Collectives in that part, with the size of their results", collectives),
         ]
     )
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -31,17 +33,25 @@ class RecordedStep(NamedTuple):
     token_order: Callable[[int], np.ndarray]
 
 
-def count_parameters(config: RunConfig) -> int:
+def empty_model(config: RunConfig) -> GPT:
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in GPT(config.model, _vocab_size(config)).parameters())
+        return GPT(config.model, _vocab_size(config))
 
 
-def trace_step(config: RunConfig, target: Slice) -> RecordedStep:
+def count_parameters(config: RunConfig) -> int:
+    return sum(parameter.numel() for parameter in empty_model(config).parameters())
+
+
+def trace_step(config: RunConfig, target: Slice, *, placed: bool = True) -> RecordedStep:
     """Records the graph of the last accumulation step together with the optimiser update.
 
     This graph also holds the gradients of the earlier accumulation steps, so it is the one that needs the most memory.
+    With `placed`, the mesh follows the slice's links, which only libtpu knows.
     """
-    with placed_like(topology_devices(target.name)):
+    with placed_like(topology_devices(target.name)) if placed else contextlib.nullcontext(), warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "XLA_USE_SPMD"
+        )  # From its second call on, use_spmd warns of its own variable.
         runtime, settings = _Recorder(config), config.train
     model = runtime.build_model(_vocab_size(config), from_origin=False)
     optimizer = make_optimizer(model, runtime)

@@ -65,11 +65,16 @@ def check_weights_fit(keys: Keys, config: ModelConfig) -> None:
 
 def recorded_keys(location: str, name: str) -> Keys | None:
     """Returns the keys that the origin `name` gave to the run whose checkpoints are in `location`, if there is one."""
-    with contextlib.suppress(OSError, ValueError, ImportError):  # The run reports these when it claims the folder.
-        for saved in reversed(survey.survey(Folder(*open_store(location))).saved):
-            if saved.recipe is not None and saved.recipe.config["model"]["init_from"] == name:
-                return saved.recipe.inherited
+    for saved in reversed(saved_in(location)):
+        if saved.recipe is not None and saved.recipe.config["model"]["init_from"] == name:
+            return saved.recipe.inherited
     return None
+
+
+def saved_in(location: str) -> list[survey.Finished]:
+    with contextlib.suppress(OSError, ValueError, ImportError):  # The run reports these when it claims the folder.
+        return survey.survey(Folder(*open_store(location))).saved
+    return []
 
 
 def _section(keys: Any, *path: str) -> Keys:

@@ -50,10 +50,8 @@ class RanksRuntime(Runtime):
         if inner := tuple(axis for axis in axes if axis in ("context", "tensor")):
             heads, sequence = (axis if axis in inner else None for axis in ("tensor", "context"))
             strategy = config.mesh.context_strategy if sequence else "all_gather"
-            chunk_size = config.mesh.context_chunk_size if sequence else None
-            self.sharding = Sharding(
-                mesh[inner], None, heads, sequence, strategy, bool(sequence), chunk_size=chunk_size
-            )
+            balanced, chunk_size = config.mesh.reorders_tokens, config.mesh.context_chunk_size if sequence else None
+            self.sharding = Sharding(mesh[inner], None, heads, sequence, strategy, balanced, chunk_size=chunk_size)
 
     def __str__(self) -> str:
         return f"{self.device.type} ({self.hosts.count} ranks, {self.config.mesh})"

@@ -1,0 +1,96 @@
+"""Reads the text of a compiled XLA program."""
+
+from __future__ import annotations
+
+import base64
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
+CONTROL = ("while", "call", "conditional")
+_COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
+_INSTRUCTION = re.compile(r"^ *(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?$", re.M)
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{[^}]*\})?")
+
+
+def array_bytes(shapes: str, hbm_only: bool = False) -> list[int]:
+    """Returns the size of each array that the text names. A layout with `S(n)` marks an array that is not in HBM."""
+    return [
+        0 if hbm_only and "S(" in layout else int(bits or 8) * math.prod(int(n or 1) for n in sizes.split(",")) // 8
+        for bits, sizes, layout in _ARRAY.findall(shapes)
+    ]
+
+
+class Instruction(NamedTuple):
+    name: str
+    shape: str
+    op: str
+    arguments: str  # what stands in the parentheses: the operands, a parameter's number or a constant's value
+    operands: tuple[str, ...]
+    attributes: str
+
+    @property
+    def dimensions(self) -> list[int]:
+        return [int(size) for size in re.findall(r"\d+", self.shape.partition("[")[2].partition("]")[0])]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array_bytes(self.shape))
+
+    @property
+    def kernel(self) -> str | None:
+        """The name of the Pallas kernel that this calls. Only the kernel's own code keeps it through torch_xla."""
+        if 'custom_call_target="tpu_custom_call"' not in self.attributes:
+            return None
+        code = b"".join(map(base64.b64decode, re.findall(r'"body": ?"(.*?)"', self.attributes)))
+        found = re.search(rb"megattn_((?:gathered_)?(?:forward|backward))", code)
+        return found[1].decode() if found else self.name
+
+    def attribute(self, key: str) -> str:
+        """Returns the value of `key=value` or of `key={value}`, or "" if there is none."""
+        found = re.search(rf"\b{key}=(?:%?([\w.>-]+)|\{{([^}}]*)\}})", self.attributes)
+        return "" if found is None else found[1] or found[2]
+
+
+Computation = dict[str, Instruction]  # in the order of the schedule
+
+
+class Program:
+    def __init__(self, text: str) -> None:
+        self.computations: dict[str, Computation] = {}
+        for is_entry, name, lines in _COMPUTATION.findall(text):
+            self.computations[name] = {
+                each: Instruction(each, shape, op, arguments, tuple(re.findall(r"%([\w.-]+)", arguments)), attributes)
+                for each, shape, op, arguments, attributes in _INSTRUCTION.findall(lines)
+            }
+            if is_entry:
+                self.entry = self.computations[name]
+
+    def callees(self, caller: Instruction) -> list[Computation]:
+        """Returns what a fusion, a call, a loop or a conditional runs. A reduction's own function is left out."""
+        keys = {
+            "while": ("body",),
+            "conditional": ("true_computation", "false_computation", "branch_computations"),
+            "call": ("to_apply",),
+            "call-start": ("to_apply",),
+        }.get(caller.op, () if caller.op.endswith(("-done", "-update")) else ("calls",))
+        return [self.computations[name] for key in keys for name in re.findall(r"[\w.-]+", caller.attribute(key))]
+
+    def within(self, outer: Instruction, scope: Computation) -> Iterator[tuple[Instruction, Computation]]:
+        """Yields an instruction and all that it runs, each with the computation that holds it."""
+        yield outer, scope
+        for callee in self.callees(outer):
+            for inner in callee.values():
+                yield from self.within(inner, callee)
+
+    def trips(self, loop: Instruction) -> int:
+        """Unless the compiler states the count, this takes the loop to count from 0 to a constant in its condition."""
+        if loop.op != "while":
+            return 1
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
+            return int(known[1])
+        condition = self.computations[loop.attribute("condition")]
+        parts = (part for each in condition.values() for part, _ in self.within(each, condition))
+        return max((int(x.arguments) for x in parts if x.op == "constant" and x.arguments.isdigit()), default=1)

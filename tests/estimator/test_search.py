@@ -1,0 +1,42 @@
+"""The search of `megattn check`, against a judge whose best config is known."""
+
+from megattn.estimator.step.search import Verdict, overrides, search
+from megattn.training.loader import load_config
+
+
+def start(*keys):
+    return load_config("llama3_8b", ["train.accumulation_steps=4", "model.keep_attention=false", *keys]).on_devices(
+        64, ""
+    )
+
+
+def judge(config):
+    """More rows and less recomputation are faster, and take memory. Other meshes and chunks cost time."""
+    rows, model = config.train.part_size / 64, config.model
+    kept = 3 if not model.recompute else 0.15 if model.keep_attention else 0.05
+    seconds = (
+        1 + 0.4 / rows - 0.1 * model.keep_attention - 0.3 * (not model.recompute) + 0.002 * config.train.loss_chunks
+    )
+    return Verdict(seconds * 64 / config.mesh.fsdp, rows * (kept + 0.3 / config.train.loss_chunks))
+
+
+def test_a_move_that_needs_too_much_memory_is_tried_with_a_saving():
+    tried, base = [], start()
+    best, verdict = search(base, lambda config: tried.append(config) or judge(config))
+    assert overrides(best, base) == ["train.accumulation_steps=1", "train.loss_chunks=16", "model.keep_attention=true"]
+    assert verdict == judge(best) and verdict.fits
+    assert len({tuple(overrides(config, base)) for config in tried}) == len(tried)
+    for config in tried:  # What is printed can be pasted, and keeps the model and the batch.
+        assert start(*overrides(config, base)) == config
+        assert (config.mesh.size, config.train.batch_size, config.model.attention) == (64, 256, base.model.attention)
+
+
+def test_it_finds_its_way_from_a_mesh_that_is_slow_and_settings_that_do_not_fit():
+    base = start("mesh.fsdp=16", "mesh.context=2", "mesh.context_strategy=ring", "model.recompute=false")
+    best, verdict = search(base, judge)
+    assert best.mesh.fsdp == 64 and best.model.recompute and verdict.fits
+
+
+def test_if_nothing_fits_it_returns_what_comes_closest():
+    best, verdict = search(start(), lambda config: judge(config)._replace(hbm_share=1 + judge(config).hbm_share))
+    assert not verdict.fits and best.train.loss_chunks == 16 and not best.model.keep_attention

@@ -1,0 +1,262 @@
+"""The parts of a step's estimate, on programs and rows that are small enough to work out by hand."""
+
+import base64
+
+import numpy as np
+import pytest
+
+from megattn.bench.workloads import WORKLOADS, Workload
+from megattn.estimator.hlo import Program
+from megattn.estimator.step.costs import Costs
+from megattn.estimator.step.documents import Documents, documents_of
+from megattn.estimator.step.inventory import take_inventory
+from megattn.estimator.step.kernel_time import LayerPrices, context_pieces, shares_of
+from megattn.estimator.step.rehearsal import Rehearsal, temporary_bytes
+from megattn.estimator.step.replay import Replay
+from megattn.hardware.chips import CHIPS, StepRates
+from megattn.hardware.slices import find_slice
+from megattn.layers.config import AttentionConfig
+from megattn.training.loader import load_config
+from megattn.training.schema import MeshConfig
+
+MIB = 2**20
+X, SHARD = "bf16[4096,4096]{1,0:T(8,128)(2,1)}", "bf16[64,4096]{1,0:T(8,128)(2,1)}"  # 32 MiB, and a 64th of that
+ALL = "channel_id=1, replica_groups=[1,64]<=[64]"
+BODY = base64.b64encode(b"\0megattn_forward\0").decode()
+KERNEL = f'custom_call_target="tpu_custom_call", backend_config={{"custom_call_config":{{"body":"{BODY}"}}}}'
+# On v6e:8x8 a chip sends along two links of 90 GB/s, and a message makes 16 hops.
+GATHER = 16e-6 + 32 * MIB * 63 / 64 / 180e9
+REDUCE = 16e-6 + 2 * 32 * MIB * 63 / 64 / 180e9
+MATMUL, PASS = 2 * 4096**3 / (0.8 * 918e12), 32 * MIB / (0.7 * 1.64e12)
+
+
+def cycles(count):
+    return f'backend_config={{"window_config":{{"estimated_cycles":"{count}"}}}}'
+
+
+def module(entry, **others):
+    def computation(name, lines):
+        return f"%{name} () -> () {{\n" + "".join(f"  {line}\n" for line in lines) + "}\n\n"
+
+    parts = [computation(name.replace("_", "-"), lines) for name, lines in others.items()]
+    inputs = [f"%x = {X} parameter(0)", f"%w = {SHARD} parameter(1)"]
+    return "HloModule step, is_scheduled=true\n\n" + "".join(parts) + "ENTRY " + computation("main", inputs + entry)
+
+
+A, B = f"%a = {X} parameter(0)", f"%b = {X} parameter(1)"
+PRODUCT = [A, B, f"ROOT %c = {X} convolution(%a, %b), dim_labels=bf_io->bf"]
+CHAINED = f'%g = {X} all-gather(%s), {ALL}, dimensions={{0}}, frontend_attributes={{chain_id="0"}}'
+SCHEDULES = {
+    "the compiler's cycles, or else a roofline": (
+        module(
+            [
+                f"%f = {X} fusion(%x, %x), kind=kOutput, calls=%product, {cycles(1_750_000)}",
+                f"%g = {X} fusion(%x, %f), kind=kOutput, calls=%product, {cycles(2**63 - 1)}",
+                f"%h = {X} copy(%g), {cycles(0)}",
+                "%i = bf16[4096,4096]{1,0:T(8,128)(2,1)S(1)} negate(%h)",
+            ],
+            product=PRODUCT,
+        ),
+        {"matmuls": 1e-3 + MATMUL, "elementwise": 3 * PASS},
+    ),
+    "a window that stands for summed heads": (
+        module(
+            [
+                "%q = bf16[32,4096,128]{2,1,0} bitcast(%x)",
+                "%o = bf16[1,4096,4096]{2,1,0} convolution(%q, %q), window={size=32}, dim_labels=0bf_0oi->0bf",
+            ]
+        ),
+        {"matmuls": MATMUL},
+    ),
+    "slices and updates in place": (
+        module(
+            [f"%f = {X} fusion(%x, %x), kind=kLoop, calls=%shift"],
+            shift=[
+                *(A, B, "%n = s32[] constant(0)"),
+                f"%s = {SHARD} dynamic-slice(%b, %n, %n), dynamic_slice_sizes={{64,4096}}",
+                f"ROOT %u = {X} dynamic-update-slice(%a, %s, %n, %n)",
+            ],
+        ),
+        {"elementwise": 2 * PASS / 64},
+    ),
+    "blocking collectives": (
+        module(
+            [f"%r = {X} all-reduce(%x), {ALL}", f"%s = {SHARD} fusion(%x), kind=kCustom, calls=%all-reduce-scatter"],
+            all_reduce_scatter=[A, f"%r = {X} all-reduce(%a), {ALL}", f"ROOT %s = {SHARD} slice(%r), slice={{[0:64]}}"],
+        ),
+        {"exposed_collectives": REDUCE + GATHER},
+    ),
+    "asynchronous pairs queue on the links": (
+        module(
+            [
+                f'%s = (({X}), {X}, s32[]) call-start(%x), async_execution_thread="sparsecore", to_apply=%offloaded',
+                f"%t = ({SHARD}, {X}) all-gather-start(%w), {ALL}, dimensions={{0}}",
+                f"%f = {X} fusion(%x, %x), kind=kOutput, calls=%product",
+                f"%e = {X} all-gather-done(%t)",
+                f"%d = {X} call-done(%s)",
+                f"%c = ({X}, {X}, u32[]) copy-start(%x)",
+                f"%k = {X} copy-done(%c)",
+            ],
+            product=PRODUCT,
+            offloaded=[A, f"ROOT %r = {X} all-reduce(%a), {ALL}"],
+        ),
+        {"matmuls": MATMUL, "exposed_collectives": REDUCE + GATHER - MATMUL, "elementwise": 0.7 * PASS},
+    ),
+    "a chain advances only in its own fusions": (
+        module(
+            [
+                f"%async-collective-start = ({SHARD}, {X}) fusion(%w), kind=kCustom, calls=%ends",
+                f"%f = {X} fusion(%x, %x), kind=kOutput, calls=%product",
+                f"%g = {X} fusion(%x, %x, %w), kind=kOutput, calls=%carrier, {cycles(175_000)}",
+                f"%async-collective-done = {X} fusion(%w), kind=kCustom, calls=%ends",
+            ],
+            product=PRODUCT,
+            ends=[f"%s = {SHARD} parameter(0)", CHAINED],
+            carrier=[f"%s = {SHARD} parameter(2)", CHAINED, *PRODUCT],
+        ),
+        {"matmuls": MATMUL + 1e-4, "exposed_collectives": GATHER - 1e-4},
+    ),
+    "a loop of kernels": (
+        module(
+            [f"%l = {X} while(%x), condition=%below, body=%layer"],
+            below=["%n = s32[]{:T(128)} constant(7)"],
+            layer=[A, f"ROOT %k = {X} custom-call(%a), {KERNEL}"],
+        ),
+        {"kernels": 7 * 0.002},
+    ),
+}
+
+
+def seconds(kind, text, *options):
+    program = Program(text)
+    spent = kind(Costs(program, find_slice("v6e-64")), {"forward": 0.002}, *options).run(program.entry)
+    return {name: value for name, value in spent.items() if value}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_the_replay_of_a_tpu_schedule(name):
+    text, want = SCHEDULES[name]
+    assert seconds(Replay, text) == pytest.approx(want)
+
+
+@pytest.mark.parametrize(
+    ("name", "want"),
+    [
+        ("blocking collectives", {"all-reduce": 32 * MIB, "reduce-scatter": MIB // 2}),
+        ("asynchronous pairs queue on the links", {"all-reduce": 32 * MIB, "all-gather": 32 * MIB}),
+        ("a chain advances only in its own fusions", {"all-gather": 32 * MIB}),
+    ],
+)
+def test_each_form_of_a_collective_counts_once(name, want):
+    inventory = take_inventory(SCHEDULES[name][0])
+    assert inventory.collective_bytes == want and set(inventory.collectives.values()) == {1}
+
+
+def dot(name, left, right):
+    return f"%{name} = {X} dot(%{left}, %{right}), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"
+
+
+def test_a_chain_of_elementwise_operations_is_one_pass_or_part_of_a_matmul():
+    wide = "f32[4096,4096]{1,0}"
+    chain = [f"%c = {wide} convert(%x)", f"%m = {wide} multiply(%c, %c)", f"%y = {X} convert(%m)"]
+    assert seconds(Rehearsal, module(chain), ()) == pytest.approx({"elementwise": 2 * PASS})
+    fused = [*chain, dot("d", "y", "x"), f"%s = {X} add(%d, %x)"]
+    assert seconds(Rehearsal, module(fused), ()) == pytest.approx({"matmuls": MATMUL})
+
+
+def test_a_collective_overlaps_only_what_does_not_wait_for_it():
+    lines = [dot("d", "x", "x"), dot("e", "d", "x"), dot("g", "x", "d"), f"%r = {X} all-reduce(%g), {ALL}"]
+    text = module([*lines, f"ROOT %t = ({X}, {X}) tuple(%e, %r)"])
+    assert seconds(Rehearsal, text, ())["exposed_collectives"] == pytest.approx(REDUCE)
+    assert seconds(Rehearsal, text, ["all-reduce"])["exposed_collectives"] == pytest.approx(REDUCE - MATMUL)
+
+
+def test_all_reduces_over_two_axes_are_priced_as_one():
+    axis = "channel_id=1, replica_groups=[8,8]<=[64]"
+    text = module([f"%r = {X} all-reduce(%x), {axis}", f"%s = {X} all-reduce(%r), {axis}"])
+    assert seconds(Rehearsal, text, ()) == pytest.approx({"exposed_collectives": REDUCE})
+
+
+def test_memory_counts_what_is_alive_at_once():
+    """`kept` lives through the loop, which carries one buffer, and holds its own two at most."""
+    pair, result = f"({X}, {X})", f"ROOT %t = ({X}) tuple(%f)"
+    layer = [f"%p = {pair} parameter(0)", f"%a = {X} get-tuple-element(%p), index=0", dot("b", "a", "a")]
+    layer += [dot("c", "b", "b"), dot("d", "c", "c"), f"ROOT %t = {pair} tuple(%d, %a)"]
+    entry = [
+        dot("dead", "x", "x"),
+        dot("kept", "dead", "x"),
+        dot("carry", "kept", "x"),
+        f"%i = {pair} tuple(%carry, %x)",
+    ]
+    entry += [f"%l = {pair} while(%i), condition=%below, body=%layer", f"%e = {X} get-tuple-element(%l), index=0"]
+    text = module([*entry, dot("f", "e", "kept"), result], below=["%n = s32[] constant(3)"], layer=layer)
+    assert temporary_bytes(Program(text)) == 4 * 32 * MIB
+
+
+# What the kernel estimator gave, in ms on v5e and v6e with torch_xla's versions. docs/performance.md has the table.
+RECORDED = {
+    "causal": (11.200, 5.532),
+    "softcap": (11.102, 5.479),
+    "window": (3.504, 1.830),
+    "documents": (2.370, 1.334),
+    "web-batch": (10.144, 5.713),
+    "long": (42.118, 20.486),
+    "gpt2": (0.656, 0.339),
+}
+
+
+def layer_of(work):
+    window = work.window and (work.window - 1, 0)
+    return AttentionConfig(work.heads * work.head_dim, work.heads, work.kv_heads, window_size=window)
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_pricing_by_tiles_is_close_to_the_kernel_estimator(name):
+    work = WORKLOADS[name]
+    for chip, want in zip(("v5e", "v6e"), RECORDED[name], strict=True):
+        prices = LayerPrices(layer_of(work), MeshConfig(), work.length, "bfloat16", CHIPS[chip].step)
+        assert 1e3 * sum(prices.of_row(np.bincount(row)).item() for row in work.segment_ids()) == pytest.approx(
+            want, rel=0.1
+        )
+
+
+ONLY_VISITS = StepRates(1, 1, 1, key_block=1, tile=0, forward_share=0.5, by_head_size=(1, 1, 1))
+
+
+@pytest.mark.parametrize("window", [None, 700])
+def test_each_hop_of_a_ring_gets_the_tiles_that_hold_a_visible_pair(window):
+    mesh, lengths = (
+        MeshConfig(context=4, context_strategy="ring", context_chunk_size=256),
+        np.array([300, 2500, 90, 1206]),
+    )
+    ids, back = np.repeat(np.arange(4), lengths), np.arange(4096)[:, None] - np.arange(4096)
+    visible = (ids[:, None] == ids) & (back >= 0) & (back < (window or 4096))
+    held = [np.concatenate(pieces) for pieces in context_pieces(mesh, 4096)]
+    want = [
+        [visible[np.ix_(held[shard], held[shard - hop])].reshape(4, 256, 8, 128).any((1, 3)).sum() for hop in range(4)]
+        for shard in range(4)
+    ]
+    layer = layer_of(Workload(heads=1, kv_heads=1, window=window))
+    assert LayerPrices(layer, mesh, 4096, "bfloat16", ONLY_VISITS).of_row(lengths).tolist() == want
+
+
+def test_every_chip_waits_for_the_slowest_of_each_part():
+    keys = ["data.seq_length=512", "train.batch_size=4", "train.accumulation_steps=2", "mesh.data=2"]
+    keys += ["train.precision=bfloat16"]
+    whole, halves = np.array([512]), np.array([256, 256])  # They visit 6 and 4 blocks.
+    layer, documents = layer_of(Workload(heads=1, kv_heads=1)), Documents("", [[whole, halves, halves, whole]])
+    assert shares_of(load_config("tiny", keys), layer, documents, ONLY_VISITS) == (6, 5)
+    assert shares_of(load_config("tiny", [*keys, "train.balance_rows=true"]), layer, documents, ONLY_VISITS) == (5, 5)
+
+
+def test_finer_chunks_spread_long_documents_over_a_ring():
+    def shares(*keys):
+        config = load_config("llama3_8b_128k", ["mesh.context_strategy=ring", "mesh.data=1", *keys])
+        documents = documents_of(config, "long")
+        assert {row.sum() for rows in documents.steps for row in rows} == {131072}
+        return shares_of(
+            config, config.model.attention, documents._replace(steps=documents.steps[:8]), CHIPS["v6e"].step
+        )
+
+    coarse, fine = shares(), shares("mesh.context_chunk_size=512")
+    assert fine.mean == pytest.approx(coarse.mean) and fine.slowest < 0.6 * coarse.slowest
