@@ -44,7 +44,7 @@ extra_for() {
     echo "$1"
   else
     echo "WARNING: the package index offers no libtpu, so $venv goes without it." \
-      "TPUs, TorchTPU, \`megattn check\` and the estimates will not work there." >&2
+      "TPUs, TorchTPU, and all estimates but \`megattn check --quick\` will not work there." >&2
     echo "$1-no-libtpu"
   fi
 }

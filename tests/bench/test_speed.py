@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from megattn import bench
+from megattn.estimator.kernel.report import MOST_BUNDLES
 
 pytestmark = pytest.mark.libtpu
 
@@ -18,3 +19,4 @@ def test_the_estimate_is_within_5_percent_of_the_documented_one(chip, name, monk
     report = bench.estimate(bench.WORKLOADS[name], chip)
     assert report.ms == pytest.approx(documented, rel=0.05)
     assert report.temp_bytes < 5e6
+    assert max(kernel.bundles for _, kernel in report.kernels) <= MOST_BUNDLES

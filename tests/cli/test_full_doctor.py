@@ -96,6 +96,7 @@ def test_on_a_chip_the_rows_are_whole_and_stand_beside_their_estimates(tmp_path,
     assert asked["time_row"][1:] == ("xla", "auto", False) and asked["time_training"] == (["small"], "xla", "auto", 4)
     assert "ok: causal: 3.000 ms; the estimate is 2.000 ms, so it took 1.50 times that" in path.read_text()
     assert "window: 3.000 ms; there is no estimate: no room in (hidden)\n" in path.read_text()
+    assert re.search(r"ok: small: 3.000 ms; the estimate is \d\d\.\d+ ms, so it took 0\.\d+ times", path.read_text())
     assert "FAILED: b: no answer from (hidden)\n" in path.read_text()
 
 

@@ -36,6 +36,21 @@ def test_a_loop_runs_as_often_as_its_operand_says(limit, trips):
     assert kernel.blocks[1].visits == trips and kernel.blocks[1].load(CHIP)["mxu"] == 4 / 7
 
 
+@pytest.mark.parametrize(("kind", "trips"), [("kDiv", 7), ("kRem", 5)])
+def test_a_loop_can_count_to_a_quotient_or_a_remainder(kind, trips):
+    kernel = run(
+        f"%10 = sdivrem.u32 47, 6 /* {kind} */",
+        "%s1_s0 = spop.drf %10",
+        "%s2_s1 = sadd.s32 1, %s2_s1",
+        "%p3_p0 = scmp.lt.s32.totalorder %s2_s1, %s1_s0",
+        "%4 = sbr.rel (%p3_p0) target bundleno = 2",
+        *[""] * 4,
+    )
+    assert (kernel.blocks[1].visits, kernel.bundles) == (trips, 9)
+    with pytest.raises(ValueError, match="cannot read the division"):
+        run("%10 = sdivrem.s32 47, 6")
+
+
 def dma(granules, semaphore):
     return f"%1 = dma.hbm_to_vmem [thread:$0] 0, {granules}, 0, [#allocation{semaphore}]"
 

@@ -10,12 +10,14 @@ from typing import Any, TextIO
 
 from megattn import __version__
 from megattn.bench import jobs
+from megattn.bench.checkup import short_run
 from megattn.bench.checkup.apart import run_each
 from megattn.bench.checkup.privacy import anonymous
-from megattn.bench.workloads import WORKLOADS
+from megattn.bench.workloads import WORKLOADS, Workload
 from megattn.common.errors import InputError
-from megattn.estimator.kernel import RATES, Estimate
+from megattn.estimator.kernel import RATES
 from megattn.hardware import versions
+from megattn.hardware.chips import CHIPS
 from megattn.hardware.environment import attached_tpu
 
 Results = Iterable[tuple[str, dict[str, Any]]]
@@ -48,8 +50,11 @@ def _write_installation(file: TextIO) -> None:
 
 def _check(file: TextIO, machine: dict[str, Any], backend: str) -> int:
     where, small, chip = (machine["kind"], backend), machine["small"], machine["chip"]
+    config = "tiny" if small else "small"
     with ThreadPoolExecutor(2) as pool:  # The estimates need only the compiler, so they run beside the features.
-        estimates = {name: pool.submit(jobs.estimate, work, chip) for name, work in WORKLOADS.items() if chip in RATES}
+        estimates = {name: pool.submit(_kernel_ms, work, chip) for name, work in WORKLOADS.items() if chip in RATES}
+        if machine["kind"] == "xla" and chip in RATES and CHIPS[chip].step:
+            estimates[config] = pool.submit(short_run.estimated_ms, config, chip, backend, machine["count"])
         features = run_each(f"{_CHECKS}.features:check_feature", machine["features"], *where)
         failures = _write_results(file, "Errors against float64", features)
         strategies = run_each(f"{_CHECKS}.features:check_strategy", machine["strategies"], *where)
@@ -62,15 +67,19 @@ def _check(file: TextIO, machine: dict[str, Any], backend: str) -> int:
     failures += _write_results(file, f"The benchmark's rows, forward and backward{size}", _beside(estimates, rows))
     if not estimates:
         _say(file, "", f"There are estimates only for these chips: {', '.join(RATES)}.")
-    run = run_each(f"{_CHECKS}.timings:time_training", ["tiny" if small else "small"], *where, machine["count"])
-    return failures + _write_results(file, f"A training run{size}", run)
+    run = run_each(f"{_CHECKS}.timings:time_training", [config], *where, machine["count"])
+    return failures + _write_results(file, f"A training run{size}", _beside(estimates, run))
 
 
-def _beside(estimates: dict[str, Future[Estimate]], rows: Results) -> Iterator[tuple[str, dict[str, Any]]]:
+def _kernel_ms(work: Workload, chip: str) -> float:
+    return jobs.estimate(work, chip).ms
+
+
+def _beside(estimates: dict[str, Future[float]], rows: Results) -> Iterator[tuple[str, dict[str, Any]]]:
     for name, row in rows:
         if name in estimates and "ms" in row:
             try:
-                ms = estimates[name].result().ms
+                ms = estimates[name].result()
                 row["detail"] += f"; the estimate is {ms:.3f} ms, so it took {row['ms'] / ms:.2f} times that"
             except InputError as error:
                 row["detail"] += f"; there is no estimate: {anonymous(str(error))}"

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from megattn.bench import trials
+from megattn.bench.checkup.short_run import STEPS, overrides
 from megattn.bench.workloads import WORKLOADS, Workload
 from megattn.functional import attention
 from megattn.hardware.present import start_device
@@ -21,7 +22,6 @@ from megattn.training.loop import train
 from megattn.training.runtimes import start_runtime
 
 _ROUNDS = 3
-_STEPS = 16  # The last step's rate is a mean over ten steps, none of which compiled.
 
 
 def workload(name: str, small: bool) -> Workload:
@@ -70,21 +70,18 @@ def _launch_and_wait(kind: str) -> tuple[Callable[[], object], Callable[[], obje
 
 
 def time_training(config: str, kind: str, backend: str, devices: int) -> dict[str, Any]:
-    """Trains a shipped config on Python's standard library, which needs no download."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"device": kind, "model.attention.backend": backend, "output_dir": json.dumps(folder)}
-        settings |= {"data.tokenizer": "bytes", "data.validation_fraction": "0", "sample.tokens": "0"}
-        schedule = {"steps": _STEPS, "warmup_steps": 4, "batch_size": 4 * devices, "accumulation_steps": 1}
-        settings |= {f"train.{key}": str(value) for key, value in (schedule | {"checkpoint_every": "null"}).items()}
-        runtime = start_runtime(load_config(config, [f"{key}={value}" for key, value in settings.items()]))
+        runtime = start_runtime(
+            load_config(config, [*overrides(kind, backend, devices), f"output_dir={json.dumps(folder)}"])
+        )
         train(runtime)
         runtime.hosts.leave()
         if not runtime.hosts.is_first:
             return {"passed": True, "detail": "it ran, and another host's report has the figures"}
         first, *_, last = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     ms = 1e3 * last["tokens"] / last["tokens_per_second"]
-    detail = f"loss {first['loss']:.3f} -> {last['loss']:.3f} in {_STEPS} steps on {runtime}; {ms:.1f} ms a step, "
+    detail = f"loss {first['loss']:.3f} -> {last['loss']:.3f} in {STEPS} steps on {runtime}; {ms:.1f} ms a step, "
     detail += f"{last['tokens_per_second']:,.0f} tokens/s, {last['tflops_per_second']:.3g} TFLOP/s"
     if "mfu" in last:
-        detail += f"; at the chips' rated speed a step would take {ms * last['mfu']:.1f} ms (MFU {last['mfu']:.1%})"
-    return {"passed": last["loss"] < first["loss"], "detail": detail}
+        detail += f", MFU {last['mfu']:.1%}"
+    return {"passed": last["loss"] < first["loss"], "ms": ms, "detail": detail}

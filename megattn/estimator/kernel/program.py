@@ -36,8 +36,11 @@ def parse(schedule: str) -> dict[int, tuple[BasicBlock, CodeType]]:
 
 
 def _bundles(schedule: str) -> dict[int, str]:
-    # The chip pushes a division's remainder to a queue and pops it later. We give the queue entry its own register.
+    # The chip pushes a remainder or a quotient to a queue and pops it later. We give the entry its own register.
     text = re.sub(r"%(\d+) = sdivrem(\.u32[^;}]*kRem)", r"%s0_s9\1 = srem\2", schedule)
+    text = re.sub(r"%(\d+) = sdivrem\.u32", r"%s0_s9\1 = sdiv.u32", text)
+    if unread := re.search(r"= sdivrem[^;}]*", text):  # Its result would read as 0, and loops would seem shorter.
+        raise ValueError(f"cannot read the division {unread[0]!r}")
     text = re.sub(r"(spop\.drf[^;}]*?)%(\d+)", r"\1%s0_s9\2", text)
     # The epilogue asserts that the kernel's own semaphores are back at zero. `machine.run` checks that itself, so we
     # make those reads return 0.

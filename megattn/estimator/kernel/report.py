@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 
 from megattn.hardware.chips import CoreRates
 
+# torchtitan reports that a kernel of this many bundles fits tpu7x's instruction memory, and that one of 81,000 ran 3.5
+# times slower. The estimator does not model the fetching of code.
+MOST_BUNDLES = 53_000
 _HOT = 0.02  # a block is printed only if it takes more than this share of its kernel's cycles
 
 
@@ -33,6 +36,11 @@ class KernelEstimate:
     dma_bytes: int
     blocks: list[BasicBlock]
 
+    @property
+    def bundles(self) -> int:
+        """The size of the kernel's code."""
+        return sum(block.cycles for block in self.blocks)
+
 
 @dataclass
 class Estimate:
@@ -52,7 +60,10 @@ class Estimate:
         for name, kernel in self.kernels:
             stalled = kernel.stall_cycles / (kernel.stall_cycles + kernel.issue_cycles)
             megabytes = kernel.dma_bytes / 1e6
-            lines.append(f"  {name}: {1e3 * kernel.seconds:.3f} ms, {megabytes:.0f} MB, {stalled:.0%} stalled")
+            size = f"{kernel.bundles:,} bundles" + ", which may overflow instruction memory" * (
+                kernel.bundles > MOST_BUNDLES
+            )
+            lines.append(f"  {name}: {1e3 * kernel.seconds:.3f} ms, {megabytes:.0f} MB, {stalled:.0%} stalled, {size}")
             for block in kernel.blocks:
                 if block.cycles * block.visits > _HOT * kernel.issue_cycles:
                     load = " ".join(f"{unit} {share:.0%}" for unit, share in block.load(self.chip).items())
