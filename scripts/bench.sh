@@ -5,7 +5,7 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${MEGATTN_PEERS_VENV:-$root/.venv-peers}
-requirements=("jax[tpu]==0.11.2" "tokamax==0.0.17" "einops>=0.8.2" "matplotlib>=3.8")
+requirements=("jax[tpu]==0.12.1" "tokamax==0.0.18" "einops>=0.8.2" "matplotlib>=3.8")
 
 is_python_312() { "$1" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' 2>/dev/null; }
 

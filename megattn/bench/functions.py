@@ -1,7 +1,7 @@
 """The JAX functions that are measured: a forward and a backward pass, by our kernel or by a peer's.
 
-The peers get every advantage that a careful user could give them: q already scaled, and with `rows` set one call for
-each batch row, where joining the rows is not counted.
+The peers get every advantage that a careful user could give them: q already scaled, no running maximum under a
+softcap, and with `rows` set one call for each batch row, where joining the rows is not counted.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from megattn.pallas import attention, export, jax_compat
 Attend = Callable[[Any, Any, Any, Any], Any]  # q, k, v, segment ids
 _PACKAGES = {
     "splash": "jax.experimental.pallas.ops.tpu.splash_attention",
-    "tokamax": "tokamax._src.ops.experimental.tpu.splash_attention",  # its public op does not take these settings
+    "tokamax": "tokamax._src.ops.splash_attention",  # its public op does not take these settings
 }
 
 

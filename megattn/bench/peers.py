@@ -83,6 +83,9 @@ def _fit(setting: Setting, peer: str, work: Workload) -> Iterator[Setting]:
         most = options["num_stacked_q_heads"]
         divisors = [n for n in range(1, group + 1) if group % n == 0]
         options["num_stacked_q_heads"] = min(divisors, key=lambda n: abs(math.log(n / most)))
+    if peer == "tokamax":  # Only a softcap makes it safe to do without a running maximum.
+        options.pop("max_logit_const", None)
+        options |= {"max_logit_const": 0.0} if work.softcap else {}
     blocks = {name: [math.gcd(size, work.length) for size in setting[name]] for name in ("forward", "backward")}
     # Tokamax skips the tiles between documents only in an unbatched call, so it is called once for each row.
     rows = peer == "tokamax" and work.documents is not None

@@ -85,7 +85,7 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     if flags := os.environ.get("LIBTPU_INIT_ARGS", "").strip():
         notes.append(f"These are not default flags: everything was compiled with LIBTPU_INIT_ARGS={flags}")
     if any(_mark(figure) for row in rows for figure in row.peers.values()):
-        notes.append(f"(*) A recorded estimate, made with {recorded_versions()} and not measured in this run.")
+        notes.append(f"(*) A recorded estimate, not measured in this run. It was made with {recorded_versions()}.")
     return notes + [
         f"No {PEERS[peer]} figure for {row.name} on {row.chip}: {reason}."
         for row in rows

@@ -95,15 +95,15 @@ WORKLOADS = {
 
 # These are the speed-ups over the best peer that our kernel should reach, on the peers' own compiler version.
 _TARGETS = {
-    "causal": {"v5e": 1.2, "v6e": 1.25},
-    "softcap": {"v5e": 1.22, "v6e": 1.4},
-    "window": {"v5e": 1.55, "v6e": 1.65},
-    "documents": {"v5e": 2.0, "v6e": 2.0},
-    "web-batch": {"v5e": 2.0, "v6e": 2.0},
-    "long": {"v5e": 1.1, "v6e": 1.25},
-    "gpt2": {"v5e": 1.3, "v6e": 1.2},
+    "causal": {"v5e": 1.18, "v6e": 1.7, "tpu7x": 1.6},
+    "softcap": {"v5e": 1.2, "v6e": 1.55},
+    "window": {"v5e": 1.9, "v6e": 2.6},
+    "documents": {"v5e": 2.7, "v6e": 3.0},
+    "web-batch": {"v5e": 2.5, "v6e": 2.9},
+    "long": {"v5e": 1.09, "v6e": 1.45},
+    "gpt2": {"v5e": 1.85, "v6e": 2.0},
 }
-_OTHER_SHAPES = {"v5e": 1.1, "v6e": 1.1}
+_OTHER_SHAPES = {"v5e": 1.15, "v6e": 1.4}
 
 
 def target(name: str, chip: str) -> float | None:

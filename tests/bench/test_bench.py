@@ -22,12 +22,12 @@ def elsewhere(tmp_path, monkeypatch):
 
 @pytest.fixture
 def jobs(monkeypatch):
-    """Stands in for the compiler: we take 2 ms and 350 MB, and a peer 5 ms and 400 MB. Only Splash is installed."""
+    """Stands in for the compiler: we take 1.5 ms and 300 MB, and a peer 5 ms and 400 MB. Only Splash is installed."""
     seen = []
 
     def measure(job):
         seen.append(job)
-        return measuring.Timing(5.0, 400e6) if job.peer else measuring.Timing(2.0, 350e6)
+        return measuring.Timing(5.0, 400e6) if job.peer else measuring.Timing(1.5, 300e6)
 
     monkeypatch.setattr(rows, "measure", measure)
     monkeypatch.setattr(peers, "try_each", lambda jobs: [*map(measure, jobs)])
@@ -59,11 +59,13 @@ def test_every_workload_has_records_no_faster_than_the_chip():
 def test_recorded_figures_are_labelled_and_judged(jobs, capsys, tmp_path):
     documents, gpt2 = run("--chips v5e --workloads documents gpt2 --recorded --check", code=1)["rows"]
     assert not any(job.peer for job in jobs)
-    assert documents["ratios"] == {"tokamax": 5.58 / 2, "splash": 15.278 / 2}
-    assert documents["share_of_peak"] == pytest.approx(1.09 / 2, rel=0.01)
+    assert documents["ratios"] == {"tokamax": 4.798 / 1.5, "splash": 15.278 / 1.5}
+    assert documents["share_of_peak"] == pytest.approx(1.09 / 1.5, rel=0.01)
     assert (documents["met"], documents["lean"], gpt2["met"], gpt2["lean"]) == (True, True, False, False)
     out = capsys.readouterr().out
-    assert all(text in out for text in ("ESTIMATED", "5.580*", "2.79x", "1.3x MISSED", "350 MORE", "recorded estimate"))
+    assert all(
+        text in out for text in ("ESTIMATED", "4.798*", "3.20x", "1.85x MISSED", "300 MORE", "recorded estimate")
+    )
     assert (tmp_path / "runs/bench.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -99,13 +101,14 @@ def test_the_sweep_fits_the_shape_and_keeps_the_best_setting_that_compiles(monke
 
     def measure(job):
         tried.append(job.setting)
-        if job.setting["options"].get("num_stacked_q_heads") == 7 and job.setting["forward"][2] == 256:
+        if job.setting["forward"][2] == 256:
             return bench.MeasurementError("out of VMEM")
         return measuring.Timing(sum(job.setting["forward"]), 0)
 
     monkeypatch.setattr(peers, "try_each", lambda jobs: [*map(measure, jobs)])
-    assert peers.best("tokamax", "v5e", work, timed=False)[1]["forward"] == [256, 512, 512]
+    assert peers.best("tokamax", "v5e", work, timed=False)[1]["forward"] == [512, 512, 512]
     assert {setting["options"].get("num_stacked_q_heads", 1) for setting in tried} == {1, 7}
+    assert not any("max_logit_const" in setting["options"] for setting in tried)  # This workload has no softcap.
     assert all(2560 % size == 0 for setting in tried for size in setting["forward"] + setting["backward"])
 
 

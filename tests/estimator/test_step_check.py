@@ -157,7 +157,7 @@ def with_a_stand_in_for_libtpu(*arguments):
 
 def test_a_compiled_step_takes_its_kernels_times_from_the_kernel_estimator(check):
     code, report, errors = check("v5e:2x2", *STEP, run=with_a_stand_in_for_libtpu)
-    assert code == 0 and "Time: 6 ms a step" in report, errors  # two parts of three layers' forward kernels
+    assert code == 0 and "Time: 6.0 ms a step" in report, errors  # two parts of three layers' forward kernels
 
 
 def test_a_chip_without_a_model_gets_memory_but_no_time(check, tmp_path):

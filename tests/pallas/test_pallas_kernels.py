@@ -1,6 +1,7 @@
 """The kernels through their JAX entry point, laid out as on real chips, in Pallas's interpreters."""
 
 import dataclasses
+import functools
 import random
 
 import jax
@@ -128,6 +129,113 @@ def test_mosaic_lays_out_packed_documents_without_libtpu(chip):
 
     shapes = jax.ShapeDtypeStruct((1, 2, 512, 128), "float32"), jax.ShapeDtypeStruct((1, 512), "int32")
     assert ["tpu.matmul" in text for text in mosaic.laid_out(chip, gradients, *shapes)] == [True, True]
+
+
+WIDE = {"head_size": 128, "value_size": 128, "dtype": torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("buffers", "kv_heads", "softcap"),
+    [(2, 1, None), (2, 2, 30.0), (0, 1, 30.0)],
+    ids=["group", "two KV heads", "streamed"],
+)
+def test_filling_a_wide_matrix_unit(buffers, kv_heads, softcap, layouts, capfd):
+    layouts.wanted = lambda layout: layout.key_buffers == buffers
+    case = packed(700, heads=2, kv_heads=kv_heads, **WIDE, in_padding=np.nan, options={"softcap": softcap})
+    case.q_len, case.ids = (
+        200,
+        (torch.tensor([[-1] * 5 + [1] * 195]), torch.tensor([[0] * 130 + [1] * 560 + [-1] * 10])),
+    )
+    check(case, chip="v6e", tiling=SMALL, interpret=STRICT)
+    assert "RACE" not in capfd.readouterr().out
+    assert [(x.ones_under_values, x.turned_sums) for x in layouts] == [(True, False), (False, buffers > 0)]
+
+
+@pytest.mark.parametrize("softcap", [None, 50.0])
+def test_summing_rounded_weights_keeps_the_error_within_twice_plain_attentions(softcap, layouts):
+    case = oracle.causal_case(
+        batch=1, heads=2, kv_heads=1, q_len=512, k_len=512, **WIDE, stats=False, options={"softcap": softcap}
+    )
+    *inputs, d_out, _ = case.tensors()
+    q, k, v = (x.clone().requires_grad_() for x in inputs)
+    scores = q @ k.mT * 128**-0.5
+    scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~case.visible(), -np.inf)
+    out = scores.softmax(-1, dtype=torch.float32).bfloat16() @ v
+    plain = out, *torch.autograd.grad(out, (q, k, v), d_out)
+
+    *arrays, d_out = (jax.numpy.asarray(x.float().numpy(), "bfloat16") for x in (*inputs, d_out))
+    options = {"softcap": softcap, "chip": "v6e", "tiling": SMALL, "interpret": True}
+    out, pull = jax.vjp(lambda *x: megattn.pallas.attention(*x, case.mask, **options), *arrays)
+    exact = oracle.expected(case)
+    for name, ours, theirs in zip(("out", "d_q", "d_k", "d_v"), (out, *pull(d_out)), plain, strict=True):
+        assert (torch.tensor(np.asarray(ours, np.float64)) - exact[name]).norm() < 2 * (theirs - exact[name]).norm(), (
+            name
+        )
+    assert layouts[0].ones_under_values
+
+
+@pytest.mark.parametrize(
+    ("chip", "heads", "q_len", "k_len", "size", "has_ids", "streams"),
+    [
+        ("v6e", 6, 1, 700, 128, False, False),
+        ("v5e", 6, 5, 2048, 128, True, True),
+        ("v4", 8, 32, 300, 16, True, False),
+        ("v6e", 2, 3, 2048, 16, True, True),
+    ],
+)
+def test_a_groups_few_queries_share_one_tile(chip, heads, q_len, k_len, size, has_ids, streams, layouts, capfd):
+    case = oracle.causal_case(heads=heads, kv_heads=2, q_len=q_len, k_len=k_len, head_size=size, value_size=size)
+    if has_ids:
+        ids = torch.tensor([[0] * 100 + [1] * (k_len - 102) + [2] * 2, [3] * (k_len - 1) + [-1]])
+        case.ids, case.in_padding = (ids[:, -q_len:], ids), np.nan
+    q, k, v, *_ = (jax.numpy.asarray(x.numpy()) for x in case.spoiled_tensors())
+    ids = case.ids and tuple(x.numpy() for x in case.ids)
+    out = megattn.pallas.attention(q, k, v, case.mask, ids, chip=chip, interpret=STRICT)
+    oracle.assert_close({"out": torch.tensor(np.asarray(out))}, {"out": oracle.expected(case)["out"]}, case.dtype)
+    assert "RACE" not in capfd.readouterr().out
+    assert [(layout.folded, layout.streams) for layout in layouts] == [(heads // 2, streams)]
+
+
+def test_folded_heads_keep_their_own_mods_statistics_and_dropout(layouts):
+    case = oracle.causal_case(heads=6, kv_heads=2, q_len=3, k_len=301, sinks=torch.linspace(-1, 1, 6))
+    case.captured = {"by_head": torch.randn(6), "by_query": torch.randn(2, 6, 3), "by_key": torch.randn(2, 301)}
+    case.mods = lambda by_head, by_query, by_key: (
+        lambda b, h, i, j: (i + j) % 3 > 0,
+        lambda s, b, h, i, j: (s * by_query[b, h, i] + by_key[b, j]) * by_head[h] + ((h + i + j) % 5) / 4,
+    )
+    oracle.check(case, backend="pallas")
+    outputs = []
+    for backend in ("pallas", "reference"):
+        torch.manual_seed(0)
+        outputs.append(megattn.attention(*case.tensors()[:3], case.mask, dropout=0.5, backend=backend))
+    torch.testing.assert_close(*outputs)
+    assert [layout.folded for layout in layouts] == [3, 1, 3]  # The backward pass does not fold.
+
+
+def test_decoding_fetches_no_key_beyond_a_length_that_a_tensor_holds(layouts):
+    q, (k, v) = torch.randn(2, 4, 1, 16), torch.randn(2, 2, 1, 1024, 16)
+    for offsets in ([130, 700], [511, 0]):
+        want = [
+            oracle.dense_attention(q[[n]], k[[n]], v[[n]], torch.arange(1024) <= at)[0] for n, at in enumerate(offsets)
+        ]
+        beyond = (torch.arange(1024) // 128 > torch.tensor(offsets)[:, None] // 128)[:, None, :, None]
+        spoiled = (x.masked_fill(beyond, np.nan) for x in (k, v))
+        got = megattn.attention(q, *spoiled, masks.causal(), q_offset=torch.tensor(offsets), backend="pallas")
+        torch.testing.assert_close(got, torch.cat(want))
+    assert [(layout.folded, layout.streams) for layout in layouts] == [(4, True)]  # It was traced only once.
+
+
+@pytest.mark.parametrize(("chip", "q_len"), [("v6e", 512), ("v6e", 1), ("v5e", 5), ("v4", 5)])
+def test_mosaic_lays_out_bfloat16_training_and_decoding(chip, q_len):
+    def gradients(q, k, ids):
+        attend = functools.partial(
+            megattn.pallas.attention, mask=masks.causal(), segment_ids=(ids[:, -q_len:], ids), chip=chip
+        )
+        return jax.grad(lambda *x: attend(*x).sum(), (0, 1, 2))(q, k, k) if q_len == 512 else attend(q, k, k)
+
+    shapes = ((1, 2, q_len, 128), "bfloat16"), ((1, 1, 2048, 128), "bfloat16"), ((1, 2048), "int32")
+    texts = mosaic.laid_out(chip, gradients, *(jax.ShapeDtypeStruct(*each) for each in shapes))
+    assert ["tpu.matmul" in text for text in texts] == [True] * (1 + (q_len == 512))
 
 
 def test_a_tiling_is_obeyed(layouts):

@@ -31,7 +31,7 @@ Measure = Callable[[RunConfig, AttentionConfig, np.ndarray], Mapping[str, float]
 _LONGEST_MEASURED = 32768  # tokens. The kernel estimator follows every step of the grid.
 
 
-class Timing(NamedTuple):
+class StepTime(NamedTuple):
     """One optimiser step on the slowest chip."""
 
     seconds: dict[str, float]  # by kind
@@ -53,7 +53,7 @@ class StepEstimate:
     compiled: Compiled
     token_order: Callable[[int], np.ndarray]
     documents: str
-    timing: Timing | None
+    timing: StepTime | None
 
     def figures(self) -> dict[str, Any]:
         """Returns what `megattn check --json` writes."""
@@ -120,7 +120,9 @@ def estimate_step(
         parts, shares = config.train.accumulation_steps, len(documents.steps) * config.mesh.size
         lengths = np.concatenate([row for rows in documents.steps for row in rows])
         work = int(lengths.sum()) / shares, Flops(empty_model(config)).of(lengths) / shares
-        timing = Timing({kind: parts * spent[kind] for kind in KINDS}, parts * kernels.waiting, *work, kernels.measured)
+        timing = StepTime(
+            {kind: parts * spent[kind] for kind in KINDS}, parts * kernels.waiting, *work, kernels.measured
+        )
     return StepEstimate(config, target, quick, compiled, step.token_order, documents.description, timing)
 
 

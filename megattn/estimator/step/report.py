@@ -54,7 +54,7 @@ def times(estimate: StepEstimate) -> str:
     if timing is None:
         return f"\nTime: no estimate, because {why_no_time(estimate.config, estimate.target)}"
     title = (
-        f"Time: {figures['step_ms']:,.0f} ms a step, {figures['tokens_per_second_per_chip']:,.0f} tokens/s/chip, "
+        f"Time: {figures['step_ms']:,.1f} ms a step, {figures['tokens_per_second_per_chip']:,.0f} tokens/s/chip, "
         f"MFU {figures['mfu']:.1%}, on {estimate.documents}"
     )
     kinds = [

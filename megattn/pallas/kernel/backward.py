@@ -53,6 +53,8 @@ def backward(problem: Problem, operands: Operands, given: Saved) -> Gradients:
     heights = q.shape[3], *[1] * (2 + launch.relative)
     state = State(*(pltpu.VMEM((rows, config.heads * config.tile), jnp.float32) for rows in heights))
     sums = None if config.streams else launch.key_scratch(length=k.shape[2], dtype=jnp.float32)
+    if sums and config.turned_sums:
+        sums = [pltpu.VMEM(_turned(x.shape), jnp.float32) for x in sums]
     inputs, scratch = (launch.queries(), launch.keys(), saved, zeros), (state, sums, launch.stream_scratch(True))
     d_captured, dq, dk, dv = launch.call(
         "megattn_backward", _kernel, inputs, (d_captured, *results), scratch, ordered=2, aliased=len(zeros)
@@ -78,6 +80,11 @@ def _returned(launch: Launch, place: int, gradient: jax.Array) -> jax.Array:
         return jnp.broadcast_to(launch.plan.held.take(launch.problem, x, along, launch.config.sheared), gradient.shape)
 
     return jax.vjp(as_in_the_kernel, launch.padded.captured[place])[1](gradient)[0]
+
+
+def _turned(axes: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Swaps the keys and the channels in a shape or an index of [KV heads, keys, head size]."""
+    return axes[0], axes[2], axes[1]
 
 
 def _key_factors(problem: Problem) -> tuple[float, float]:
@@ -113,12 +120,17 @@ def _kernel(
             pl.when(when)(lambda: loop(0, length // size, on_slice))
 
     def clear(where: Any) -> None:
+        where = _turned(where) if config.turned_sums else where
         for ref in sums:
             ref[where] = jnp.zeros(ref.at[where].shape, ref.dtype)
 
     def write(where: Any) -> None:
         for ref, total, factor in zip(key_outputs, sums, _key_factors(launch.problem), strict=True):
-            ref[where] = (total[where] * factor).astype(ref.dtype)
+            if not config.turned_sums:
+                ref[where] = (total[where] * factor).astype(ref.dtype)
+                continue
+            for one in ((head, *where[1:]) for head in range(config.kv_heads)):
+                ref[one] = (total[_turned(one)] * factor).astype(ref.dtype).T
 
     for place, ref in d_captured.items():
         is_new = launch.problem.settings.captured[place].along in ("query", "pair") or grid_index.query_block == 0
@@ -154,6 +166,8 @@ def _accumulate(scores: TileScores, d_out: Ref, state: State, d_captured: dict[i
         return scores.against(keys.k, q, sub_tile), scores.against(keys.v, d_out, sub_tile)
 
     def sum_over_queries(coefficients: jax.Array, ref: Ref, sub_tile: SubTile) -> jax.Array:
+        if scores.config.turned_sums:
+            return dot(scores.turned_queries(ref, sub_tile.heads), coefficients, 1)
         rows = tile.load(ref, sub_tile.heads)
         return dot(rows, coefficients, 1) if scores.config.length_last else dot(coefficients, rows)
 
@@ -166,10 +180,9 @@ def _accumulate(scores: TileScores, d_out: Ref, state: State, d_captured: dict[i
             d_weights = scores.dropped(sub_tile, d_weights) * (1 / (1 - scores.settings.dropout))
         d_scores = _through_mod(scores, sub_tile, logits, weights * (d_weights - state.delta[:, lanes]), d_captured)
         d_scores = (d_scores if logits.slope is None else d_scores * logits.slope).astype(q.dtype)
-        keys.dv[scores.index(sub_tile)] += sum_over_queries(
-            scores.dropped(sub_tile, weights).astype(q.dtype), d_out, sub_tile
-        )
-        keys.dk[scores.index(sub_tile)] += sum_over_queries(d_scores, q, sub_tile)
+        at = _turned(scores.index(sub_tile)) if scores.config.turned_sums else scores.index(sub_tile)
+        keys.dv[at] += sum_over_queries(scores.dropped(sub_tile, weights).astype(q.dtype), d_out, sub_tile)
+        keys.dk[at] += sum_over_queries(d_scores, q, sub_tile)
         state.dq[:, lanes] += dot(scores.load(keys.k, sub_tile, keys_first=False), d_scores)
 
     staggered(scores.sub_tiles(), score, add, scores.config.lookahead)

@@ -11,11 +11,13 @@ from jax.experimental.pallas import tpu as pltpu
 
 from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
+from megattn.pallas.kernel.folding import unfold
 from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref
 from megattn.pallas.kernel.loops import walk
 from megattn.pallas.kernel.padding import clear_queries
 from megattn.pallas.kernel.scores import TileScores
 from megattn.pallas.kernel.tile import SubTile, Tile, dot, loop, staggered
+from megattn.pallas.plan.kernel_config import HEAD_MULTIPLE
 from megattn.pallas.plan.tables import Tables
 from megattn.pallas.problem import Outputs, Problem
 
@@ -26,17 +28,18 @@ _LOWEST = float(jnp.finfo(jnp.float32).min)  # finite, so that a row with no key
 class Sums(NamedTuple):
     """A tile's running state, with a column for each query of each head."""
 
-    out: Ref  # [Dv, columns]
-    weight: Ref  # [8, columns]: the sublanes are added up once, at the end
+    out: Ref  # [Dv, columns]. With `ones_under_values`, each further row holds the sum of the weights.
+    weight: Ref  # [8, columns], or None in that case. The sublanes are added up once, at the end.
     row_max: Ref  # [1, columns], or None
 
 
 def forward(problem: Problem, operands: Operands) -> Outputs:
     launch = Launch.prepare(problem, operands, backward=False)
     columns, size = launch.config.heads * launch.config.tile, launch.padded.v.shape[3]
+    ones = launch.config.ones_under_values
     sums = Sums(
-        pltpu.VMEM((size, columns), jnp.float32),
-        pltpu.VMEM((_SUBLANES, columns), jnp.float32),
+        pltpu.VMEM((size + ones * HEAD_MULTIPLE, columns), jnp.float32),
+        None if ones else pltpu.VMEM((_SUBLANES, columns), jnp.float32),
         pltpu.VMEM((1, columns), jnp.float32) if problem.settings.tracks_row_max() else None,
     )
     returns_max = problem.settings.returns_max(operands.q.dtype)
@@ -45,8 +48,12 @@ def forward(problem: Problem, operands: Operands) -> Outputs:
     out, lse, max_logit = launch.call("megattn_forward", _kernel, inputs, outputs, scratch, ordered=0)
 
     q_len = operands.q.shape[2]
-    out = launch.orient(out)[:, :, :q_len, : operands.v.shape[3]].astype(operands.q.dtype)
-    return Outputs(out, lse[..., :q_len], None if max_logit is None else max_logit[..., :q_len])
+    out = unfold(launch.orient(out), launch.config)[:, :, :q_len, : operands.v.shape[3]].astype(operands.q.dtype)
+
+    def statistic(x: jax.Array) -> jax.Array:
+        return (unfold(x.mT, launch.config).mT if launch.config.fold_stride else x)[..., :q_len]
+
+    return Outputs(out, statistic(lse), None if max_logit is None else statistic(max_logit))
 
 
 def _kernel(launch: Launch, tables: Tables, inputs: tuple[Queries, Keys], outputs: Any, scratch: Any) -> None:
@@ -82,10 +89,14 @@ def _accumulate(scores: TileScores, sums: Sums) -> None:
     def add(sub_tile: SubTile, logits: jax.Array, old_max: Any, row_max: Any) -> None:
         weights = jnp.exp2(logits if row_max is None else in_base_2(logits - row_max))
         values = scores.load(keys.v, sub_tile, keys_first=False)
-        weight = weights.reshape(-1, _SUBLANES, weights.shape[1]).sum(0)
-        out = dot(values, scores.dropped(sub_tile, weights).astype(values.dtype))
+        terms = []
+        if sums.weight is None:
+            values = jnp.concatenate([values, jnp.ones((HEAD_MULTIPLE, values.shape[1]), values.dtype)])
+        else:
+            terms.append((sums.weight, weights.reshape(-1, _SUBLANES, weights.shape[1]).sum(0)))
+        terms.append((sums.out, dot(values, scores.dropped(sub_tile, weights).astype(values.dtype))))
         lanes, decay = tile.lanes(sub_tile.heads), None if row_max is None else jnp.exp2(in_base_2(old_max - row_max))
-        for ref, term in ((sums.weight, weight), (sums.out, out)):
+        for ref, term in terms:
             ref[:, lanes] = term + (ref[:, lanes] if decay is None else ref[:, lanes] * decay)
 
     staggered(scores.sub_tiles(), score, add, scores.config.lookahead)
@@ -95,10 +106,12 @@ def _accumulate(scores: TileScores, sums: Sums) -> None:
 
 def _finish(tile: Tile, head: int, sums: Sums, out: Ref, lse: Ref, max_logit: Ref | None) -> None:
     lanes = tile.lanes(range(head, head + 1))
-    weight = sums.weight[:, lanes].sum(0, keepdims=True)
+    size = tile.launch.padded.v.shape[3]
+    weight = sums.out[size : size + 1, lanes] if sums.weight is None else sums.weight[:, lanes].sum(0, keepdims=True)
     sees_no_key = weight == 0
     row_max, relative = 0.0 if sums.row_max is None else sums.row_max[:, lanes], tile.launch.relative
-    tile.store(out, head, sums.out[:, lanes] * (1 / (1 - tile.settings.dropout) / jnp.where(sees_no_key, 1.0, weight)))
+    factor = 1 / (1 - tile.settings.dropout) / jnp.where(sees_no_key, 1.0, weight)
+    tile.store(out, head, sums.out[:size, lanes] * factor)
     log_weight = jnp.log(weight) * LOG2_E
     lse[head, :, tile.columns] = jnp.where(sees_no_key, -math.inf, log_weight if relative else row_max + log_weight)
     if max_logit is not None:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
 from megattn.formulas.graph import Captured
@@ -18,6 +19,7 @@ from megattn.masks.selection import Chosen
 from megattn.masks.selection_parts import chosen_in
 from megattn.pallas.jax_compat import use_x64
 from megattn.pallas.kernel.block_layouts import layout_words
+from megattn.pallas.kernel.folding import fold
 from megattn.pallas.kernel.selection_bits import packed
 from megattn.pallas.plan.kernel_config import HEAD_MULTIPLE, STREAM_SLOTS, KernelConfig, choose
 from megattn.pallas.plan.tables import Plan, make_plan
@@ -94,7 +96,19 @@ class Launch:
             q_ids = pad(jnp.where(q_ids[:, :1] < 0, -1, q_ids), 2, config.query_block, -1)
             k_ids = pad(jnp.where(k_ids[:, :1] < 0, -2, k_ids), 2, config.key_multiple, -2)
             padded = padded._replace(q_ids=q_ids, k_ids=k_ids)
-        return cls(problem, config, make_plan(problem, config, operands, padded), padded)
+        if not config.fold_stride:
+            return cls(problem, config, make_plan(problem, config, operands, padded), padded)
+        if q_ids is not None:  # The spare queries repeat the last id, so that a row of one document needs no mask.
+            last = operands.q.shape[2] - 1
+            padded = padded._replace(q_ids=jnp.where(jnp.arange(KEY_BLOCK) > last, q_ids[..., last, None], q_ids))
+        plan, kinds = make_plan(problem, config, operands, padded), problem.settings.captured
+        captured = [
+            fold(x.mT, config).mT if kind.along == "query" else x for x, kind in zip(plan.captured, kinds, strict=True)
+        ]
+        q_ids = None if q_ids is None else fold(padded.q_ids.mT[:, None], config)[:, 0].mT
+        return cls(
+            problem, config, plan._replace(captured=captured), padded._replace(q=fold(padded.q, config), q_ids=q_ids)
+        )
 
     @property
     def grid(self) -> tuple[int, int, int, int]:

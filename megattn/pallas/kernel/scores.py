@@ -24,6 +24,7 @@ from megattn.masks.selection_parts import chosen_in
 from megattn.pallas.jax_formulas import JAX
 from megattn.pallas.kernel import diagonals
 from megattn.pallas.kernel.block_layouts import KeyBlockPairs
+from megattn.pallas.kernel.folding import heads_and_queries
 from megattn.pallas.kernel.launch import Ref
 from megattn.pallas.kernel.selection_bits import unpacked
 from megattn.pallas.kernel.tile import KeySlice, SubTile, Tile, as_columns, assemble, dot
@@ -66,6 +67,10 @@ class TileScores:
             return x.T if keys_first == self.config.length_last else x
 
         return self._once((id(ref), sub_tile.start, sub_tile.heads.start // self.config.group, keys_first), read)
+
+    def turned_queries(self, ref: Ref, heads: range) -> jax.Array:
+        """Reads the tile's q or d_out as [head size, queries], from a block that is the other way round."""
+        return self._once((id(ref), heads), lambda: self.tile.load(ref, heads).T)
 
     def against(self, key_ref: Ref, query_ref: Ref, sub_tile: SubTile) -> jax.Array:
         """Returns the dot product of each key with each query, as [keys, queries]."""
@@ -188,9 +193,10 @@ class TileScores:
     def _pairs(self, start: int, head: int) -> KeyBlockPairs:
         tile, problem, shape = self.tile, self.tile.launch.problem, (KEY_BLOCK, self.config.tile)
         first_key = tile.global_indices(self.key_slice.key_block + start // KEY_BLOCK, keys=True)
+        heads = jnp.full((1, shape[1]), tile.first_head + head)
         return KeyBlockPairs(
             jnp.full((1, shape[1]), tile.batch),
-            jnp.full((1, shape[1]), tile.first_head + head),
+            heads + heads_and_queries(self.config)[0] if self.config.fold_stride else heads,
             self._query_indices,
             first_key + lax.broadcasted_iota(jnp.int32, shape, 0),
             problem.k_len - problem.q_len,
@@ -209,6 +215,8 @@ class TileScores:
 
     @cached_property
     def _query_indices(self) -> jax.Array:
+        if self.config.fold_stride:
+            return self._first_queries[0] + heads_and_queries(self.config)[1]
         lane = lax.broadcasted_iota(jnp.int32, (1, KEY_BLOCK), 1)
         return jnp.concatenate([first + lane for first in self._first_queries], axis=1)
 

@@ -91,7 +91,7 @@ class Tile:
         self.row = grid_index.query_block * self.config.tiles_per_block + index  # among all the device's tiles
         self.columns = pl.ds(index * size if isinstance(index, int) else pl.multiple_of(index * size, size), size)
         self.batch = grid_index.batch
-        self.first_head = launch.head_block(grid_index) * self.config.heads
+        self.first_head = launch.head_block(grid_index) * (self.config.heads * self.config.folded)
         if tables.origin is not None:
             self.batch, self.first_head = self.batch + tables.origin[0], self.first_head + tables.origin[1]
 

@@ -13,7 +13,7 @@ from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.operands import Operands
 from megattn.core.tiling import Tiles, head_counts
 from megattn.hardware.chips import INTERPRETER, MIB
-from megattn.masks.queries import layouts_in
+from megattn.masks.queries import captured_by, layouts_in, reach, varies_by_head
 from megattn.masks.selection_parts import chosen_in
 from megattn.pallas.problem import Problem
 
@@ -39,6 +39,10 @@ class KernelConfig:
     key_buffers: int  # copies of a whole KV head in VMEM; 0 streams it from HBM instead
     split: int  # cores that share one KV head's backward pass
     sheared: bool = False  # a table by distance comes as 128 shifted copies, and needs no rotations
+    turned_sums: bool = False  # dk and dv are summed as [head size, keys], which fills a matrix unit of side 256
+    ones_under_values: bool = False  # the matmul with v also adds up the weights
+    folded: int = 1  # so many query heads share one tile's 128 columns, and count as one head
+    fold_stride: int = 0  # the columns of each folded head, a power of two; 0 if the queries are not folded
 
     @property
     def kv_heads(self) -> int:
@@ -82,6 +86,8 @@ def _candidates(problem: Problem, operands: Operands, backward: bool, asked: Til
     """Yields configurations, best first. Keeping a KV head in VMEM beats streaming it, and after that a large tile
     beats a small one.
     """
+    if not (backward or asked):
+        yield from _for_few_queries(problem, operands)
     preferred = [asked] if asked else _preferred_tiles(problem, operands)
     if any(kind.along == "diagonal" for kind in problem.settings.captured):
         fewer = [n for n in reversed(_head_counts(operands)) if n < preferred[0].heads and not asked]
@@ -93,6 +99,35 @@ def _candidates(problem: Problem, operands: Operands, backward: bool, asked: Til
     for tiles, buffers in options:
         for per_block in (4, 1) if problem.chip is not INTERPRETER else (2,):
             yield _config(problem, operands, backward, tiles, buffers, per_block)
+
+
+def _for_few_queries(problem: Problem, operands: Operands) -> Iterator[KernelConfig]:
+    """Yields the configurations for decoding, in which one tile holds all the queries of a KV head.
+
+    The time then goes into reading the keys. If some may be skipped, they are streamed, since a whole KV head would be
+    fetched regardless.
+    """
+    (_, heads, q_len, _), (_, kv_heads, k_len, _), mask = operands.q.shape, operands.k.shape, problem.settings.mask
+    group, stride = heads // kv_heads, 1 << (q_len - 1).bit_length()
+    captured = zip(operands.captured, problem.settings.captured, strict=True)
+    if (
+        group * stride > KEY_BLOCK
+        or (group == 1 and k_len < 2048)  # Several KV heads share a step of the grid instead.
+        or varies_by_head(mask)
+        or layouts_in(mask)
+        or operands.selection is not None
+        or not all(kind.along == "query" or (kind.along == "key" and x.shape[1] == 1) for x, kind in captured)
+    ):
+        return
+    most = 256 if problem.chip is INTERPRETER else 4096 if operands.q.dtype.name == "bfloat16" else 1024
+    # A chunk must divide the length, or padding would copy all the keys.
+    chunks = [size for size in (most // 2, most // 4, most // 8) if size >= KEY_BLOCK and k_len % size == 0]
+    streamed = [(size, 0) for size in chunks if k_len >= 4 * size][:1]
+    may_skip = operands.q_ids is not None or bool(captured_by(mask)) or reach(mask) < k_len / 2
+    resident = [(most, 2)]
+    for keys, buffers in streamed + resident if may_skip else resident + streamed:
+        config = _config(problem, operands, False, Tiles(KEY_BLOCK, keys, 1), buffers, 1)
+        yield replace(config, group=1, folded=group, fold_stride=stride, ones_under_values=False)
 
 
 def _preferred_tiles(problem: Problem, operands: Operands) -> list[Tiles]:
@@ -128,7 +163,11 @@ def _config(
     if not buffers and any(len(place.keys) > 1 for place in problem.places):
         largest = math.gcd(largest, k_len)  # Padding would take the positions of another shard's keys.
     halves = [KEY_BLOCK << n for n in reversed(range((largest // KEY_BLOCK - 1).bit_length()))]
-    sub_tile_keys, sub_tile_columns, lookahead = _unrolling(problem, backward)
+    half_fills = chip.mxu == 2 * _LANES and size == value_size == _LANES
+    # That sum is of rounded weights, and of those that dropout has left. It cannot serve a caller who wants lse.
+    is_sum_free = operands.q.dtype.name == "bfloat16" and not (problem.settings.dropout or problem.settings.needs_lse)
+    ones = half_fills and is_sum_free and not backward and problem.settings.score_mod is None
+    sub_tile_keys, sub_tile_columns, lookahead = (256, 256, 5) if ones else _unrolling(problem, backward)
     kv_head_blocks = batch * kv_heads // max(1, tiles.heads // group)
     return KernelConfig(
         tile=tiles.query,
@@ -142,6 +181,8 @@ def _config(
         length_last=bool(size % _LANES or value_size % _LANES),
         key_buffers=buffers,
         split=chip.cores if backward and kv_head_blocks % chip.cores and group % (chip.cores * tiles.heads) == 0 else 1,
+        turned_sums=half_fills and backward and buffers > 0,
+        ones_under_values=ones,
     )
 
 
@@ -180,6 +221,7 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, config: Ke
     spills = (config.lookahead + 2) * sub_tile * (2 + backward) * item // 2 + (
         config.slice_sizes[0] + columns
     ) * sizes * 2 * item
+    spills += config.turned_sums * columns * sizes * item + config.ones_under_values * columns * HEAD_MULTIPLE * 4
     captured = _captured_bytes(problem, operands, backward, config)
     return 2 * (config.query_block * per_query + captured) + keys + columns * (sizes * 4 + 3 * row) + spills
 
