@@ -54,7 +54,7 @@ def compare(seed: int, length: int = LENGTH) -> list[Comparison]:
     causal = _race([ours, partial(sdpa, is_causal=True)], qkv, cotangent)
     chosen = _race_selected(seed, 2 * length)
     return [
-        Comparison("documents, SDPA with a boolean mask", documents[0], documents[1], 8.0),
+        Comparison("documents, SDPA with a boolean mask", documents[0], documents[1], 14.0),
         Comparison("causal, SDPA with is_causal", causal[0], causal[1], 1 / 1.1),
         Comparison(f"3 blocks of 256 among {2 * length} tokens, SDPA with is_causal", chosen[0], chosen[1], 2.0),
     ]

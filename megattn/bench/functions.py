@@ -54,9 +54,7 @@ def _with_backward(attend: Attend, work: Workload, lead: tuple[int, ...], ids: A
         out, pull = jax.vjp(lambda q, k, v: attend(q, k, v, ids), q, k, v)
         return out, pull(cotangent)
 
-    shapes = ((*lead, heads, work.length, work.head_dim) for heads in (work.heads, work.kv_heads))
-    q, kv = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
-    return Function(both_passes, (q, kv, kv, q, ids))
+    return Function(both_passes, (*(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in work.shapes(*lead)), ids))
 
 
 def _ours(job: Job) -> Attend:
@@ -80,9 +78,8 @@ def _selecting(job: Job) -> Attend:
 def _passes(job: Job, passes: Passes) -> Function:
     jax_compat.older_mosaic_ir.keep()
     work, seed = job.work, np.array([1, 2], np.int32) if passes.settings.dropout else None
-    shapes = ((work.batch, heads, work.length, work.head_dim) for heads in (work.heads, work.kv_heads))
-    q, kv = (jax.ShapeDtypeStruct(shape, passes.dtype) for shape in shapes)
-    names, arrays = Operands(q, kv, kv, job.segment_ids, job.segment_ids, passes.captured, seed=seed).flatten()
+    q, k, v, out = (jax.ShapeDtypeStruct(shape, passes.dtype) for shape in work.shapes(work.batch))
+    names, arrays = Operands(q, k, v, job.segment_ids, job.segment_ids, passes.captured, seed=seed).flatten()
     program = export.program(passes.settings._replace(tiling=job.tiling), names, job.chip)
     statistics = 1 + passes.settings.returns_max(q.dtype)
 
@@ -93,7 +90,7 @@ def _passes(job: Job, passes: Passes) -> Function:
         return None if passes.only == "backward" else saved, gradients
 
     lse = jax.ShapeDtypeStruct((work.batch, work.heads, 1, work.length), jnp.float32)
-    return Function(both_passes, (q, kv, kv, q, q, *[lse] * statistics, *arrays[3:]))
+    return Function(both_passes, (q, k, v, out, out, *[lse] * statistics, *arrays[3:]))
 
 
 def _peer(peer: str, work: Workload, setting: Setting) -> Attend:

@@ -90,7 +90,9 @@ def _fit(setting: Setting, peer: str, work: Workload) -> Iterator[Setting]:
     # Tokamax skips the tiles between documents only in an unbatched call, so it is called once for each row.
     rows = peer == "tokamax" and work.documents is not None
     # Layout "222" puts the sequence along the lanes, so no lanes are wasted if the head size is no multiple of 128.
-    for layout in dict.fromkeys([setting["layout"], "222" if work.head_dim % 128 else "111"]):
+    for layout in dict.fromkeys(
+        [setting["layout"], "222" if work.head_dim % 128 or (work.value_dim or 0) % 128 else "111"]
+    ):
         yield {**blocks, "layout": layout, "options": options, "rows": rows}
 
 

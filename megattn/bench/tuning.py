@@ -28,13 +28,12 @@ def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: 
     causes = {
         "chunk_by_document": layer.chunk_by_document,
         "a selector": layer.selector,
-        f"values of {layer.value_size} channels": layer.value_size != layer.head_size,
     }
     if cause := next(filter(causes.get, causes), None):
         raise InputError(f"the tuner cannot measure a layer with {cause}: keep its automatic tiles")
     shards = config.mesh.tensor * config.mesh.context
     heads, kv_heads = layer.num_attention_heads, math.lcm(layer.kv_heads, shards)
-    work = Workload(len(ids), heads, kv_heads, ids.shape[1], layer.head_size)
+    work = Workload(len(ids), heads, kv_heads, ids.shape[1], layer.head_size, value_dim=layer.value_size)
     settings = Settings(layer.build_mask(), layer.scale, layer.softcap, layer.attention_dropout)
     passes = traced_passes(work, settings, build_score_mod(layer), dtype=config.train.precision)
     work = dataclasses.replace(work, heads=heads // shards, kv_heads=kv_heads // shards)

@@ -26,11 +26,12 @@ class Workload:
     window: int | None = None  # the number of keys that a query sees, including its own
     documents: str | None = None  # "even" draws 512 to 1536 tokens; "web" draws log-normal lengths, mean about 700
     seed: int = 0
+    value_dim: int | None = None  # None is `head_dim`
 
     def __post_init__(self) -> None:
-        for name in ("batch", "heads", "kv_heads", "length", "head_dim", "window", "seed"):
+        for name in ("batch", "heads", "kv_heads", "length", "head_dim", "window", "seed", "value_dim"):
             value, least = getattr(self, name), int(name != "seed")
-            if (type(value) is not int or value < least) and (name, value) != ("window", None):
+            if (type(value) is not int or value < least) and not (value is None and name in ("window", "value_dim")):
                 raise InputError(f"{name} must be an integer of at least {least}, got {value!r}")
         if self.heads % self.kv_heads:
             raise InputError(f"kv_heads={self.kv_heads} must divide heads={self.heads}: set both")
@@ -61,6 +62,12 @@ class Workload:
     def with_seed(self, seed: int) -> Workload:
         return dataclasses.replace(self, seed=seed) if self.documents else self
 
+    def shapes(self, *rows: int) -> list[tuple[int, ...]]:
+        """Returns the shapes of q, k, v and the output, after the leading sizes `rows`."""
+        size, value_size = self.head_dim, self.value_dim or self.head_dim
+        sizes = (self.heads, size), (self.kv_heads, size), (self.kv_heads, value_size), (self.heads, value_size)
+        return [(*rows, heads, self.length, channels) for heads, channels in sizes]
+
     def mask(self) -> masks.Mask:
         return masks.window(self.window - 1) if self.window else masks.causal()
 
@@ -80,7 +87,8 @@ class Workload:
     def useful_flops(self) -> float:
         """Returns the FLOPs of attention's seven matmuls (two forward, five backward) over the visible pairs only."""
         seen = np.array([np.arange(self.length) - np.searchsorted(row, row) + 1 for row in self.segment_ids()])
-        return float(14.0 * self.head_dim * self.heads * np.minimum(seen, self.window or self.length).sum())
+        channels = 4 * self.head_dim + 3 * (self.value_dim or self.head_dim)
+        return float(2.0 * channels * self.heads * np.minimum(seen, self.window or self.length).sum())
 
 
 WORKLOADS = {
@@ -91,6 +99,7 @@ WORKLOADS = {
     "web-batch": Workload(batch=4, softcap=50.0, documents="web"),
     "long": Workload(heads=8, kv_heads=2, length=32768, softcap=50.0),
     "gpt2": Workload(batch=8, heads=12, kv_heads=12, length=1024, head_dim=64),
+    "latent": Workload(heads=16, kv_heads=16, head_dim=192, value_dim=128),
 }
 
 # These are the speed-ups over the best peer that our kernel should reach, on the peers' own compiler version.
@@ -102,6 +111,7 @@ _TARGETS = {
     "web-batch": {"v5e": 2.5, "v6e": 2.9},
     "long": {"v5e": 1.09, "v6e": 1.45},
     "gpt2": {"v5e": 1.85, "v6e": 2.0},
+    "latent": {},  # No peer's figure is recorded for it.
 }
 _OTHER_SHAPES = {"v5e": 1.15, "v6e": 1.4}
 

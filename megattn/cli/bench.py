@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="KEY=VALUE,...",
         help="a workload of your own, for which the peers' settings are swept; may be repeated. Keys and defaults: "
-        "batch=1, heads=32, kv_heads=8, length=8192, head_dim=128, and optionally softcap, window, documents=even|web",
+        "batch=1, heads=32, kv_heads=8, length=8192, head_dim=128, and optionally value_dim, softcap, window, "
+        "documents=even|web",
     )
     add("--seed", type=int, default=0, help="of the documents' lengths (default: 0)")
     add("--estimate", action="store_true", help="estimate even if a TPU is attached")

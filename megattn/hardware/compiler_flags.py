@@ -38,10 +38,10 @@ def check_flags(flags: Mapping[str, object]) -> None:
             raise ValueError(f"compiler_flags.{name} must be a number, a word, true, false or null, got {value!r}")
 
 
-def flags_for(chip: str | None, own: Mapping[str, object]) -> dict[str, str]:
+def flags_for(chip: str | None, own: Mapping[str, object] | None) -> dict[str, str]:
     """Returns the chip's flags, as changed by the config's `own` and by those that are in the environment."""
     given = {name: value for name, _, value in (flag.lstrip("-").partition("=") for flag in _words())}
-    wanted = {name: str(value).lower() if isinstance(value, bool) else value for name, value in own.items()}
+    wanted = {name: str(value).lower() if isinstance(value, bool) else value for name, value in (own or {}).items()}
     for name in given.keys() & wanted.keys():
         if given[name] != str(wanted[name]):
             raise InputError(

@@ -76,7 +76,9 @@ def to_heads(linear: nn.Linear, layout: Layout, hidden: Tensor, groups: int, cou
 
 
 def from_heads(linear: nn.Linear, layout: Layout, heads: Tensor) -> Tensor:
-    """Returns `linear` of the joined heads, which are [B, S, H, D]."""
+    """Returns `linear` of the joined heads, which are [B, S, H, D]. It takes any module, on any device."""
+    if not suits(linear, heads):
+        return linear(rearrange(heads, "b s h d -> b s (h d)"))  # type: ignore[no-any-return]
     weight = _cast(linear.weight).unflatten(1, heads.shape[2:])
     out = einsum("bhsd,ehd->bse", layout.by_heads(rearrange(_cast(heads), "b s h d -> b h s d")), weight)
     return layout.stream(out if linear.bias is None else out + _cast(linear.bias))

@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from megattn.layers import direct
@@ -62,12 +61,6 @@ class Heads(ABC):
     def from_attention(self, out: Tensor, cached: bool) -> Tensor:
         """Returns each head's output, [B, S, H, Dv]."""
         return out
-
-    def output(self, heads: Tensor) -> Tensor:
-        """Projects the heads' outputs, [B, S, H, Dv], to the hidden size."""
-        if direct.suits(self.layer.linear_proj, heads):
-            return direct.from_heads(self.layer.linear_proj, self.layout, heads)
-        return self.layer.linear_proj(rearrange(heads, "b s h d -> b s (h d)"))  # type: ignore[no-any-return]
 
     def _add_projection(self, name: str, inputs: int, outputs: int, bias: bool = False) -> None:
         self.layer.add_module(name, self.layout.projection(PARALLELISM[name], inputs, outputs, bias))

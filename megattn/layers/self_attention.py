@@ -13,6 +13,7 @@ from megattn import mods
 from megattn.common.imports import load_function
 from megattn.core.selection import check_strategy
 from megattn.core.tensor_checks import check_token_ids
+from megattn.layers import direct
 from megattn.layers.cache import KVCache
 from megattn.layers.config import AttentionConfig
 from megattn.layers.heads import PARALLELISM, heads_of
@@ -124,7 +125,7 @@ class SparseSelfAttention(nn.Module):
         else:
             run = around_a_ring(in_one_pass, self.sharding)
             out, loss = run(self, hidden, segment_ids, position_ids, return_indexer_loss)
-        out = heads_of(self).output(out)
+        out = direct.from_heads(self.linear_proj, layout, out)
         if self.training and config.output_dropout:
             out = layout.dropout(out, config.output_dropout)
         if not return_indexer_loss:

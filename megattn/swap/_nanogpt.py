@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from megattn import masks
 from megattn.functional import attention
+from megattn.layers import direct
+from megattn.parallel.layout import Layout
 from megattn.swap import _adapters
 
 _HEADS = ("n_head", "n_heads", "num_heads")
@@ -39,9 +41,14 @@ def forward(module: Any, attend: Callable[..., Tensor], x: Tensor, *args: Any, *
     if any(value is not None for value in (*args, *kwargs.values())):
         given = [name for name, value in kwargs.items() if value is not None] or "more positional arguments"
         raise TypeError(f"a swapped {type(module).__name__} takes only its input, got {given}: {_fix(module)}")
-    q, k, v = rearrange(module.c_attn(x), "b s (qkv h d) -> qkv b h s d", qkv=3, h=_first(module, _HEADS)).unbind()
-    y = attend(q, k, v, mask=masks.causal(), dropout=_rate(module))
-    y = module.c_proj(rearrange(y, "b h s d -> b s (h d)"))
+    heads = _first(module, _HEADS)
+    if direct.suits(module.c_attn, x):
+        q, k, v = (each.transpose(1, 2) for each in direct.to_heads(module.c_attn, Layout(), x, 1, [heads] * 3))
+    else:
+        q, k, v = rearrange(module.c_attn(x), "b s (qkv h d) -> qkv b h s d", qkv=3, h=heads).unbind()
+    y = direct.from_heads(
+        module.c_proj, Layout(), attend(q, k, v, mask=masks.causal(), dropout=_rate(module)).transpose(1, 2)
+    )
     output_dropout = _first(module, _OUTPUT_DROPOUT)
     return y if output_dropout is None else output_dropout(y)  # type: ignore[no-any-return]
 

@@ -45,11 +45,11 @@ class TrainConfig(Checked):
     compile: bool = False  # torch.compile each block; torch_xla always compiles the whole step
     bfloat16_residual: bool = False  # the hidden states between the sublayers are bfloat16, and not float32
     loss_chunks: Count = 1  # the logits and their loss are computed for this many parts of each row in turn
-    compiler_flags: dict[str, Any] = field(default_factory=dict)  # for libtpu; None removes one of the chip's own
+    compiler_flags: dict[str, Any] | None = None  # for libtpu; a value of None removes one of the chip's own
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_flags(self.compiler_flags)
+        check_flags(self.compiler_flags or {})
         if self.bfloat16_residual and self.precision != "bfloat16":
             raise ValueError(f"bfloat16_residual is true, but train.precision is {self.precision}: change one of them")
         if self.profile_steps is not None and not self.profile_steps[0] <= self.profile_steps[1] <= self.steps:

@@ -8,6 +8,7 @@ import pytest
 from megattn import Tiles, Tiling, bench
 from megattn.bench import WORKLOADS, Workload, cpu, peers, rows
 from megattn.bench import jobs as measuring
+from megattn.bench.workloads import target
 from megattn.cli import bench as command
 from megattn.cli import main
 from megattn.hardware.chips import CHIPS
@@ -49,9 +50,9 @@ def test_useful_flops_count_the_visible_pairs(fields):
     assert work.useful_flops() == 7 * 2 * 128 * 32 * pairs
 
 
-def test_every_workload_has_records_no_faster_than_the_chip():
+def test_every_workload_with_a_target_has_records_no_faster_than_the_chip():
     for chip in ("v5e", "v6e"):
-        for work in WORKLOADS.values():
+        for work in (work for name, work in WORKLOADS.items() if target(name, chip)):
             peak_ms = 1e3 * work.useful_flops() / CHIPS[chip].flops
             assert peak_ms < peers.record("tokamax", chip, work)["ms"] < peers.record("splash", chip, work)["ms"]
 

@@ -2,12 +2,13 @@
 
 import math
 
+import jax
 import numpy as np
 import pytest
 import yaml
 
 from megattn import Tiles, Tiling, masks, mods
-from megattn.bench import Workload, jobs, mod_costs, tuning
+from megattn.bench import Workload, functions, jobs, mod_costs, tuning
 from megattn.cli import main, tune
 from megattn.core.settings import Settings
 from megattn.training.loader import load_config
@@ -40,7 +41,7 @@ def test_it_finds_the_best_tiles_for_a_chips_share_and_prints_them_as_yaml(argum
     config = load_config("tiny", [f"model.attention.tiling={tiling}"])
     assert len(lines) == 2 and config.model.attention.tiling == Tiling(forward=Tiles(512, 1024, 2))
     assert {job.passes.settings.mask for job in seen} == {masks.window(63), masks.causal()}
-    assert seen[0].work == Workload(batch=2, heads=4, kv_heads=1, length=2048, head_dim=16)
+    assert seen[0].work == Workload(batch=2, heads=4, kv_heads=1, length=2048, head_dim=16, value_dim=16)
     assert (seen[0].segment_ids == np.arange(2048) // 512).all()
 
 
@@ -60,7 +61,15 @@ def test_one_pass_is_estimated_alone_with_documents_dropout_and_a_trained_mod():
     assert [[name for name, _ in report.kernels] for report in reports] == [["megattn_forward"], ["megattn_backward"]]
 
 
-def test_a_layer_that_it_would_measure_with_other_shapes_is_refused(arguments, capsys):
-    latent = ["multi_latent_attention=true", "kv_channels=null", "num_query_groups=null"]
-    assert main(["tune", *arguments, *(f"model.attention.{x}" for x in latent), "--chip", "v5e"]) == 1
-    assert "values of 128 channels" in capsys.readouterr().err
+def test_latent_attention_is_measured_with_its_own_sizes():
+    config = load_config("latent_attention")
+    job = tuning.layer_job(config, config.model.attention, np.zeros((1, 256), np.int32), "v5e", timed=False)
+    (function,) = functions.functions(job)
+    (out, *_), gradients = jax.eval_shape(function.fn, *function.args)
+    assert [x.shape[3] for x in (out, *gradients)] == [32, 48, 48, 32]
+
+
+def test_a_layer_that_it_would_measure_with_another_mask_is_refused(arguments, capsys):
+    chunks = ["model.attention.chunk_size=64", "model.attention.chunk_by_document=true", "model.layer_pattern=[]"]
+    assert main(["tune", *arguments, *chunks, "--chip", "v5e"]) == 1
+    assert "cannot measure a layer with chunk_by_document" in capsys.readouterr().err

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from layer_kinds import assert_near
+from test_swap_nanogpt import GPT, IDS
 from tiny_models import POSITIONS, TOKENS, assert_same, build, swapped
 
 import megattn
@@ -81,6 +83,24 @@ def train_with_checkpointing():
 
 def test_transformers_own_checkpointing_gives_the_same_gradients(spmd):
     spmd(train_with_checkpointing)
+
+
+def nanogpt_on_xla():
+    plain = GPT()
+    model = swapped(plain, backend="pallas").to("xla")
+    got, want = model(IDS.to("xla"))[0], plain(IDS)[0]
+    graph = torch_xla._XLAC._get_xla_tensors_hlo([got])
+    assert "[2,2,12,8]" in graph and "[2,12,48]" not in graph  # The joined projection never exists.
+    for result in (got, want):
+        result.square().sum().backward()
+    for found, wanted in zip(
+        (got, *(x.grad for x in model.parameters())), (want, *(x.grad for x in plain.parameters())), strict=True
+    ):
+        assert_near(found, wanted)
+
+
+def test_a_swapped_nanogpt_projects_straight_into_the_kernels_layout(spmd):
+    spmd(nanogpt_on_xla)
 
 
 def pack_on_xla():

@@ -41,8 +41,8 @@ def workload(name: str, small: bool) -> Workload:
 def time_row(name: str, kind: str, backend: str, small: bool) -> dict[str, Any]:
     """Times the forward and backward passes. Each round queues its calls back to back, and the best round counts."""
     device, work, calls = start_device(kind), workload(name, small), 1 if small else 10
-    shapes = [(work.batch, heads, work.length, work.head_dim) for heads in (work.heads,) * 2 + (work.kv_heads,) * 2]
-    d_out, *inputs = (torch.randn(shape).to(device, trials.dtype_for(device)).requires_grad_() for shape in shapes)
+    dtype = trials.dtype_for(device)
+    *inputs, d_out = (torch.randn(shape).to(device, dtype).requires_grad_() for shape in work.shapes(work.batch))
     ids = torch.from_numpy(work.segment_ids()).to(device) if work.documents else None
     (q, k, v), mask, (launch, wait) = inputs, work.mask(), _launch_and_wait(kind)
 

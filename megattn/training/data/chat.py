@@ -40,15 +40,20 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """Returns the text, and the start and the end of each answer in it. Raises ValueError if it cannot."""
-        text = self._render(conversation.messages, conversation.tools)
-        return text, [self._span(conversation, index, text) for index in conversation.answers]
+        messages, answers, tools = conversation.messages, conversation.answers, conversation.tools
+        stops, starts = sorted({len(messages), *(index + 1 for index in answers)}), list(filter(None, answers))
+        # A call costs as much as a short rendering, so each kind takes only one.
+        through = dict(zip(stops, self._render_all([messages[:stop] for stop in stops], tools), strict=True))
+        prompts = self._render_all([messages[:start] for start in starts], tools, add_generation_prompt=True)
+        text, before = through[len(messages)], dict(zip(starts, prompts, strict=True))
+        return text, [self._span(conversation, index, text, before.get(index), through[index + 1]) for index in answers]
 
-    def _span(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
+    def _span(
+        self, conversation: Conversation, index: int, text: str, prompt: str | None, through: str
+    ) -> tuple[int, int]:
+        """`prompt` and `through` are the conversation as far as this answer, without it and with it."""
         messages, tools, ending = conversation.messages, conversation.tools, self.closing.rstrip()
-        start = end = None
-        if index and text.startswith(prompt := self._render(messages[:index], tools, add_generation_prompt=True)):
-            start = len(prompt)
-        through = text if index == len(messages) - 1 else self._render(messages[: index + 1], tools)
+        start, end = len(prompt) if prompt is not None and text.startswith(prompt) else None, None
         if text.startswith(through):
             end = len(through.rstrip() if ending else through)  # The model stops before the white space between turns.
         if start is None or end is None:
@@ -69,8 +74,13 @@ class ChatTemplate:
         return start, end
 
     def _render(self, messages: list[Message], tools: list[Any] | None, **options: bool) -> str:
+        return self._render_all([messages], tools, **options)[0]
+
+    def _render_all(self, conversations: list[list[Message]], tools: list[Any] | None, **options: bool) -> list[str]:
+        if not conversations:
+            return []
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options))
+            return list(self._tokenizer.apply_chat_template(conversations, tools=tools, tokenize=False, **options))
         except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"the chat template refuses the conversation ({error})") from None
 
