@@ -33,9 +33,9 @@ def set_aside(shipped: Keys, own: Keys, overrides: Keys) -> tuple[Keys, Speedups
 def applied(config: RunConfig, speedups: Speedups, may_resume: bool) -> RunConfig:
     """Adds each speed-up that the rest of the config allows. A run that resumes keeps the residual stream it had."""
     for path, value in speedups.items():
-        if (path == _KEEP and not _can_keep(config)) or (
-            path == _NARROW and value and may_resume and _was_wide(config)
-        ):
+        if path == _KEEP and not _can_keep(config):
+            continue
+        if path == _NARROW and value and may_resume and _was_wide(config):
             continue
         with contextlib.suppress(ValueError):
             section = dataclasses.replace(getattr(config, path[0]), **{path[1]: value})

@@ -240,6 +240,11 @@ def test_each_hop_of_a_ring_gets_the_tiles_that_hold_a_visible_pair(window):
     assert LayerPrices(layer, mesh, 4096, "bfloat16", ONLY_VISITS).of_row(lengths).tolist() == want
 
 
+def test_a_ring_makes_no_call_for_a_hop_that_the_window_rules_out():
+    layer, ring = layer_of(Workload(window=100)), MeshConfig(context=8, context_strategy="ring")
+    assert LayerPrices(layer, ring, 8192, "bfloat16", ONLY_VISITS).of_row(np.array([8192])).shape == (8, 3)
+
+
 def test_every_chip_waits_for_the_slowest_of_each_part():
     keys = ["data.seq_length=512", "train.batch_size=4", "train.accumulation_steps=2", "mesh.data=2"]
     keys += ["train.precision=bfloat16"]

@@ -17,7 +17,7 @@ KINDS = ("matmuls", "kernels", "elementwise", "exposed_collectives")
 Seconds = defaultdict[str, float]  # by kind
 _HOP = 1e-6  # seconds for a message to reach a neighbour
 _RING = 16  # An axis of this many chips is closed, and so sends in both directions.
-_FLOAT32_PASSES = 6  # of the bfloat16 matrix unit, for one exact float32 matmul
+FLOAT32_PASSES = 6  # of the bfloat16 matrix unit, for one exact float32 matmul
 _SLICING, _UPDATING = ("slice", "dynamic-slice", "gather"), ("dynamic-update-slice", "scatter")
 
 
@@ -35,13 +35,8 @@ class Costs:
     def __init__(self, program: Program, target: Slice) -> None:
         chip = CHIPS[target.chip]
         assert chip.rates is not None and chip.step is not None
-        self.program, self._grid, self._peak, self._core, self._step = (
-            program,
-            target.grid,
-            chip.flops,
-            chip.rates,
-            chip.step,
-        )
+        self.program, self._grid = program, target.grid
+        self._peak, self._core, self._step = chip.flops, chip.rates, chip.step
 
     def roofline(self, flops: float, traffic: float) -> float:
         return max(flops / self._peak / self._step.matmul, traffic / self._core.hbm / self._step.streaming)
@@ -135,5 +130,5 @@ def _matmul_flops(op: Instruction, scope: Computation) -> float:
         )
         windows = [min(of_left[axis], of_right[axis]) for axis in of_right if axis.isdigit() and result[axis] == 1]
         summed = of_right["i"] * math.prod(windows)
-    passes = _FLOAT32_PASSES if left.shape.startswith("f32") and "highest" in op.attribute("operand_precision") else 1
+    passes = FLOAT32_PASSES if left.shape.startswith("f32") and "highest" in op.attribute("operand_precision") else 1
     return 2.0 * passes * summed * math.prod(op.dimensions)

@@ -145,14 +145,12 @@ def _kernel_seconds(config: RunConfig, target: Slice, documents: Documents, meas
     model, rates = config.model, CHIPS[target.chip].step
     assert rates is not None
     runs = {"forward": 2 if model.recompute and not model.keep_attention else 1, "backward": 1}
-    slowest, waiting, measured, pattern = dict.fromkeys(runs, 0.0), 0.0, True, model.pattern()
+    slowest, waiting, measured, pattern = dict.fromkeys(runs, 0.0), 0.0, measure is not None, model.pattern()
     for first, layer in enumerate(pattern[: model.num_layers]):
         if layer.backend not in ("auto", "pallas"):
             continue  # Its attention consists of XLA's own operations.
-        shares, found = (
-            shares_of(config, layer, documents, rates),
-            _measured_weights(config, layer, documents, rates, measure),
-        )
+        shares = shares_of(config, layer, documents, rates)
+        found = _measured_weights(config, layer, documents, rates, measure)
         measured &= found is not None
         for name, weight in (found or {"forward": rates.forward_share, "backward": 1 - rates.forward_share}).items():
             count = weight * runs[name] * len(range(first, model.num_layers, len(pattern)))

@@ -11,6 +11,7 @@ import numpy as np
 from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.schedule import Axis, schedule
 from megattn.core.split import Split
+from megattn.estimator.step.costs import FLOAT32_PASSES
 from megattn.estimator.step.documents import Documents
 from megattn.hardware.chips import StepRates
 from megattn.layers.config import AttentionConfig
@@ -20,7 +21,6 @@ from megattn.training.schema import MeshConfig, RunConfig
 from megattn.training.step import order_of_rows
 
 _TILE = 256  # queries, as StepRates counts them
-_FLOAT32_PASSES = 6
 
 
 class Shares(NamedTuple):
@@ -60,12 +60,14 @@ class LayerPrices:
         holds = (holder[:, None] == np.arange(len(pieces))).astype(float)  # [key blocks, shards]
         self._asks = holds[self._tile_of_run * self._tile // KEY_BLOCK].T  # [shards, runs]
         self._held_before = np.concatenate([holds[:1] * 0, holds.cumsum(0)])
-        self._last_hop = int(np.flatnonzero(self._visits(np.array([padded])).any(0)).max(initial=0))
+        self._hops = np.union1d(
+            [0], np.flatnonzero(self._visits(np.array([padded])).any(0))
+        )  # A ring skips the others.
 
         size = (layer.head_size + layer.value_size) / 2
         factor = np.interp(size, (64, 128, 256), rates.by_head_size) * max(size / 256, 1)
         heads = layer.num_attention_heads // mesh.tensor // (mesh.context // len(pieces))
-        factor *= heads / _TILE * (_FLOAT32_PASSES if precision == "float32" else 1)
+        factor *= heads / _TILE * (FLOAT32_PASSES if precision == "float32" else 1)
         self._per_visit, self._per_call = (
             factor * self._tile * rates.key_block,
             factor * padded / len(pieces) * rates.tile,
@@ -73,7 +75,7 @@ class LayerPrices:
 
     def of_row(self, lengths: np.ndarray) -> np.ndarray:
         """Returns the seconds of both passes, as [context shards, calls of the kernel]."""
-        return self._visits(lengths)[:, : self._last_hop + 1] * self._per_visit + self._per_call
+        return self._visits(lengths)[:, self._hops] * self._per_visit + self._per_call
 
     def _visits(self, lengths: np.ndarray) -> np.ndarray:
         """A tile visits the key blocks that its mask allows, from the one in which its first document starts."""
