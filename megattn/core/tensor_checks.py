@@ -38,10 +38,10 @@ def check_token_ids(name: str, ids: object, batch: int, length: int, remark: str
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Turns autocast off for x's device. Back ends choose their own precision, and autocast would lower it."""
-    return torch.autocast(x.device.type, enabled=False) if _is_autocasting(x) else contextlib.nullcontext()
+    return torch.autocast(x.device.type, enabled=False) if is_autocasting(x) else contextlib.nullcontext()
 
 
-def _is_autocasting(x: Tensor) -> bool:
+def is_autocasting(x: Tensor) -> bool:
     return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
 
 
@@ -53,7 +53,7 @@ def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
             raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
         _check_device(name, x, q)
     check_shapes(q.shape, k.shape, v.shape, statically_known_true)
-    if _is_autocasting(q):
+    if is_autocasting(q):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megattn.core.tensor_checks import is_autocasting
 from megattn.layers.cache import KVCache
 from megattn.layers.config import AttentionConfig
 from megattn.layers.norms import RMSNorm
@@ -69,7 +70,7 @@ class Block(nn.Module):
 class GPT(nn.Module):
     """A runtime may replace `run_block`, to recompute each block, and `run_blocks`, to scan them."""
 
-    residual_dtype: torch.dtype | None = None  # of the hidden states between the sublayers; None is the weights'
+    residual_dtype: torch.dtype | None = None  # of the hidden states between the sublayers, under autocast
 
     def __init__(
         self, config: ModelConfig, vocab_size: int, sharding: Sharding | None = None, sequence_parallel: bool = False
@@ -103,7 +104,8 @@ class GPT(nn.Module):
         `return_indexer_loss` adds a second result: in training the sum of the indexers' losses, and otherwise None.
         `finish` takes the place of `self.logits`, so that a loss need not hold all the logits at once.
         """
-        hidden = self.layout.embed(tokens, self.embedding.weight, self.residual_dtype)
+        dtype = self.residual_dtype if is_autocasting(tokens) else None  # Nothing else would cast the weights to it.
+        hidden = self.layout.embed(tokens, self.embedding.weight, dtype)
         losses: list[Tensor] = []
         if self.config.scale_embeddings:
             hidden = hidden * math.sqrt(self.config.hidden_size)

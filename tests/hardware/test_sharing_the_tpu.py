@@ -28,7 +28,7 @@ from megattn.hardware import pjrt
 from megattn.hardware.slices import find_slice
 
 pjrt.prepare_xla = lambda *_, **__: print(os.environ.get("JAX_PLATFORMS"), flush=True) or os._exit(0)
-check._prepare(find_slice("v6e-8"))
+check._prepare(find_slice("v6e-8"), {}, quick=False)
 """
 
 

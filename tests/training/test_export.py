@@ -135,6 +135,12 @@ def test_a_setting_that_no_stock_class_has_is_named(changes):
     assert not translation.is_stock and f"model.attention.{list(changes)[-1]}" in translation.obstacles
 
 
+def test_a_run_with_a_bfloat16_residual_stream_exports_its_float32_weights(run):
+    assert run(*PLAIN, *SAVED, "train.precision=bfloat16", "train.bfloat16_residual=true") == 0
+    assert main(["export", "out", "hf"]) == 0
+    assert gap(AutoModelForCausalLM.from_pretrained("hf"), started_from("out"), BYTES) < 2e-4
+
+
 def test_the_tokenizer_starts_a_text_as_the_run_did(run):
     write_tokenizer("words")
     assert run(*PLAIN, *SAVED, "data.tokenizer=words") == main(["export", "out", "hf"]) == 0
