@@ -35,7 +35,7 @@ fi
 "$venv/bin/mypy"
 
 failed=0
-"$venv/bin/pytest" --numprocesses 2 --junitxml "$scratch/xla.xml" "$@" || failed=1
+"$venv/bin/pytest" --numprocesses 2 --dist worksteal --junitxml "$scratch/xla.xml" "$@" || failed=1
 
 # Runs the tests that are marked `stacks` for the given stack, and the TPU compiler's cases for tpu7x, which needs the
 # newer JAX. The ignored file has neither, and would count as skipped where torch_xla is absent.

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import sys
@@ -11,6 +12,7 @@ from megattn.hardware.environment import use_offline_tpu
 
 STACKS = ("xla", "call-jax", "torch-tpu")
 
+gc.set_threshold(100_000)  # At the default of 700, looking for cycles takes an eighth of the suite's time.
 use_offline_tpu()
 os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="8", JAX_PLATFORMS="cpu")
 # Compiling interpreted kernels for the CPU takes most of the suite's time. The TPU compiler does not read these flags.

@@ -79,6 +79,7 @@ def train(folder, *overrides, stop_at=None):
 
 def test_the_command_makes_its_own_devices_and_gives_the_cpu_losses(tmp_path):
     shared = ["train", "tiny", "train.steps=5", "train.eval_batches=1", "sample.tokens=2", "sample.temperature=0"]
+    shared += ["model.num_layers=2", "train.batch_size=4"]
     command = [sys.executable, "-m", "megattn", *shared, *XLA, "mesh.data=2", "mesh.tensor=2", f"output_dir={tmp_path}"]
     plain = {name: value for name, value in os.environ.items() if name not in ("PJRT_DEVICE", "CPU_NUM_DEVICES")}
     result = subprocess.run(command, capture_output=True, text=True, timeout=900, env=plain)
