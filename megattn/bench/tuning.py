@@ -19,7 +19,7 @@ from megattn.layers.config import AttentionConfig
 from megattn.layers.self_attention import build_score_mod
 from megattn.training.schema import RunConfig
 
-_QUERIES, _KEYS, _COLUMNS = (128, 256, 512, 1024), (256, 512, 1024), range(512, 2049)
+_QUERIES, _KEYS, _COLUMNS = (128, 256, 512, 1024), (256, 512, 768, 1024), range(512, 2049)
 _LEAST_GAIN = 0.01
 
 

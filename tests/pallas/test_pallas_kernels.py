@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import random
 
 import jax
 import mosaic
@@ -10,49 +9,13 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from jax.experimental.pallas import tpu as pltpu
+from kernel_cases import SMALL, STRICT, check, packed
 
 import megattn.pallas
 from megattn import Tiles, Tiling, masks
 from megattn.core import narrowing
 from megattn.pallas.kernel import launch
-from megattn.pallas.plan import (
-    kernel_config,
-    tables,
-)
-
-STRICT = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan", out_of_bounds_reads="raise")
-SMALL = Tiling(Tiles(128, 256, 2), Tiles(128, 256, 2))
-
-
-@pytest.fixture
-def layouts(monkeypatch):
-    """The layouts that were chosen. Those that `layouts.wanted` rejects are passed over, as if VMEM were too small."""
-
-    class Chosen(list):
-        wanted = staticmethod(lambda layout: True)
-
-    chosen, candidates = Chosen(), kernel_config._candidates
-    monkeypatch.setattr(kernel_config, "_candidates", lambda *x: filter(chosen.wanted, candidates(*x)))
-    monkeypatch.setattr(launch, "choose", lambda *x: chosen.append(kernel_config.choose(*x)) or chosen[-1])
-    yield chosen
-    jax.clear_caches()
-
-
-def check(case, **options):
-    case = dataclasses.replace(case, stats=False)
-    q, k, v, d_out, _ = (jax.numpy.asarray(x.float().numpy(), str(x.dtype)[6:]) for x in case.spoiled_tensors())
-    ids = case.ids and tuple(x.numpy() for x in case.ids)
-    out, pull = jax.vjp(lambda *x: megattn.pallas.attention(*x, case.mask, ids, **case.options, **options), q, k, v)
-    results = zip(("out", "d_q", "d_k", "d_v"), (out, *pull(d_out)), strict=True)
-    got = {name: torch.tensor(np.asarray(x, np.float32)) for name, x in results}
-    assert out.dtype == q.dtype
-    oracle.assert_close(got, oracle.expected(case), case.dtype)
-
-
-def packed(length, batch=1, **fields):
-    ids = oracle.random_ids(random.Random(5), batch, length)
-    return oracle.causal_case(batch=batch, q_len=length, k_len=length, ids=(ids, ids), **fields)
+from megattn.pallas.plan import tables
 
 
 @pytest.mark.parametrize(

@@ -60,9 +60,8 @@ class LayerPrices:
         holds = (holder[:, None] == np.arange(len(pieces))).astype(float)  # [key blocks, shards]
         self._asks = holds[self._tile_of_run * self._tile // KEY_BLOCK].T  # [shards, runs]
         self._held_before = np.concatenate([holds[:1] * 0, holds.cumsum(0)])
-        self._hops = np.union1d(
-            [0], np.flatnonzero(self._visits(np.array([padded])).any(0))
-        )  # A ring skips the others.
+        is_live = self._visits(np.array([padded])).any(0)
+        self._hops = np.union1d([0], np.flatnonzero(is_live))  # A ring skips the others.
 
         size = (layer.head_size + layer.value_size) / 2
         factor = np.interp(size, (64, 128, 256), rates.by_head_size) * max(size / 256, 1)

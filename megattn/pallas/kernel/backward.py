@@ -21,7 +21,7 @@ from megattn.core.settings import LOG2_E
 from megattn.formulas.derivative import chain
 from megattn.pallas.jax_formulas import JAX
 from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref, pad
-from megattn.pallas.kernel.loops import walk
+from megattn.pallas.kernel.loops import Stages, walk
 from megattn.pallas.kernel.padding import clear_queries
 from megattn.pallas.kernel.scores import Logits, TileScores
 from megattn.pallas.kernel.tile import SubTile, Tile, assemble, dot, loop, staggered
@@ -100,13 +100,16 @@ def _kernel(
     dk, dv = sums or key_outputs
     keys = keys._replace(dk=dk, dv=dv)
 
-    def differentiate(index: Any) -> None:
-        tile = Tile(launch, tables, queries, grid_index, index)
-        clear_queries(tile, queries.q, saved.d_out)
-        _begin(tile, saved, state)
-        walk(tile, keys, stream, lambda scores: _accumulate(scores, saved.d_out, state, d_captured))
+    def finish(tile: Tile) -> None:
         for head in range(config.heads):
             tile.store(dq, head, state.dq[:, tile.lanes(range(head, head + 1))] * tile.settings.scale)
+
+    stages = Stages(
+        lambda tile: clear_queries(tile, queries.q, saved.d_out),
+        lambda tile: _begin(tile, saved, state),
+        lambda scores: _accumulate(scores, saved.d_out, state, d_captured),
+        finish,
+    )
 
     def over_keys(when: jax.Array, action: Any) -> None:
         length = launch.padded.k.shape[2]
@@ -136,7 +139,7 @@ def _kernel(
         is_new = launch.problem.settings.captured[place].along in ("query", "pair") or grid_index.query_block == 0
         pl.when(is_new)(partial(_clear, ref))
     over_keys((grid_index.q_head_block == 0) & (grid_index.query_block == 0), clear)
-    loop(0, config.tiles_per_block, differentiate)
+    walk(launch, partial(Tile, launch, tables, queries, grid_index), keys, stream, stages)
     over_keys((grid_index.q_head_block == launch.grid[2] - 1) & (grid_index.query_block == launch.grid[3] - 1), write)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +14,10 @@ from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
 from megattn.pallas.kernel.folding import unfold
 from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref
-from megattn.pallas.kernel.loops import walk
+from megattn.pallas.kernel.loops import Stages, walk
 from megattn.pallas.kernel.padding import clear_queries
 from megattn.pallas.kernel.scores import TileScores
-from megattn.pallas.kernel.tile import SubTile, Tile, dot, loop, staggered
+from megattn.pallas.kernel.tile import SubTile, Tile, dot, staggered
 from megattn.pallas.plan.kernel_config import HEAD_MULTIPLE
 from megattn.pallas.plan.tables import Tables
 from megattn.pallas.problem import Outputs, Problem
@@ -57,19 +58,19 @@ def forward(problem: Problem, operands: Operands) -> Outputs:
 
 
 def _kernel(launch: Launch, tables: Tables, inputs: tuple[Queries, Keys], outputs: Any, scratch: Any) -> None:
-    (queries, keys), (sums, stream), grid_index = inputs, scratch, GridIndex.here()
+    (queries, keys), (sums, stream) = inputs, scratch
 
-    def attend(index: Any) -> None:
-        tile = Tile(launch, tables, queries, grid_index, index)
+    def begin(_: Tile) -> None:
         for ref, start in zip(sums, (0, 0, _LOWEST), strict=True):
             if ref is not None:
                 ref[...] = jnp.full(ref.shape, start, ref.dtype)
-        clear_queries(tile, queries.q)
-        walk(tile, keys, stream, lambda scores: _accumulate(scores, sums))
+
+    def finish(tile: Tile) -> None:
         for head in range(launch.config.heads):
             _finish(tile, head, sums, *outputs)
 
-    loop(0, launch.config.tiles_per_block, attend)
+    stages = Stages(lambda tile: clear_queries(tile, queries.q), begin, partial(_accumulate, sums=sums), finish)
+    walk(launch, partial(Tile, launch, tables, queries, GridIndex.here()), keys, stream, stages)
 
 
 def _accumulate(scores: TileScores, sums: Sums) -> None:

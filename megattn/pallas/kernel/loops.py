@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -22,6 +22,15 @@ from megattn.pallas.plan.kernel_config import STREAM_SLOTS
 Body = Callable[[TileScores], None]
 
 
+class Stages(NamedTuple):
+    """What a pass does for each tile, in this order."""
+
+    clear: Callable[[Tile], None]  # the padded queries
+    begin: Callable[[Tile], None]
+    accumulate: Body  # It is called on key slices that together cover each key that the tile may see exactly once.
+    finish: Callable[[Tile], None]  # It only writes the tile's outputs, so a later call undoes an earlier one.
+
+
 class Run(NamedTuple):
     """The key blocks in [start, stop) are live, and those in [full_start, full_stop) need no mask."""
 
@@ -34,72 +43,121 @@ class Run(NamedTuple):
         return Run(*(pick(a, b) for pick, a, b in zip((jnp.maximum, jnp.minimum) * 2, self, other, strict=True)))
 
 
-def walk(tile: Tile, keys: Keys, stream: tuple[Keys, Ref] | None, body: Body) -> None:
-    """Calls `body` on key slices that together cover each key that the tile may see exactly once."""
-    tables, launch = tile.tables, tile.launch
-    batch, rows = launch.grid[0], launch.grid[3] * tile.config.tiles_per_block
-    row = tile.row
+def walk(
+    launch: Launch, tile_at: Callable[[Any], Tile], keys: Keys, stream: tuple[Keys, Ref] | None, stages: Stages
+) -> None:
+    """Takes each tile of the current block through the stages."""
+    count = launch.config.tiles_per_block
+
+    def on_its_own(index: Any) -> None:
+        tile = tile_at(index)
+        stages.clear(tile)
+        stages.begin(tile)
+        loop(*_runs_of(tile), lambda number: _take_run(tile, keys, stream, _run(tile, number), stages.accumulate))
+        stages.finish(tile)
+
+    def overlapped(index: Any) -> None:
+        tile = tile_at(index)
+
+        def change_tiles() -> None:
+            if count > 1:  # The first tile has none before it, and is finished once too early.
+                stages.finish(tile_at(jnp.maximum(index - 1, 0)))
+            stages.begin(tile)
+
+        stages.clear(tile)
+        _take_tail_first(tile, keys, change_tiles, stages.accumulate)
+
+    loop(0, count, overlapped if launch.plan.slicing.tails else on_its_own)
+    if launch.plan.slicing.tails:
+        stages.finish(tile_at(count - 1))
+
+
+def _runs_of(tile: Tile) -> tuple[Any, Any]:
+    """Returns the number of the tile's first run, and of the one after its last."""
+    tables, row = tile.tables, tile.row
     if tables.schedule_of is not None:
-        row += tables.schedule_of[lax.div(tile.first_head, tile.config.heads)] * rows
-
-    def walk_run(index: Any) -> None:
-        run = Run(*(tables.runs[4 * index + field] for field in range(4)))
-        if tables.ranges is not None:
-            first = tile.grid_index.batch * rows + tile.row
-            run = run.within(Run(*(tables.ranges[first + field * batch * rows] for field in range(4))))
-        if stream is None:
-            _take_slices(tile, keys, 0, run, body)
-        else:
-            pl.when(run.start < run.stop)(lambda: _stream_run(tile, keys, *stream, run, body))
-
-    loop(tables.offsets[row], tables.offsets[row + 1], walk_run)
+        row += tables.schedule_of[lax.div(tile.first_head, tile.config.heads)] * _tiles_in_a_row(tile)
+    return tables.offsets[row], tables.offsets[row + 1]
 
 
-def _take_slices(tile: Tile, keys: Keys, first_key_block: Any, run: Run, body: Body) -> None:
-    """Covers a run with the largest key slices that fit. `keys` holds the key blocks from `first_key_block` on.
+def _run(tile: Tile, number: Any) -> Run:
+    """Reads a static run, and narrows it to what the tile's batch row leaves."""
+    tables, batch, rows = tile.tables, tile.launch.grid[0], _tiles_in_a_row(tile)
+    run = Run(*(tables.runs[4 * number + field] for field in range(4)))
+    if tables.ranges is None:
+        return run
+    first = tile.grid_index.batch * rows + tile.row
+    return run.within(Run(*(tables.ranges[first + field * batch * rows] for field in range(4))))
 
-    Each size of slice, with a mask or without, is another copy of the body in the program. So only the largest size has
-    a copy without the mask.
+
+def _tiles_in_a_row(tile: Tile) -> int:
+    return tile.launch.grid[3] * tile.config.tiles_per_block
+
+
+def _take_run(tile: Tile, keys: Keys, stream: tuple[Keys, Ref] | None, run: Run, body: Body) -> None:
+    if stream is None:
+        clear_keys(tile, keys, 0, run.start, run.stop)
+        _take_slices(tile, keys, 0, run, body)
+    else:
+        pl.when(run.start < run.stop)(lambda: _stream_run(tile, keys, *stream, run, body))
+
+
+def _take_tail_first(tile: Tile, keys: Keys, change_tiles: Callable[[], None], body: Body) -> None:
+    """Covers a tile's only run, beginning with one slice of the exact size for its end.
+
+    The compiler overlaps work only between two branches. `change_tiles` stands in the same branch as that slice, so it
+    runs while the first matmuls fill the pipeline.
     """
-    always_full = tile.launch.plan.mask is None and tile.tables.ranges is None
-    largest, *smaller = (size // KEY_BLOCK for size in tile.config.slice_sizes)
+    tails, (first, stop) = tile.launch.plan.slicing.tails, _runs_of(tile)
+    run = _run(tile, jnp.minimum(first, tile.tables.runs.shape[0] // 4 - 1))
+    length = jnp.where(first < stop, jnp.maximum(run.stop - run.start, 0), 0)
+    exact = lax.rem(length - 1, tile.config.longest_tail // KEY_BLOCK) + 1  # or 0 or 1 for an empty run
+    tail = jnp.where(reduce(operator.or_, (exact == size for size in tails)) & (length > 0), exact, 0)
+    rest = run._replace(stop=run.start + length - tail)
 
-    def key_slice(count: int, masked: bool, key_block: Any) -> None:
-        at = (key_block - first_key_block) * KEY_BLOCK
-        body(TileScores(tile, KeySlice(keys, at, key_block, count * KEY_BLOCK, masked and not always_full)))
+    def begin_with(size: int) -> None:
+        change_tiles()
+        if size:
+            _take_slice(tile, keys, 0, body, size, tails[size], rest.stop)
+
+    clear_keys(tile, keys, 0, run.start, run.start + length)
+    for size in (0, *tails):
+        pl.when(tail == size)(partial(begin_with, size))
+    _take_slices(tile, keys, 0, rest, body)
+
+
+def _take_slices(tile: Tile, keys: Keys, first_held: Any, run: Run, body: Body) -> None:
+    """Covers a run with the largest key slices that fit. `keys` holds the key blocks from `first_held` on."""
+    slicing, take = tile.launch.plan.slicing, partial(_take_slice, tile, keys, first_held, body)
+    largest = slicing.largest
+    masked, unmasked = (partial(take, largest, full) for full in (range(0), range(largest)))
 
     def largest_slice(index: Any) -> None:
         key_block = run.start + index * largest
-        if always_full or not _has_full_stretch(tile.launch, largest):
-            key_slice(largest, True, key_block)
+        if slicing.has_masked and slicing.has_unmasked and not _hides_nothing(tile):
+            lax.cond(
+                (key_block >= run.full_start) & (key_block + largest <= run.full_stop), unmasked, masked, key_block
+            )
         else:
-            full = (key_block >= run.full_start) & (key_block + largest <= run.full_stop)
-            lax.cond(full, partial(key_slice, largest, False), partial(key_slice, largest, True), key_block)
+            (masked if slicing.has_masked else unmasked)(key_block)
 
-    clear_keys(tile, keys, first_key_block, run.start, run.stop)
     count = lax.div(jnp.maximum(run.stop - run.start, 0), largest)
-    loop(0, count, largest_slice)
+    if slicing.has_masked or slicing.has_unmasked:
+        loop(0, count, largest_slice)
     key_block = run.start + count * largest
-    for size in smaller:
-        if _can_occur(tile.launch, size):
-            fits = key_block + size <= run.stop
-            pl.when(fits)(partial(key_slice, size, True, key_block))
-            key_block = jnp.where(fits, key_block + size, key_block)
+    for size, full in slicing.smaller.items():
+        fits = key_block + size <= run.stop
+        pl.when(fits)(partial(take, size, full, key_block))
+        key_block = jnp.where(fits, key_block + size, key_block)
 
 
-def _has_full_stretch(launch: Launch, key_blocks: int) -> bool:
-    runs = launch.plan.runs
-    return bool((runs[:, 3] - runs[:, 2] >= key_blocks).any())
+def _take_slice(tile: Tile, keys: Keys, first_held: Any, body: Body, size: int, full: range, key_block: Any) -> None:
+    at, full = (key_block - first_held) * KEY_BLOCK, range(size) if _hides_nothing(tile) else full
+    body(TileScores(tile, KeySlice(keys, at, key_block, size * KEY_BLOCK, full)))
 
 
-def _can_occur(launch: Launch, key_blocks: int) -> bool:
-    """Says whether some run ends in a slice of this size. Narrowing and streaming can cut a run anywhere."""
-    if launch.plan.tables.ranges is not None or launch.config.streams:
-        return True
-    remaining = launch.plan.runs[:, 1] - launch.plan.runs[:, 0]
-    for size in launch.config.slice_sizes[: launch.config.slice_sizes.index(key_blocks * KEY_BLOCK)]:
-        remaining = remaining % (size // KEY_BLOCK)
-    return bool(np.any(remaining >= key_blocks))
+def _hides_nothing(tile: Tile) -> bool:
+    return tile.launch.plan.mask is None and tile.tables.ranges is None
 
 
 def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run, body: Body) -> None:
@@ -140,7 +198,9 @@ def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run,
         pl.when(chunk + 1 < stop)(lambda: start(chunk + 1))
         wait(chunk)
         edges = chunk * key_blocks, (chunk + 1) * key_blocks
-        _take_slices(tile, slot(chunk), edges[0], run.within(Run(*edges, *edges)), body)
+        part = run.within(Run(*edges, *edges))
+        clear_keys(tile, slot(chunk), edges[0], part.start, part.stop)
+        _take_slices(tile, slot(chunk), edges[0], part, body)
         start(chunk, back=True)
 
     start(first)

@@ -80,8 +80,9 @@ class TileScores:
     def logits(self, sub_tile: SubTile, products: jax.Array, backward: bool = False) -> Logits:
         """Applies the scale, the softcap, the score_mod and the mask to the products of keys and queries."""
         (logits, slope), mod = scaled(products, self.settings, self.tile.launch.relative), self.settings.score_mod
+        masked = self.key_slice.needs_mask(sub_tile)
         if mod is None:
-            return Logits(jnp.minimum(logits, self._ceiling(sub_tile)) if self.key_slice.masked else logits, slope, {})
+            return Logits(jnp.minimum(logits, self._ceiling(sub_tile)) if masked else logits, slope, {})
 
         parts = {}
         for start, head in self.pieces(sub_tile):
@@ -93,9 +94,7 @@ class TileScores:
         shape = KEY_BLOCK, self.config.tile
         logits = assemble(sub_tile, sub_tile.heads, lambda *at: jnp.broadcast_to(parts[at].score, shape))
         # This selects, where the code above takes a minimum, since a score_mod may give NaN for a hidden pair.
-        return Logits(
-            jnp.where(self._ceiling(sub_tile) > 0, logits, -math.inf) if self.key_slice.masked else logits, slope, parts
-        )
+        return Logits(jnp.where(self._ceiling(sub_tile) > 0, logits, -math.inf) if masked else logits, slope, parts)
 
     def pieces(self, sub_tile: SubTile) -> list[tuple[int, int]]:
         """Returns the first key and the head of each piece of a sub-tile. A piece is one key block for one head."""

@@ -27,7 +27,11 @@ class KeySlice(NamedTuple):
     at: jax.Array  # the first key's index in those refs
     key_block: jax.Array  # the number of its first key block, among all the device's keys
     size: int
-    masked: bool
+    full: range  # the key blocks that need no mask, counted from the slice's first
+
+    def needs_mask(self, sub_tile: SubTile) -> bool:
+        first, last = sub_tile.start // KEY_BLOCK, (sub_tile.start + sub_tile.size - 1) // KEY_BLOCK
+        return first not in self.full or last not in self.full
 
 
 class SubTile(NamedTuple):

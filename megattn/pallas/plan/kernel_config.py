@@ -13,6 +13,7 @@ from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.operands import Operands
 from megattn.core.tiling import Tiles, head_counts
 from megattn.hardware.chips import INTERPRETER, MIB
+from megattn.masks.bands import Causal
 from megattn.masks.queries import captured_by, layouts_in, reach, varies_by_head
 from megattn.masks.selection_parts import chosen_in
 from megattn.pallas.problem import Problem
@@ -21,6 +22,11 @@ STREAM_SLOTS = 3  # one chunk is loading while another is used and a third is wr
 _LANES = 128  # in a vector register
 HEAD_MULTIPLE = 16  # head sizes are padded to whole packed registers
 _COLUMNS = 1024  # queries times heads in a tile: enough work to hide the filling of the pipeline
+_PACKED_SLICE = 768  # Packed documents need a tail of every size up to the largest slice, and more would not fit.
+_WINDOW_SLICE = 1280  # A window that fits this many keys takes one slice for each tile.
+_MOST_TOKENS = 2 << 20  # With more in a batch, the tables of short tiles would crowd scalar memory.
+# By the side of the matrix unit. A square of the backward pass takes about 170 or 90 bundles, and 53,000 fit.
+_MOST_SQUARES = {128: 264, 256: 480}
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class KernelConfig:
     length_last: bool  # arrays are [head size, length], so that a narrow head wastes no lanes
     key_buffers: int  # copies of a whole KV head in VMEM; 0 streams it from HBM instead
     split: int  # cores that share one KV head's backward pass
+    longest_tail: int = 0  # in keys; a tile may begin with a slice of the exact size of its run's end
+    most_squares: int = 0  # of 128 x 128 scores, that a kernel with tails may unroll
     sheared: bool = False  # a table by distance comes as 128 shifted copies, and needs no rotations
     turned_sums: bool = False  # dk and dv are summed as [head size, keys], which fills a matrix unit of side 256
     ones_under_values: bool = False  # the matmul with v also adds up the weights
@@ -93,6 +101,9 @@ def _candidates(problem: Problem, operands: Operands, backward: bool, asked: Til
         fewer = [n for n in reversed(_head_counts(operands)) if n < preferred[0].heads and not asked]
         for tiles in (preferred[0], *(replace(preferred[0], heads=n) for n in fewer)):
             yield replace(_config(problem, operands, backward, tiles, 1, 1), sheared=True)
+    if asked is None and _takes_tails(problem, operands):
+        for tiles in _tiles_for_tails(problem, operands, preferred[0]):
+            yield _config(problem, operands, backward, tiles, 2, 8 if tiles.query == KEY_BLOCK else 4)
     options = [(tiles, buffers) for tiles in preferred for buffers in (2, 1)] + [(tiles, 0) for tiles in preferred]
     if asked is None:
         options += [(Tiles(size, size, 1), 0) for size in (256, 128)]
@@ -127,7 +138,7 @@ def _for_few_queries(problem: Problem, operands: Operands) -> Iterator[KernelCon
     resident = [(most, 2)]
     for keys, buffers in streamed + resident if may_skip else resident + streamed:
         config = _config(problem, operands, False, Tiles(KEY_BLOCK, keys, 1), buffers, 1)
-        yield replace(config, group=1, folded=group, fold_stride=stride, ones_under_values=False)
+        yield replace(config, group=1, folded=group, fold_stride=stride, ones_under_values=False, longest_tail=0)
 
 
 def _preferred_tiles(problem: Problem, operands: Operands) -> list[Tiles]:
@@ -150,6 +161,31 @@ def _preferred_tiles(problem: Problem, operands: Operands) -> list[Tiles]:
     return [Tiles(queries(heads), keys, heads) for heads in counts]
 
 
+def _takes_tails(problem: Problem, operands: Operands) -> bool:
+    """Tails multiply the copies of the loop's body. So they are for the small bodies on which they were fitted."""
+    settings, size = problem.settings, max(operands.q.shape[3], operands.v.shape[3])
+    is_plain = settings.score_mod is None and not settings.dropout and operands.selection is None
+    is_fitted = problem.chip is not INTERPRETER and problem.chip.cores == 1
+    return is_fitted and is_plain and operands.q.dtype.name == "bfloat16" and size <= _LANES
+
+
+def _tiles_for_tails(problem: Problem, operands: Operands, usual: Tiles) -> list[Tiles]:
+    """Returns tiles that beat the usual ones if both buffers of keys fit. A short tile computes fewer hidden pairs."""
+    (batch, heads, q_len, _), mask = operands.q.shape, problem.settings.mask
+    if usual.query * usual.heads != _COLUMNS or layouts_in(mask) or any(len(x.keys) > 1 for x in problem.places):
+        return []
+    if operands.q_ids is not None or captured_by(mask):
+        keys = _PACKED_SLICE
+    elif reach(mask) + KEY_BLOCK <= _WINDOW_SLICE:
+        keys = _WINDOW_SLICE
+    else:
+        is_dense = (mask is None or isinstance(mask, Causal)) and not problem.places
+        return [replace(usual, key=2 * usual.key)] if is_dense and problem.chip.mxu == 2 * _LANES else []
+    short = Tiles(KEY_BLOCK, keys, _COLUMNS // KEY_BLOCK)
+    has_heads = heads >= 4 * operands.k.shape[1] and short.heads in _head_counts(operands)
+    return [short] * (has_heads and batch * q_len <= _MOST_TOKENS) + [replace(usual, key=keys)]
+
+
 def _head_counts(operands: Operands) -> list[int]:
     return head_counts(operands.q.shape[1], operands.k.shape[1])
 
@@ -163,6 +199,7 @@ def _config(
     if not buffers and any(len(place.keys) > 1 for place in problem.places):
         largest = math.gcd(largest, k_len)  # Padding would take the positions of another shard's keys.
     halves = [KEY_BLOCK << n for n in reversed(range((largest // KEY_BLOCK - 1).bit_length()))]
+    longest_tail = largest if largest <= _WINDOW_SLICE else 1024
     half_fills = chip.mxu == 2 * _LANES and size == value_size == _LANES
     # That sum is of rounded weights, and of those that dropout has left. It cannot serve a caller who wants lse.
     is_sum_free = operands.q.dtype.name == "bfloat16" and not (problem.settings.dropout or problem.settings.needs_lse)
@@ -181,6 +218,8 @@ def _config(
         length_last=bool(size % _LANES or value_size % _LANES),
         key_buffers=buffers,
         split=chip.cores if backward and kv_head_blocks % chip.cores and group % (chip.cores * tiles.heads) == 0 else 1,
+        longest_tail=longest_tail if buffers and _takes_tails(problem, operands) else 0,
+        most_squares=_MOST_SQUARES[chip.mxu],
         turned_sums=half_fills and backward and buffers > 0,
         ones_under_values=ones,
     )

@@ -18,6 +18,7 @@ from megattn.masks.mask_mod import first_queries
 from megattn.masks.queries import captured_by, varies_by_head
 from megattn.pallas.jax_formulas import OUTSIDE_THE_KERNEL, HeldTokens
 from megattn.pallas.plan.kernel_config import KernelConfig
+from megattn.pallas.plan.slicing import Slicing, choose_slicing
 from megattn.pallas.plan.tokens import TokenRanges
 from megattn.pallas.problem import Place, Problem
 
@@ -42,7 +43,7 @@ class Tables(NamedTuple):
 class Plan(NamedTuple):
     tables: Tables
     mask: masks.Mask | None  # the call's mask, narrowed to hide padded keys
-    runs: np.ndarray  # every static run that some device walks
+    slicing: Slicing  # It serves the runs of every device.
     place: Place  # of the first device; the others' pieces are as many and as long
     held: HeldTokens
     captured: list[jax.Array]  # this device's part of each
@@ -92,7 +93,8 @@ def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded
 
     by_head = own(schedule_of) if varies_by_head(mask) else None
     tables = Tables(own(offsets), own(runs), by_head, ranges, padding, origin, padded.scalars())
-    return Plan(tables, mask, runs.reshape(-1, 4), places[0], held, captured)
+    slicing = choose_slicing(config, runs.reshape(-1, 4), ranges is not None, bool(np.diff(offsets).max() <= 1))
+    return Plan(tables, mask, slicing, places[0], held, captured)
 
 
 def _padding_bits(operands: Operands, padded: Operands) -> jax.Array:

@@ -1,0 +1,139 @@
+"""Tails of the exact size, short tiles, and the key blocks that go without a mask."""
+
+import jax
+import mosaic
+import numpy as np
+import oracle
+import pytest
+import torch
+from kernel_cases import STRICT, check, packed
+
+import megattn.pallas
+from megattn import Tiles, Tiling, masks
+from megattn.pallas.kernel import launch
+from megattn.pallas.plan import kernel_config
+from megattn.pallas.plan.slicing import choose_slicing
+
+
+def tiling(keys):
+    return Tiling(Tiles(128, keys, 2), Tiles(128, keys, 2))
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The config and the slicing of each pass."""
+    made, make_plan = [], launch.make_plan
+
+    def spy(problem, config, *operands):
+        plan = make_plan(problem, config, *operands)
+        made.append((config, plan.slicing))
+        return plan
+
+    monkeypatch.setattr(launch, "make_plan", spy)
+    yield made
+    jax.clear_caches()
+
+
+@pytest.fixture
+def in_float32(monkeypatch):
+    """Lets float32 take tails, since its tolerance shows a single wrong pair."""
+    monkeypatch.setattr(kernel_config, "_takes_tails", lambda *_: True)
+
+
+def slices(slicing, unit, run):
+    """Follows a run by the rule in Slicing's docstring. Yields each slice's blocks, and those that get no mask."""
+    start, stop, full_start, full_stop = run
+    if slicing.tails and (size := (stop - start - 1) % unit + 1) in slicing.tails:
+        stop -= size
+        yield range(stop, stop + size), [stop + n for n in slicing.tails[size]]
+    while start + slicing.largest <= stop:
+        blocks = range(start, start := start + slicing.largest)
+        is_full = full_start <= blocks.start and blocks.stop <= full_stop
+        assert slicing.has_masked or slicing.has_unmasked
+        yield blocks, blocks if not slicing.has_masked or (is_full and slicing.has_unmasked) else []
+    for size, full in slicing.smaller.items():
+        if start + size <= stop:
+            yield range(start, start + size), [start + n for n in full]
+            start += size
+
+
+def test_any_runs_are_covered_once_and_only_full_blocks_go_without_a_mask():
+    random, with_tails = np.random.default_rng(0), 0
+    for _ in range(1000):
+        largest, unit = [(1, 1), (3, 3), (6, 6), (8, 8), (10, 10), (12, 8), (16, 8)][random.integers(7)]
+        sizes = (largest, *(n for n in (8, 4, 2, 1) if n < largest))
+        config = kernel_config.KernelConfig(
+            *(128, 8, 4, tuple(128 * n for n in sizes), 128, 4, 1, 1, False, 2, 1),
+            longest_tail=128 * unit,
+            most_squares=264,
+        )
+        starts, lengths = random.integers(0, 9, 6), random.choice(random.integers(1, 40, random.integers(1, 5)), 6)
+        insets = random.integers(0, random.integers(1, 5), (2, 6))
+        runs = np.stack([starts, starts + lengths, starts + insets[0], starts + lengths - insets[1]], 1)
+        is_narrowed = random.random() < 0.3
+        slicing = choose_slicing(config, runs, is_narrowed, one_run_each=True)
+        with_tails += bool(slicing.tails)
+        assert not slicing.tails or slicing.unrolled * 8 <= 264
+        for start, stop, full_start, full_stop in runs.tolist():
+            if is_narrowed:
+                start = random.integers(start, stop)
+                full_start, full_stop = max(full_start, random.integers(40)), min(full_stop, random.integers(50))
+            taken = list(slices(slicing, unit, (start, stop, full_start, full_stop)))
+            assert sorted(n for blocks, _ in taken for n in blocks) == list(range(start, stop))
+            assert all(full_start <= n < full_stop for _, unmasked in taken for n in unmasked)
+    assert 300 < with_tails < 1000
+
+
+@pytest.mark.usefixtures("in_float32")
+def test_tails_of_packed_documents_read_nothing_out_of_bounds(plans, capfd):
+    """One tile is all padding, and the last document is long enough for a slice that needs no mask."""
+    case = packed(1000, heads=2, kv_heads=2, head_size=16, value_size=16, in_padding=np.nan)
+    case.ids = (torch.tensor([[0] * 120 + [-1] * 140 + [1] * 730 + [-1] * 10]),) * 2
+    check(case, chip="v5e", tiling=tiling(384), interpret=STRICT)
+    assert "RACE" not in capfd.readouterr().out
+    assert [(list(x.tails), x.has_unmasked, x.smaller) for _, x in plans] == [([1, 2, 3], True, {})] * 2
+
+
+@pytest.mark.usefixtures("in_float32")
+@pytest.mark.parametrize(
+    ("chip", "left", "q_len", "k_len", "tails"),
+    [("v5e", 383, 1530, 1530, {4: [1, 2]}), ("v6e", 2000, 900, 644, {1: [], 2: [0], 3: [0, 1], 4: [0, 1, 2]})],
+    ids=["a window's first tiles are shorter", "some tiles see no key"],
+)
+def test_a_static_mask_is_applied_only_at_the_edges(chip, left, q_len, k_len, tails, plans):
+    case = oracle.Case(batch=1, heads=2, kv_heads=1, q_len=q_len, k_len=k_len, head_size=16, value_size=16)
+    case.mask, case.predicate = masks.window(left), lambda h, i, j: (j <= i) & (i - j <= left)
+    check(case, chip=chip, tiling=tiling(512), interpret=STRICT if q_len != k_len else True)
+    assert [{size: list(full) for size, full in x.tails.items()} for _, x in plans] == [tails] * 2
+
+
+def trace(chip, mask, has_ids, heads=32, kv_heads=8, length=8192, size=128, run=jax.eval_shape):
+    def gradients(q, k, ids):
+        def total(*x):
+            return megattn.pallas.attention(*x, mask, ids if has_ids else None, chip=chip).sum()
+
+        return jax.grad(total, (0, 1, 2))(q, k, k)
+
+    shapes = [((1, n, length, size), "bfloat16") for n in (heads, kv_heads)] + [((1, length), "int32")]
+    return run(gradients, *(jax.ShapeDtypeStruct(*each) for each in shapes))
+
+
+@pytest.mark.parametrize(
+    ("chip", "mask", "has_ids", "tiles", "tails"),
+    [
+        ("v5e", masks.causal(), True, (128, 768, 8), [1, 2, 3, 4, 5, 6]),
+        ("v6e", masks.window(1023), False, (128, 1280, 8), [9]),
+        ("v6e", masks.causal(), False, (256, 2048, 4), [2, 4, 6, 8]),
+        ("v5p", masks.causal(), True, (256, 1024, 4), []),
+    ],
+    ids=["documents", "window", "causal", "two cores"],
+)
+def test_the_layout_of_llama_3s_heads(chip, mask, has_ids, tiles, tails, plans):
+    trace(chip, mask, has_ids)
+    assert [((x.tile, x.slice_sizes[0], x.heads), list(y.tails)) for x, y in plans] == [(tiles, tails)] * 2
+
+
+def test_mosaic_lays_out_short_tiles_with_tails(plans):
+    texts = trace("v6e", masks.window(127), True, 8, 2, 1024, run=lambda *x: mosaic.laid_out("v6e", *x))
+    assert ["tpu.matmul" in text for text in texts] == [True, True]
+    assert [(x.heads, x.tiles_per_block, list(y.tails)) for x, y in plans] == [(8, 8, [1, 2])] * 2
