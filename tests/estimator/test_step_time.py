@@ -193,6 +193,19 @@ def test_memory_counts_what_is_alive_at_once():
     assert temporary_bytes(Program(text)) == 4 * 32 * MIB
 
 
+def test_a_loop_gets_a_buffer_for_each_place_that_starts_from_the_same_zeros():
+    def program(*zeros):
+        kind = f"({', '.join([X] * len(zeros))})"
+        entry = ["%n = bf16[] constant(0)", *(f"%{name} = {X} broadcast(%n)" for name in dict.fromkeys(zeros))]
+        entry += [f"%i = {kind} tuple(%{', %'.join(zeros)})", f"%l = {kind} while(%i), condition=%below, body=%layer"]
+        entry += [f"%e = {X} get-tuple-element(%l), index=0", "ROOT " + dot("f", "e", "x")]
+        return module(entry, below=["%n = s32[] constant(3)"], layer=[f"ROOT %p = {kind} parameter(0)"])
+
+    shared, apart = program("a", "a", "a"), program("a", "b", "c")
+    assert temporary_bytes(Program(shared)) == temporary_bytes(Program(apart)) == 3 * 32 * MIB
+    assert seconds(Rehearsal, shared, ()) == pytest.approx(seconds(Rehearsal, apart, ()))
+
+
 # What the kernel estimator gave, in ms on v5e and v6e with torch_xla's versions. docs/performance.md has the table.
 RECORDED = {
     "causal": (11.200, 5.532),

@@ -28,6 +28,23 @@ class Stored:
     is_view: bool = False
 
 
+def with_own_buffers(scope: Computation) -> Computation:
+    """XLA merges equal arrays of zeros. Loops write into them, so it later gives each place in a loop its own again."""
+    carried = {op.operands[0] for op in scope.values() if op.op == "while"}
+    result, taken = Computation(), set[str]()
+    for name, op in scope.items():
+        if name in carried and op.op == "tuple":
+            operands = list(op.operands)
+            for place, operand in enumerate(op.operands):
+                if operand in taken and scope[operand].op == "broadcast":
+                    operands[place] = copy = f"{operand}/{name}/{place}"
+                    result[copy] = scope[operand]._replace(name=copy)
+                taken.add(operand)
+            op = op._replace(operands=tuple(operands))
+        result[name] = op
+    return result
+
+
 def fuse(scope: Computation) -> dict[str, Stored]:
     """A cheap operation is computed again for each of its users, unless storing it once moves fewer bytes."""
     users = users_in(scope)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from megattn.estimator.hlo import COLLECTIVES, CONTROL, Computation, Instruction, Program
 from megattn.estimator.step.costs import Costs, Seconds, add_to
-from megattn.estimator.step.fusion import IN_PLACE, Stored, fuse, users_in
+from megattn.estimator.step.fusion import IN_PLACE, Stored, fuse, users_in, with_own_buffers
 
 
 class _Task(NamedTuple):
@@ -28,6 +28,7 @@ class Rehearsal:
         self.costs, self.program, self.kernels, self.overlapping = costs, costs.program, kernels, overlapping
 
     def run(self, scope: Computation) -> Seconds:
+        scope = with_own_buffers(scope)
         stored, users = fuse(scope), users_in(scope)
         return _schedule(stored, {name: self._task(each, scope, users) for name, each in stored.items()})[0]
 
@@ -60,7 +61,7 @@ class Rehearsal:
 
 def temporary_bytes(program: Program, scope: Computation | None = None) -> int:
     """Returns the most bytes that are alive at once, beside the arguments. The results take the arguments' place."""
-    stored = fuse(scope or program.entry)
+    stored = fuse(with_own_buffers(scope or program.entry))
     order = _schedule(stored, dict.fromkeys(stored, _Task({})))[1]
     last_use = _last_uses(stored, order, without_results=scope is None)
     changes = [0] * (len(order) + 1)

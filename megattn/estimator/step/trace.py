@@ -49,9 +49,8 @@ def trace_step(config: RunConfig, target: Slice, *, placed: bool = True) -> Reco
     With `placed`, the mesh follows the slice's links, which only libtpu knows.
     """
     with placed_like(topology_devices(target.name)) if placed else contextlib.nullcontext(), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "XLA_USE_SPMD"
-        )  # From its second call on, use_spmd warns of its own variable.
+        # From its second call on, use_spmd warns of its own variable.
+        warnings.filterwarnings("ignore", "XLA_USE_SPMD")
         runtime, settings = _Recorder(config), config.train
     model = runtime.build_model(_vocab_size(config), from_origin=False)
     optimizer = make_optimizer(model, runtime)
