@@ -11,6 +11,7 @@ model:
   activation: gelu
   post_norms: true
   logit_softcap: 30.0
+  keep_outputs: true          # the post-norms' gradients need them, and recomputing them takes two more matmuls
   attention:
     hidden_size: 3584
     num_attention_heads: 16
@@ -27,4 +28,4 @@ data:
   separator: 1                # <eos>
 
 train:
-  loss_chunks: 4              # two rows' logits would take 8 GiB, and their gradient as much
+  accumulation_steps: 4       # with those outputs, a chip has room for one row at a time

@@ -30,6 +30,7 @@ class ModelConfig(Checked):
     scan_layers: bool = False
     keep_attention: bool = False  # recomputation keeps attention's output and lse, and so runs its forward pass once
     init_from: Name | None = None  # a Hugging Face model, a run or a checkpoint, whose weights the run starts from
+    keep_outputs: bool = False  # recomputation keeps what attention and the feed-forward layer return
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,6 +50,8 @@ class ModelConfig(Checked):
             raise ValueError(
                 "keep_attention is true, but recompute is false, which keeps everything: change one of them"
             )
+        if self.keep_outputs and not (self.recompute and self.scan_layers):
+            raise ValueError("keep_outputs needs recompute and scan_layers: set both to true, or set it to false")
         if self.scan_layers:
             self._check_scan()
 

@@ -11,7 +11,7 @@ from megattn.layers.config import AttentionConfig
 from megattn.models.config import ModelConfig
 
 # These keys say where the weights come from and how a step is computed. All others say what the model computes.
-NOT_ARCHITECTURE = ("init_from", "recompute", "keep_attention", "scan_layers", "backend", "tiling")
+NOT_ARCHITECTURE = ("init_from", "recompute", "keep_attention", "keep_outputs", "scan_layers", "backend", "tiling")
 
 
 def plain(value: Any) -> Any:

@@ -11,7 +11,7 @@ from megattn.training.schema import RunConfig
 
 _KEEP, _NARROW = ("model", "keep_attention"), ("train", "bfloat16_residual")
 # Each one's value where it cannot be had. The strategy all_gather suits every layer, and never has to give way.
-_OTHERWISE = {_KEEP: False, _NARROW: False, ("train", "loss_chunks"): 1, ("mesh", "context_strategy"): "ring"}
+_OTHERWISE = {_KEEP: False, _NARROW: False, ("model", "keep_outputs"): False, ("mesh", "context_strategy"): "ring"}
 Speedups = dict[tuple[str, str], Any]
 
 

@@ -116,6 +116,7 @@ def test_a_bfloat16_residual_stream_stays_close_to_a_float32_one(run, tmp_path, 
     ("settings", "words"),
     [
         (["train.bfloat16_residual=true"], "bfloat16_residual is true, but train.precision is float32"),
+        (["model.recompute=true", "model.keep_outputs=true"], "keep_outputs needs recompute and scan_layers"),
         (["train.loss_chunks=5"], "train.loss_chunks 5 x mesh.context 1 must divide data.seq_length 48"),
         (["mesh.context=2", "mesh.context_chunk_size=128"], "needs a data.seq_length that is a multiple of 512"),
         (["mesh.context_chunk_size=100"], "mesh.context_chunk_size must be a positive multiple of 128"),
@@ -163,15 +164,15 @@ def test_a_run_without_a_tpu_says_that_it_uses_no_flags(run, capsys):
 @pytest.mark.parametrize(
     ("name", "changes", "want"),
     [
-        ("gemma2_9b", [], (True, True, 4)),
-        ("gemma2_9b", ["model.recompute=false", "train.precision=float32", "data.seq_length=1001"], (False, False, 1)),
-        ("gemma2_9b", ["model.attention.backend=reference", "train.loss_chunks=2"], (False, True, 2)),
-        ("llama3_8b", ["device=cuda"], (False, True, 1)),
+        ("gemma2_9b", [], (True, True, True)),
+        ("gemma2_9b", ["model.recompute=false", "train.precision=float32"], (False, False, False)),
+        ("gemma2_9b", ["model.attention.backend=reference", "model.scan_layers=false"], (False, True, False)),
+        ("llama3_8b", ["device=cuda"], (False, True, False)),
     ],
 )
 def test_a_shipped_configs_speedups_give_way_to_the_users_changes(name, changes, want):
     config = load_config(name, changes)
-    assert (config.model.keep_attention, config.train.bfloat16_residual, config.train.loss_chunks) == want
+    assert (config.model.keep_attention, config.train.bfloat16_residual, config.model.keep_outputs) == want
 
 
 def test_a_speedup_that_the_user_names_is_still_refused():

@@ -253,6 +253,30 @@ def test_keeping_attention_runs_the_forward_kernel_once(run, spmd, tmp_path, sca
     assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
 
 
+def count_backward_matmuls(folder, *overrides):
+    from megattn.training.runtimes import scan
+
+    partition, counts = scan.min_cut_rematerialization_partition, []
+
+    def counted(*arguments, **options):
+        graphs = partition(*arguments, **options)
+        counts.append(sum(bool(re.search("mm|einsum|linear", str(node.target))) for node in graphs[1].graph.nodes))
+        return graphs
+
+    with mock.patch.object(scan, "min_cut_rematerialization_partition", counted):
+        assert train(folder, *overrides)[0] == 0
+    return counts[0]
+
+
+def test_keeping_outputs_spares_a_block_with_post_norms_two_matmuls(run, spmd, tmp_path):
+    shared = [*RUN, "model.post_norms=true", "train.steps=2"]
+    assert run(*shared, "output_dir=cpu") == 0
+    shared += ["device=xla", "mesh.fsdp=4", "mesh.tensor=2", "model.scan_layers=true", "model.recompute=true"]
+    plain = spmd(count_backward_matmuls, tmp_path, *shared, "train.steps=1", "output_dir=plain")
+    assert spmd(count_backward_matmuls, tmp_path, *shared, "model.keep_outputs=true") == plain - 2
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
+
+
 def test_a_resumed_run_repeats_its_dropout_masks(run, spmd, tmp_path):
     shared = [*RUN, "model.num_layers=1", "mesh.fsdp=8", *XLA]
     shared += ["model.attention.attention_dropout=0.2", "model.attention.output_dropout=0.2"]

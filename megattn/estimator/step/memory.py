@@ -35,6 +35,7 @@ def refusal(reason: str, config: RunConfig, target: Slice) -> InputError:
     mesh, rows = config.mesh, config.train.part_size // config.mesh.row_shards
     remedies = {
         "set model.recompute=true": not config.model.recompute,
+        "set model.keep_outputs=false": config.model.keep_outputs,
         "set model.keep_attention=false": config.model.keep_attention,
         "raise train.loss_chunks": config.train.loss_chunks < 16,
         "set train.bfloat16_residual=true": config.train.precision == "bfloat16" and not config.train.bfloat16_residual,

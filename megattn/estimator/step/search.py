@@ -72,7 +72,8 @@ def _moves(config: RunConfig) -> Iterator[Changes]:
     mesh, train = config.mesh, config.train
     policy = _POLICIES.index((config.model.recompute, config.model.keep_attention))
     for recompute, keep in (*_POLICIES[policy + 1 : policy + 2], *_POLICIES[:policy][-1:]):
-        yield {"model": {"recompute": recompute, "keep_attention": keep}}
+        yield {"model": {"recompute": recompute, "keep_attention": keep, "keep_outputs": False}}
+    yield {"model": {"keep_outputs": not config.model.keep_outputs}}
     for direction in (-1, 1):
         yield {"train": {"accumulation_steps": _parts(config, direction)}}
     for chunks in (max(train.loss_chunks // 4, 1), _more_chunks(config)):

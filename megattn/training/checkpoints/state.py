@@ -19,7 +19,7 @@ from megattn.training.schema import RunConfig
 SPLIT_KEY = "the version of the validation split"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # A resumed run may change these settings, because they affect how a step is computed but not its result.
-_FREE = {"backend", "tiling", "recompute", "keep_attention", "scan_layers"}
+_FREE = {"backend", "tiling", "recompute", "keep_attention", "keep_outputs", "scan_layers"}
 
 
 class Progress(NamedTuple):
