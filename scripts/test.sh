@@ -40,7 +40,9 @@ failed=0
 # Runs the tests that are marked `stacks` for the given stack, and the TPU compiler's cases for tpu7x, which needs the
 # newer JAX. The ignored file has neither, and would count as skipped where torch_xla is absent.
 test_stack() {
-  "$venv-$1/bin/python" -m pytest --numprocesses 2 --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
+  local workers=(--numprocesses 2 --dist worksteal)
+  [ "$1" != call-jax ] || workers=(--numprocesses 0) # Its few tests take less time than starting workers.
+  "$venv-$1/bin/python" -m pytest "${workers[@]}" --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
     --ignore tests/backends/test_xla_bridge.py \
     tests/backends tests/cli tests/functional tests/hardware tests/training/test_train_on_torch_tpu.py \
     tests/training/test_torchrun.py tests/launch/test_torch_tpu_script.py tests/pallas/test_tpu_compiler.py

@@ -1,8 +1,9 @@
-import gc
 import multiprocessing
 import os
+import runpy
 import sys
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,7 +13,9 @@ from megattn.hardware.environment import use_offline_tpu
 
 STACKS = ("xla", "call-jax", "torch-tpu")
 
-gc.set_threshold(100_000)  # At the default of 700, looking for cycles takes an eighth of the suite's time.
+_STARTUP = Path(__file__).parent / "support/startup"
+runpy.run_path(str(_STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_STARTUP)]))
 use_offline_tpu()
 os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="8", JAX_PLATFORMS="cpu")
 # Compiling interpreted kernels for the CPU takes most of the suite's time. The TPU compiler does not read these flags.

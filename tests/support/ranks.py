@@ -1,6 +1,5 @@
 """Runs a function on several real gloo ranks. They are forked from one new process, so that torch loads only once."""
 
-import gc
 import multiprocessing
 import os
 
@@ -15,7 +14,6 @@ def on_ranks(function, count, folder):
 
 
 def _fork(*arguments):
-    gc.set_threshold(100_000)  # as in conftest.py
     import torch._dynamo  # DTensors would load it on each rank.
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
