@@ -223,6 +223,7 @@ def test_selectors_train_on_a_mesh_and_keep_their_choices(run, spmd, tmp_path, s
     shared = [*RUN, SELECTORS, "train.steps=2", "train.batch_size=2"]
     assert run(*shared, "output_dir=cpu") == 0
     shared += [*XLA, "mesh.fsdp=2", "mesh.context=2", "mesh.tensor=2", f"model.scan_layers={scan}"]
+    shared += [f"model.keep_outputs={scan}"]
     calls, on_host = spmd(count_choices, tmp_path, *shared, "model.recompute=true", "model.keep_attention=true")
     assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-3)
     assert (calls, on_host) == (8 if scan == "true" else 4, [])  # two layers and two steps, which scan lowers twice
