@@ -42,7 +42,7 @@ def test_a_chips_layout_reads_nothing_out_of_bounds(size, query_block, most_keys
     case = oracle.causal_case(
         batch=1, heads=heads, kv_heads=1, q_len=19, k_len=333, stats=False, ids=(ids[:, -19:], ids)
     )
-    oracle.with_selection(case, size, 20 if size == 1 else 3, query_block, seed=2)
+    oracle.with_selection(case, size, 40 if size == 1 else 3, query_block, seed=2)
     q, k, v, cotangent = (torch.randn(1, n, length, 32) for n, length in ((heads, 19), (1, 333), (1, 333), (heads, 19)))
     mask = masks.causal() & masks.selected(case.selection.indices.numpy(), size, query_block)
 
