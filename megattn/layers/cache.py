@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megattn.common.fields import Count, checked
+from megattn.core.tensor_checks import is_autocasting
 from megattn.layers.heads import heads_of
 from megattn.layers.positions import Places, positions_from_segments
 from megattn.masks.base import MAX_LENGTH
@@ -73,8 +74,7 @@ class KVCache:
             )
         weight = next(layer.linear_proj.parameters())
         if dtype is None:
-            casts = weight.dtype != torch.float64 and torch.amp.is_autocast_available(weight.device.type)
-            casts = casts and torch.is_autocast_enabled(weight.device.type)
+            casts = weight.dtype != torch.float64 and is_autocasting(weight)
             dtype = torch.get_autocast_dtype(weight.device.type) if casts else weight.dtype
         elif not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise TypeError(f"a cache's dtype must be a floating-point torch.dtype, got {dtype!r}")

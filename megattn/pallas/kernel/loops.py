@@ -134,7 +134,7 @@ def _take_slices(tile: Tile, keys: Keys, first_held: Any, run: Run, body: Body) 
 
     def largest_slice(index: Any) -> None:
         key_block = run.start + index * largest
-        if slicing.has_masked and slicing.has_unmasked and not _hides_nothing(tile):
+        if slicing.has_masked and slicing.has_unmasked:
             lax.cond(
                 (key_block >= run.full_start) & (key_block + largest <= run.full_stop), unmasked, masked, key_block
             )
@@ -152,12 +152,8 @@ def _take_slices(tile: Tile, keys: Keys, first_held: Any, run: Run, body: Body) 
 
 
 def _take_slice(tile: Tile, keys: Keys, first_held: Any, body: Body, size: int, full: range, key_block: Any) -> None:
-    at, full = (key_block - first_held) * KEY_BLOCK, range(size) if _hides_nothing(tile) else full
+    at = (key_block - first_held) * KEY_BLOCK
     body(TileScores(tile, KeySlice(keys, at, key_block, size * KEY_BLOCK, full)))
-
-
-def _hides_nothing(tile: Tile) -> bool:
-    return tile.launch.plan.mask is None and tile.tables.ranges is None
 
 
 def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run, body: Body) -> None:

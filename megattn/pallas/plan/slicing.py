@@ -38,9 +38,10 @@ def choose_slicing(config: KernelConfig, runs: np.ndarray, is_narrowed: bool, on
     start, stop, full_start, full_stop = runs[runs[:, 1] > runs[:, 0]].T
     lengths, full = stop - start, np.stack([full_start - start, full_stop - start])
     widest_full = None
-    if is_narrowed or config.streams:  # A run can then have any length, and nothing is known of where it is full.
+    if is_narrowed or config.streams:  # A run can then have any length, and is known to be full only if all are.
+        all_full = not is_narrowed and ((full_start <= start) & (full_stop >= stop)).all()
         lengths, widest_full = np.arange(1, lengths.max(initial=0) + 1), int(np.diff(full, axis=0).max(initial=0))
-        full = np.zeros((2, len(lengths)), int)
+        full = np.stack([np.zeros_like(lengths), lengths * all_full])
 
     if config.longest_tail and one_run_each and len(lengths):
         every = (lengths - 1) % (config.longest_tail // KEY_BLOCK) + 1

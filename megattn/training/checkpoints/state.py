@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from megattn.models.keys import NOT_ARCHITECTURE
 from megattn.training.data import ORDER_VERSION, Data
 from megattn.training.data.store import TokenStore
 from megattn.training.data_schema import MAIN
@@ -19,7 +20,7 @@ from megattn.training.schema import RunConfig
 SPLIT_KEY = "the version of the validation split"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # A resumed run may change these settings, because they affect how a step is computed but not its result.
-_FREE = {"backend", "tiling", "recompute", "keep_attention", "keep_outputs", "scan_layers"}
+_FREE = set(NOT_ARCHITECTURE) - {"init_from"}
 
 
 class Progress(NamedTuple):
