@@ -9,12 +9,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, xla_bridge
+from jax._src import cloud_tpu_init, config, xla_bridge
+from jax._src import mesh as mesh_lib
 from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 
 from megattn.common.scoped import SharedContext
 from megattn.hardware import environment
+from megattn.hardware.chips import Chip
 
 # Scoped switches. JAX has no public one for Shardy, and has moved its public one for x64 between releases.
 use_shardy = config.use_shardy_partitioner
@@ -26,15 +28,38 @@ def _forward_compatible() -> Iterator[None]:
     platforms = xla_bridge.FORCE_FORWARD_COMPAT_LOWERING_PLATFORMS if jax.__version_info__ < (0, 8) else {"tpu"}
     added = {"tpu"} - platforms
     platforms |= added
+    on_vm, cloud_tpu_init.running_in_cloud_tpu_vm = cloud_tpu_init.running_in_cloud_tpu_vm, False
     try:
         yield
     finally:
         platforms -= added
+        cloud_tpu_init.running_in_cloud_tpu_vm = on_vm
 
 
 # Makes JAX emit the older version of Mosaic's IR. jax 0.7.1 emits version 8, but libtpu 0.0.21, which torch_xla 2.9
-# pins beside it, accepts only version 7. Later releases of JAX need no such switch.
+# pins beside it, accepts only version 7. On a TPU VM, jax 0.7.1 also reads libtpu's age from its own back end. That is
+# the CPU while torch owns the chips, so JAX would refuse every kernel unless it is told that this is no such VM.
 older_mosaic_ir = SharedContext(_forward_compatible)
+
+
+def mesh_of(chip: Chip, sizes: tuple[int, ...] = (), names: tuple[str, ...] = ()) -> Any:
+    """Returns an AbstractMesh that names its chip.
+
+    jax 0.10 looks the chip up to lower some operations, such as `//`. Unless the mesh names it, JAX opens the chip.
+    """
+    sharding: Any = jax.sharding
+    if jax.__version_info__ < (0, 10) or not chip.device_kinds:
+        return sharding.AbstractMesh(sizes, names)
+    device = sharding.AbstractDevice(chip.device_kinds[0], chip.cores, "tpu")
+    return sharding.AbstractMesh(sizes, names, abstract_device=device)
+
+
+@contextlib.contextmanager
+def tracing_kernel(chip: Chip) -> Iterator[None]:
+    """Traces with a TPU's 32-bit indices, and under a mesh that names the chip if there is no other mesh."""
+    is_free = mesh_lib.get_abstract_mesh().empty
+    with use_x64(False), mesh_lib.use_abstract_mesh(mesh_of(chip)) if is_free else contextlib.nullcontext():
+        yield
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from megattn.core.settings import LOG2_E
 from megattn.formulas.derivative import chain
 from megattn.hardware.chips import LANES
 from megattn.pallas.gathered.scores import Bundle, Fixed, Inputs, Step, Windows
-from megattn.pallas.jax_compat import use_x64
+from megattn.pallas.jax_compat import tracing_kernel
 from megattn.pallas.jax_formulas import JAX
 from megattn.pallas.kernel.launch import Ref
 from megattn.pallas.kernel.tile import dot, loop
@@ -177,7 +177,7 @@ def _call(
         interpret=fixed.problem.interpret,
         name=name,
     )
-    with use_x64(False):  # a TPU's indices are 32 bits wide
+    with tracing_kernel(fixed.problem.chip):
         return run(*scalars.values(), inputs, *(x for x, _ in more))  # type: ignore[no-any-return]
 
 

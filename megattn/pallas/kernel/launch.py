@@ -17,7 +17,7 @@ from megattn.core.settings import LOG2_E
 from megattn.formulas.graph import Captured
 from megattn.masks.selection import Chosen
 from megattn.masks.selection_parts import chosen_in
-from megattn.pallas.jax_compat import use_x64
+from megattn.pallas.jax_compat import tracing_kernel
 from megattn.pallas.kernel.block_layouts import layout_words
 from megattn.pallas.kernel.folding import fold
 from megattn.pallas.kernel.selection_bits import packed
@@ -266,7 +266,7 @@ class Launch:
             interpret=self.problem.interpret,
             name=name,
         )
-        with use_x64(False):  # a TPU's indices are 32 bits wide
+        with tracing_kernel(self.problem.chip):
             return shapes[2].unflatten(run(*tables, *(x.array for x in ins)))
 
 

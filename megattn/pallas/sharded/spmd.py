@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from megattn.core.operands import Operands
 from megattn.core.split import Split
+from megattn.pallas.jax_compat import mesh_of
 from megattn.pallas.kernel.launch import pad
 from megattn.pallas.problem import Gradients, Outputs, Problem, Saved
 from megattn.pallas.sharded.context import AllGather, Local, Ulysses
@@ -27,7 +27,7 @@ _STRATEGIES = {"all_gather": AllGather, "ring": Ring, "ulysses": Ulysses}
 def sharded_forward(problem: Problem, split: Split, operands: Operands) -> Outputs:
     rows, stats = _specs(split)
     specs = Outputs(rows, stats, stats if problem.settings.returns_max(operands.q.dtype) else None)
-    out, *statistics = _on_shards(split, _strategy(problem, split).forward, operands, specs)
+    out, *statistics = _on_shards(problem, split, _strategy(problem, split).forward, operands, specs)
     return Outputs(out[:, :, : problem.q_len], *(x if x is None else x[..., : problem.q_len] for x in statistics))
 
 
@@ -58,7 +58,7 @@ def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: 
 
     shapes = [x.shape for x in operands.captured]
     specs = tuple(_spec_of(held) if stays else P() for held, stays in zip(holders, stay_split, strict=True))
-    dq, dk, dv, captured = _on_shards(split, local, operands, Gradients(rows, rows, rows, specs), saved)
+    dq, dk, dv, captured = _on_shards(problem, split, local, operands, Gradients(rows, rows, rows, specs), saved)
     if dk.shape[1] != operands.k.shape[1]:
         dk, dv = (x.reshape(*operands.k.shape[:2], -1, *x.shape[2:]).sum(2, jnp.float32) for x in (dk, dv))
     dk, dv = (x[:, :, : problem.k_len].astype(dq.dtype) for x in (dk, dv))
@@ -84,7 +84,9 @@ def _specs(split: Split) -> tuple[P, P]:
     return P(batch, heads, sequence), P(batch, heads, None, sequence)
 
 
-def _on_shards(split: Split, local: Callable[..., Any], operands: Operands, out_specs: Any, *saved: Saved) -> Any:
+def _on_shards(
+    problem: Problem, split: Split, local: Callable[..., Any], operands: Operands, out_specs: Any, *saved: Saved
+) -> Any:
     """Runs `local(operands, *saved)` in a manual region. Outside one, every device would run the whole kernel."""
     multiple = split.length_multiple if split.shards(split.sequence) > 1 else 1
     copies = split.kv_copies(operands.k.shape[1])
@@ -104,7 +106,7 @@ def _on_shards(split: Split, local: Callable[..., Any], operands: Operands, out_
     )
     return jax.shard_map(
         lambda x, *rest: local(x._replace(mesh_position=x.mesh_position.reshape(-1)), *rest),
-        mesh=AbstractMesh(split.axis_sizes, split.axis_names),
+        mesh=mesh_of(problem.chip, split.axis_sizes, split.axis_names),
         in_specs=(specs, *[Saved(rows, stats, rows, stats, stats)] * len(saved)),
         out_specs=out_specs,
         check_vma=False,
