@@ -15,6 +15,7 @@ from megattn.backends.flex import tiles as _flex_ops  # noqa: F401
 from megattn.backends.interface import Backend
 from megattn.backends.pallas import ops as _pallas_ops  # noqa: F401
 from megattn.backends.registry import REGISTERED, check_takes
+from megattn.backends.self_check import gate
 from megattn.core.call import Call, zeroed
 from megattn.core.operands import Result
 from megattn.parallel import Sharding, is_on_xla, xla_mesh
@@ -26,19 +27,24 @@ if TYPE_CHECKING:
 
 
 def attend(name: str, call: Call, sharding: Sharding | None) -> Result:
-    backend, split = REGISTERED[choice.automatic(call) if name == "auto" else name], call.settings.split
+    backend, split, mesh = REGISTERED[choice.automatic(call) if name == "auto" else name], call.settings.split, None
+    if sharding is not None and split is not None:
+        split.check(call.q.shape[0], call.q.shape[1])
+        mesh = None if is_on_xla(sharding) else sharding.mesh
+        if mesh is None:
+            if "xla_mesh" not in backend.supports:
+                check_takes(backend, call)  # The strategy is checked here, since the back end's own call has no split.
+            xla_mesh.check(call.q)
+    if backend.name in gate.KERNELS:
+        backend, call = gate.proven(backend, call, mesh, name == "auto")
     if sharding is None or split is None:
         return _run(backend, call)
-    split.check(call.q.shape[0], call.q.shape[1])
-    if not is_on_xla(sharding):
+    if mesh is not None:
         from megattn.parallel import device_mesh  # DTensor is slow to import
 
         return device_mesh.attend(functools.partial(_run, backend), call, sharding)
     if "xla_mesh" in backend.supports:  # Such a back end takes whole tensors, and splits them itself.
-        xla_mesh.check(call.q)
         return _run(backend, call)
-    check_takes(backend, call)  # The strategy is checked here, since the back end's own call has no split.
-    xla_mesh.check(call.q)
     return xla_mesh.attend(functools.partial(_run, backend), call, sharding)
 
 

@@ -18,7 +18,7 @@ _RENAMED: dict[str, str | None] = {
     "needs_lse": "lse",
     "needs_max": "max_logit",
     "q_ids": "segment_ids",
-    **dict.fromkeys(("scale", "split", "q", "k", "v", "k_ids", "sinks", "mesh_position", "seed")),
+    **dict.fromkeys(("scale", "split", "q", "k", "v", "k_ids", "sinks", "mesh_position", "seed", "without")),
 }
 _SETTINGS = tuple(
     (place, feature, Settings._field_defaults[name])

@@ -47,6 +47,8 @@ class Settings(NamedTuple):
     The settings travel together from `attention()` through every bridge to the kernels. Calls with equal settings
     share their tile tables and their compiled programs. A field's default must mean that its feature is off, since a
     back end has to list every feature whose field has another value.
+
+    With a `split` and both shards, the tensors are what the first sequence shard's device hands to its kernel.
     """
 
     mask: Mask | None = None
@@ -61,6 +63,7 @@ class Settings(NamedTuple):
     split: Split | None = None  # how whole tensors are to be split over a mesh
     shard: Shard | None = None  # present when the tensors are already one rank's part
     key_shard: KeyShard | None = None  # present when that part has only some of the keys, as in a hop of a ring
+    without: tuple[str, ...] = ()  # those of TUNED_PATHS that the Pallas kernels must not take
 
     def traced(self, binding: Binding, score_mod: Any) -> Settings:
         """Returns these settings with formulas for `score_mod` and for the mask's mods."""

@@ -90,6 +90,26 @@ class Split:
         size = held // len(own)
         return tuple([range(chunk * size, (chunk + 1) * size) for chunk in own])
 
+    def places(self, q_len: int, k_len: int) -> list[tuple[tuple[range, ...], tuple[range, ...]]]:
+        """Returns the queries and keys, padding included, that the kernels get on a torch_xla mesh.
+
+        There is an entry for each sequence shard, and in a ring for each hop too. There is none if each has all tokens.
+        """
+        count = self.shards(self.sequence)
+        if count == 1 or self.strategy == "ulysses":
+            return []
+        queries, keys = (
+            [self.balanced_pieces(shard, length, self.padded(length) // count) for shard in range(count)]
+            for length in (q_len, k_len)
+        )
+        if self.strategy == "all_gather":
+            return [(own, (range(self.padded(k_len)),)) for own in queries]
+        return [(queries[shard], keys[shard - hop]) for hop in range(count) for shard in range(count)]
+
+    def padded(self, length: int) -> int:
+        """Returns the length to which the kernels pad a sequence on a torch_xla mesh."""
+        return length + -length % self.length_multiple if self.shards(self.sequence) > 1 else length
+
     def token_order(self, length: int) -> np.ndarray:
         tokens = np.arange(length)
         if not self.arrives_balanced(length):

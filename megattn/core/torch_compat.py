@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -9,6 +11,8 @@ from typing import Any
 import torch._dynamo
 import torch._functorch.config
 from torch import Tensor
+from torch._dynamo.comptime import comptime
+from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses import FakeTensor
 from torch.fx import traceback as fx_traceback
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -18,6 +22,53 @@ from torch.utils.checkpoint import CheckpointPolicy
 # Skips an op's own autograd rule, where an autograd.Function has already taken that job. The rule costs a quarter of a
 # cached call even under no_grad, and torch has no public way around it.
 below_autograd = torch._C._AutoDispatchBelowAutograd
+_examples: deque[Tensor] = deque()
+
+
+def size_hint(size: Any) -> int:
+    """Returns a size's value in the call that is being traced. `int` would tie the graph to that value."""
+    return size if isinstance(size, int) else int(size.node.hint or 128)  # A size that depends on data has no hint.
+
+
+def show_example(x: Tensor) -> None:
+    """Under torch.compile, keeps the fake tensor that stands for x. No public way to it leaves the graph as it is."""
+    comptime(_keep_example)
+
+
+def _keep_example(context: Any) -> None:
+    _examples.append(context.get_local("x").as_proxy().node.meta["example_value"])
+
+
+def examples_shown(count: int) -> list[Tensor]:
+    """Returns the latest tensors that `show_example` kept, and drops them all."""
+    found = list(_examples)[-count:]
+    _examples.clear()
+    return found
+
+
+def outside_the_compiler(work: Callable[[], None]) -> None:
+    """Runs `work` on a new thread, and waits for it.
+
+    The caller may be in the middle of torch.compile, and `work` may compile too. So meanwhile the compiler's lock is
+    given up, and so is the global flag behind `is_compiling`.
+    """
+    done, turn = threading.Event(), threading.Condition(compile_lock)
+
+    def run() -> None:
+        try:
+            work()
+        finally:
+            with turn:
+                done.set()
+                turn.notify()
+
+    with turn:
+        before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, False
+        try:
+            threading.Thread(target=run, name="megattn", daemon=True).start()
+            turn.wait_for(done.is_set)
+        finally:
+            torch.compiler._is_compiling_flag = before
 
 
 def fix_shape(x: Tensor) -> None:

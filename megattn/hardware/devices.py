@@ -19,6 +19,16 @@ def tpu_chip(device_type: str) -> str | None:
     return (_absent_chip or _attached_chip(device_type)) if device_type in ("xla", "tpu") else None
 
 
+def is_accelerator(device_type: str) -> bool:
+    """Says whether a GPU or an attached TPU is behind the device."""
+    return _attached_chip(device_type) is not None if device_type in ("xla", "tpu") else device_type in ("cuda", "mps")
+
+
+def is_only_lowering() -> bool:
+    """Says whether graphs are being built for a chip that is absent, so that nothing can be run."""
+    return _absent_chip is not None
+
+
 @contextlib.contextmanager
 def lowering_for(chip: str) -> Iterator[None]:
     """Builds XLA graphs as if `chip` were attached. The graphs can be exported and compiled, but not run."""

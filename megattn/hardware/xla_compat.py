@@ -39,6 +39,13 @@ def export_with_inputs(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> t
     return bytes(context.hlo()), [context.tensor_parameter_id(x) for x in inputs]
 
 
+def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Computes these tensors, and no others, as one program. Returns them on the host, as no public call does."""
+    import torch_xla
+
+    return list(torch_xla._XLAC._xla_get_cpu_tensors(list(tensors)))
+
+
 def sharding_of(x: Tensor) -> str:
     """Returns the sharding of `x` in HLO's notation, which no public torch_xla call provides."""
     import torch_xla

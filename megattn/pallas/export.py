@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from megattn.core.operands import Operands, check_shapes
 from megattn.core.settings import Settings
 from megattn.core.split import Split
-from megattn.hardware.chips import INTERPRETER, Chip, find_chip
+from megattn.hardware.chips import INTERPRETER, find_chip
 from megattn.hardware.environment import offline_tpu
 from megattn.pallas import jax_compat
-from megattn.pallas.passes import backward, forward
+from megattn.pallas.passes import backward, forward, layout
 from megattn.pallas.problem import Outputs, Place, Problem
 from megattn.pallas.sharded.spmd import sharded_backward, sharded_forward
 
@@ -30,17 +30,16 @@ def program(settings: Settings, names: Sequence[str], chip: str | None) -> Progr
     Given the operands that `names` lists, the function returns the arrays of `Outputs`. If those, d_out and perhaps
     d_lse follow the operands, it returns dq, dk, dv and the trained inputs' gradients.
     """
-    target = INTERPRETER if chip is None else find_chip(chip)
 
     def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         operands, rest = Operands.unflatten(names, arrays[: len(names)]), arrays[len(names) :]
         check_shapes(
             operands.q.shape, operands.k.shape, operands.v.shape
         )  # in torch, the lengths may have been symbolic
-        problem, operands = _located(settings, target, operands)
+        problem, operands = _located(settings, chip, operands)
         count = 2 + settings.returns_max(operands.q.dtype)
         saved = problem.saved(Outputs(*rest[:count]), *rest[count:]) if rest else None
-        if settings.split is None:
+        if settings.split is None or settings.shard is not None:
             results = backward(problem, operands, saved) if saved else forward(problem, operands)
         elif saved:
             results = sharded_backward(problem, settings.split, operands, saved)
@@ -51,20 +50,35 @@ def program(settings: Settings, names: Sequence[str], chip: str | None) -> Progr
     return run
 
 
-def _located(settings: Settings, chip: Chip, operands: Operands) -> tuple[Problem, Operands]:
+def layouts(settings: Settings, names: Sequence[str], chip: str | None, arguments: Arguments, passes: int) -> list[Any]:
+    """Returns `layout` for the forward pass of one device's operands, and with two `passes` for the backward one."""
+    found: list[list[str]] = []
+
+    def plan(*arrays: jax.Array) -> None:
+        problem, operands = _located(settings, chip, Operands.unflatten(names, arrays))
+        found.extend(layout(problem, operands, bool(index)) for index in range(passes))
+
+    with jax_compat.leaving_the_tpu_alone, lowering(arguments):
+        jax.eval_shape(plan, *arguments)
+    return found
+
+
+def _located(settings: Settings, chip: str | None, operands: Operands) -> tuple[Problem, Operands]:
     """Describes the whole call and these operands' place in it, and gives int32 ids their axis of words."""
     shard, (q_len, k_len) = settings.placed(operands.q.shape), (operands.q.shape[2], operands.k.shape[2])
-    keys = settings.placed_keys(operands.k.shape)
-    problem = Problem(settings, chip, shard.heads, shard.q_len, keys.k_len, interpret=chip is INTERPRETER)
+    keys, target = settings.placed_keys(operands.k.shape), INTERPRETER if chip is None else find_chip(chip)
+    problem = Problem(settings, target, shard.heads, shard.q_len, keys.k_len, interpret=chip is None)
     if operands.q_ids is not None and operands.q_ids.ndim == 2:
         operands = operands._replace(q_ids=operands.q_ids[:, None], k_ids=operands.k_ids[:, None])
     if settings.shard is None:
         return problem, operands
+    operands = operands._replace(mesh_position=jnp.array([shard.first_row, shard.first_head, 0], jnp.int32))
+    if settings.split is not None:  # The kernel is then the very one that the whole call's manual region holds.
+        return replace(problem, settings=settings._replace(shard=None, key_shard=None)).spread(settings.split), operands
     place = Place(
         (range(shard.first_query, shard.first_query + q_len),), (range(keys.first_key, keys.first_key + k_len),)
     )
-    position = jnp.array([shard.first_row, shard.first_head, 0], jnp.int32)
-    return replace(problem, places=(place,)), operands._replace(mesh_position=position)
+    return replace(problem, places=(place,)), operands
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from megattn.pallas.gathered import passes as gathered
 from megattn.pallas.gathered.config import worth_gathering
 from megattn.pallas.kernel.backward import backward as dense_backward
 from megattn.pallas.kernel.forward import forward as dense_forward
+from megattn.pallas.kernel.launch import Launch
 from megattn.pallas.merging import merged
 from megattn.pallas.problem import Gradients, Outputs, Problem, Saved
 
@@ -35,6 +36,25 @@ def backward(problem: Problem, operands: Operands, saved: Saved) -> Gradients:
         return found
     dq, dk, dv = map(jnp.add, found[:3], dense_backward(*_beside(problem, parts, operands), saved)[:3])
     return Gradients(dq, dk, dv)
+
+
+def layout(problem: Problem, operands: Operands, backward: bool) -> list[str]:
+    """Describes the kernels that a pass runs. Each tuned path that it takes is an entry of its own."""
+    if (parts := worth_gathering(problem, operands)) is not None:
+        return ["gathering", *([] if parts.beside is None else layout(*_beside(problem, parts, operands), backward))]
+    launch = Launch.prepare(problem, operands, backward)
+    config, plan = launch.config, launch.plan
+    taken = {
+        f"{config.tile} x {config.slice_sizes[0]} x {config.heads}": True,
+        "streamed keys": config.streams,
+        "tails": plan.slicing.tails,
+        "partial masks": plan.slicing.has_partial_masks,
+        "rows of ones": config.ones_under_values,
+        "turned sums": config.turned_sums,
+        "folding": config.fold_stride,
+        "clearing": plan.tables.padding is not None,
+    }
+    return [name for name, is_taken in taken.items() if is_taken]
 
 
 def _beside(problem: Problem, parts: Parted, operands: Operands) -> tuple[Problem, Operands]:

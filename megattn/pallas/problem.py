@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 
 from megattn.core.operands import Move
 from megattn.core.settings import Settings
+from megattn.core.split import Split
 from megattn.hardware.chips import Chip
 
 
@@ -30,6 +31,10 @@ class Problem:
     k_len: int
     places: tuple[Place, ...] = ()  # every place that some device takes; none if each holds all tokens
     interpret: Any = False  # True, or the TPU interpreter's parameters
+
+    def spread(self, split: Split) -> Problem:
+        """Returns the problem of the devices among which `split` deals out the tokens."""
+        return replace(self, places=tuple(Place(*each) for each in split.places(self.q_len, self.k_len)))
 
     def saved(self, outputs: Outputs, d_out: Any, d_lse: Any = None) -> Saved:
         """Returns what the backward pass takes."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
+from megattn.backends.self_check.hosts import in_step
 from megattn.common.errors import InputError
 from megattn.training.ahead import read_ahead
 from megattn.training.checkpoints import Checkpoints, Progress
@@ -80,6 +81,7 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, origin: S
 
     with (
         report.running(start.step, start.loss),
+        in_step(runtime.hosts.gather, report.say),
         _noting_sigterm() as sigterm,
         read_ahead(read_batch, steps, threads=1, room=_BATCHES_HELD) as batches,
         Profile(runtime, start.step, report.say) as profile,

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megattn.backends.self_check import gate
+from megattn.backends.self_check.outline import Dims, Outline
 from megattn.backends.two_passes import OpJob
 from megattn.common.imports import installed
 from megattn.core.schedule import CACHE_SIZE
@@ -53,7 +55,20 @@ def traced(text: str, signature: Signature, device_type: str) -> Runner:
     if not installed("jax"):
         extra = "torch-tpu" if device_type == "tpu" else "xla"
         raise ImportError(f"backend {job.backend!r} needs JAX: run `pip install '.[{extra}]'` in megattn's checkout")
+    if job.names != _IDS:
+        gate.confirm(outline_of(job, signature), device_type)
     return (_through_call_jax if job.backend == "pallas_call_jax" else BY_DEVICE[device_type])(job, signature)
+
+
+def outline_of(job: OpJob, signature: Signature) -> Outline:
+    """Describes the call that a program serves. Ids that have an axis of words were int64."""
+    dims = [
+        Dims(shape[::2], "int64")
+        if name in _IDS and len(shape) == 3
+        else Dims(shape, str(dtype).removeprefix("torch."))
+        for name, (shape, dtype) in zip(job.names, ((tuple(shape), dtype) for shape, dtype in signature), strict=False)
+    ]
+    return Outline.of(job.backend, job.settings, job.names, dims, trains=len(signature) > len(job.names))
 
 
 def _as_hlo(job: OpJob, signature: Signature) -> Runner:

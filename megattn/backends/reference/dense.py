@@ -12,6 +12,7 @@ from torch import Tensor
 from megattn.core.call import Call
 from megattn.core.dropout import keeps
 from megattn.core.operands import Result
+from megattn.core.settings import Settings
 from megattn.formulas.graph import Formula, Node
 from megattn.masks.pairs import Pairs
 
@@ -27,18 +28,13 @@ def attend(call: Call) -> Result:
     def by_query_head(x: Tensor) -> Tensor:
         return rearrange(x, "b g n q x -> b (g n) q x")
 
-    scores = by_query_head(torch.einsum("bgnqd,bgkd->bgnqk", by_kv_head(q), k)) * settings.scale
-    if settings.softcap is not None:
-        scores = settings.softcap * torch.tanh(scores / settings.softcap)
+    products = by_query_head(torch.einsum("bgnqd,bgkd->bgnqk", by_kv_head(q), k))
     visible = None if settings.mask is None else settings.mask.allows(pairs)
     if call.operands.q_ids is not None and call.operands.k_ids is not None:
         q_ids, k_ids = call.operands.q_ids[:, None, :, None], call.operands.k_ids[:, None, None, :]
         together = (q_ids == k_ids) & (q_ids >= 0)
         visible = together if visible is None else visible & together
-    if settings.score_mod is not None:
-        scores = _modified(settings.score_mod, replace(pairs, score=scores), visible)
-    if visible is not None:
-        scores = torch.where(visible, scores, -math.inf)
+    scores = scores_of(products, settings, pairs, visible)
 
     max_logit = scores.detach().amax(-1, keepdim=True)
     sees_no_key = (scores == -math.inf).all(-1, keepdim=True)  # on XLA the maximum of such a row is finite
@@ -50,6 +46,16 @@ def attend(call: Call) -> Result:
         weights = weights * keeps(pairs, call.operands.seed, settings.dropout) / (1 - settings.dropout)
     out = by_query_head(torch.einsum("bgnqk,bgkd->bgnqd", by_kv_head(weights), v))
     return Result(out.to(call.q.dtype), lse, max_logit, lse_offset=max_logit)
+
+
+def scores_of(products: Tensor, settings: Settings, pairs: Pairs, visible: Tensor | None) -> Tensor:
+    """Turns the products of queries and keys into what the softmax takes, with -inf for a hidden pair."""
+    scores = products * settings.scale
+    if settings.softcap is not None:
+        scores = settings.softcap * torch.tanh(scores / settings.softcap)
+    if settings.score_mod is not None:
+        scores = _modified(settings.score_mod, replace(pairs, score=scores), visible)
+    return scores if visible is None else torch.where(visible, scores, -math.inf)
 
 
 def _modified(formula: Formula, pairs: Pairs, visible: Tensor | None) -> Tensor:

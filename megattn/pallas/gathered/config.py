@@ -62,8 +62,8 @@ class GatherConfig:
 def worth_gathering(problem: Problem, operands: Operands) -> Parted | None:
     """Returns the mask's parts if the gathering kernels can take the call, and are expected to beat the dense one."""
     settings = problem.settings
-    parts = None if operands.selection is None else parted(settings.mask)
-    if parts is None or not _can_take(settings, parts, operands):
+    parts = None if operands.selection is None or "gathering" in settings.without else parted(settings.mask)
+    if parts is None or not _can_take(settings._replace(without=()), parts, operands):
         return None
     config, group = choose(problem, parts, operands, backward=True), operands.q.shape[1] // operands.k.shape[1]
     if config.bundles * config.words > _TABLE_WORDS:

@@ -18,7 +18,7 @@ from megattn.masks.selection_parts import Parted
 from megattn.pallas.gathered import kernels, tables
 from megattn.pallas.gathered.config import choose
 from megattn.pallas.gathered.scores import Fixed, Inputs
-from megattn.pallas.kernel.launch import pad, pad_heads
+from megattn.pallas.kernel.launch import cleared, pad, pad_heads
 from megattn.pallas.merging import merged
 from megattn.pallas.problem import Gradients, Outputs, Problem, Saved
 
@@ -31,7 +31,7 @@ class _Pass:
         self.operands, self.size = operands, parts.chosen.block_size
         self.config = choose(problem, parts, operands, backward)
         self.relative = problem.settings.has_relative_lse(operands.q.dtype)
-        self.q = self.bundled(pad_heads(_cleared(operands.q, operands.q_ids), 1))
+        self.q = self.bundled(pad_heads(cleared(operands.q, operands.q_ids), 1))
         self.dtype = self.q.dtype if self.config.sections == 1 else jnp.float32
 
     def bundled(self, x: jax.Array, fill: float = 0) -> jax.Array:
@@ -64,7 +64,7 @@ class _Pass:
             inputs = Inputs(table, stacked, self.q, k, v, tuple(map(tables.overlapping, key_notes)))
             return run(fixed, {"first_key": first[None], **operands.scalars()}, inputs)
 
-        k, v = (cut(pad_heads(_cleared(x, operands.k_ids), 1), 2) for x in (operands.k, operands.v))
+        k, v = (cut(pad_heads(cleared(x, operands.k_ids), 1), 2) for x in (operands.k, operands.v))
         firsts = jnp.arange(config.sections, dtype=jnp.int32) * config.section
         sections = firsts, k, v, [cut(x, 1) for x in of_keys.values()]
         total, first = on_section(jax.tree.map(lambda x: x[0], sections))
@@ -117,8 +117,3 @@ def backward(problem: Problem, parts: Parted, operands: Operands, saved: Saved) 
         dx[:, :, : x.shape[2], : x.shape[3]].astype(x.dtype) for dx, x in zip(found, operands[:3], strict=True)
     )
     return Gradients(dq, dk, dv)
-
-
-def _cleared(x: jax.Array, ids: jax.Array | None) -> jax.Array:
-    """Puts zeros in the padded tokens, since a weight of 0 times NaN is NaN."""
-    return x if ids is None else jnp.where(ids[:, :1, :, None] < 0, 0, x)

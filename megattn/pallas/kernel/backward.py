@@ -20,7 +20,7 @@ from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
 from megattn.formulas.derivative import chain
 from megattn.pallas.jax_formulas import JAX
-from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref, pad
+from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref, cleared, pad
 from megattn.pallas.kernel.loops import Stages, walk
 from megattn.pallas.kernel.padding import clear_queries
 from megattn.pallas.kernel.scores import Logits, TileScores
@@ -42,6 +42,8 @@ def backward(problem: Problem, operands: Operands, given: Saved) -> Gradients:
     launch = Launch.prepare(problem, operands, backward=True)
     config, (q, k, v) = launch.config, launch.padded[:3]
     given = given._replace(lse=pad(given.lse, 3, config.query_block, math.inf))  # a padded query has weights of 0
+    if "clearing" in problem.settings.without:
+        given = given._replace(d_out=cleared(given.d_out, operands.q_ids))
     saved = given.map(lambda x, axis: launch.by_queries(x) if axis == 2 else launch.statistic(x))
     dtype = jnp.float32 if config.streams else q.dtype
     shapes = [launch.oriented(x.shape[0], x.shape[1] * config.split, *x.shape[2:]) for x in (k, v)]

@@ -86,6 +86,8 @@ class Launch:
     def prepare(cls, problem: Problem, operands: Operands, backward: bool) -> Launch:
         config = choose(problem, operands, backward)
         q, k, v, q_ids, k_ids = operands[:5]
+        if "clearing" in problem.settings.without:
+            q, k, v = cleared(q, q_ids), cleared(k, k_ids), cleared(v, k_ids)
         padded = operands._replace(
             q=pad_heads(q, config.query_block),
             k=pad_heads(k, config.key_multiple),
@@ -280,6 +282,11 @@ def pad(x: jax.Array, axis: int, multiple: int, value: float = 0) -> jax.Array:
     if not (missing := -x.shape[axis] % multiple):
         return x
     return jnp.pad(x, [(0, missing * (i == axis)) for i in range(x.ndim)], constant_values=value)
+
+
+def cleared(x: jax.Array, ids: jax.Array | None) -> jax.Array:
+    """Puts zeros in the padded tokens, since a weight of 0 times NaN is NaN."""
+    return x if ids is None else jnp.where(ids[:, :1, :, None] < 0, 0, x)
 
 
 def pad_heads(x: jax.Array, multiple: int) -> jax.Array:

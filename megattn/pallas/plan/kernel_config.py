@@ -49,6 +49,7 @@ class KernelConfig:
     sheared: bool = False  # a table by distance comes as 128 shifted copies, and needs no rotations
     turned_sums: bool = False  # dk and dv are summed as [head size, keys], which fills a matrix unit of side 256
     ones_under_values: bool = False  # the matmul with v also adds up the weights
+    partial_masks: bool = True  # a key slice may have the mask on only some of its blocks
     folded: int = 1  # so many query heads share one tile's 128 columns, and count as one head
     fold_stride: int = 0  # the columns of each folded head, a power of two; 0 if the queries are not folded
 
@@ -94,7 +95,7 @@ def _candidates(problem: Problem, operands: Operands, backward: bool, asked: Til
     """Yields configurations, best first. Keeping a KV head in VMEM beats streaming it, and after that a large tile
     beats a small one.
     """
-    if not (backward or asked):
+    if not (backward or asked or "folding" in problem.settings.without):
         yield from _for_few_queries(problem, operands)
     preferred = [asked] if asked else _preferred_tiles(problem, operands)
     if any(kind.along == "diagonal" for kind in problem.settings.captured):
@@ -165,7 +166,7 @@ def _takes_tails(problem: Problem, operands: Operands) -> bool:
     """Tails multiply the copies of the loop's body. So they are for the small bodies on which they were fitted."""
     settings, size = problem.settings, max(operands.q.shape[3], operands.v.shape[3])
     is_plain = settings.score_mod is None and not settings.dropout and operands.selection is None
-    is_fitted = problem.chip is not INTERPRETER and problem.chip.cores == 1
+    is_fitted = problem.chip is not INTERPRETER and problem.chip.cores == 1 and "tails" not in settings.without
     return is_fitted and is_plain and operands.q.dtype.name == "bfloat16" and size <= _LANES
 
 
@@ -194,7 +195,7 @@ def _config(
     problem: Problem, operands: Operands, backward: bool, tiles: Tiles, buffers: int, per_block: int
 ) -> KernelConfig:
     (batch, heads, q_len, size), (_, kv_heads, k_len, value_size) = operands.q.shape, operands.v.shape
-    chip, group = problem.chip, heads // kv_heads
+    chip, group, without = problem.chip, heads // kv_heads, problem.settings.without
     largest = min(tiles.key, round_up(k_len, KEY_BLOCK))
     if not buffers and any(len(place.keys) > 1 for place in problem.places):
         largest = math.gcd(largest, k_len)  # Padding would take the positions of another shard's keys.
@@ -204,6 +205,7 @@ def _config(
     # That sum is of rounded weights, and of those that dropout has left. It cannot serve a caller who wants lse.
     is_sum_free = operands.q.dtype.name == "bfloat16" and not (problem.settings.dropout or problem.settings.needs_lse)
     ones = half_fills and is_sum_free and not backward and problem.settings.score_mod is None
+    ones = ones and "rows of ones" not in without
     sub_tile_keys, sub_tile_columns, lookahead = (256, 256, 5) if ones else _unrolling(problem, backward)
     kv_head_blocks = batch * kv_heads // max(1, tiles.heads // group)
     return KernelConfig(
@@ -220,8 +222,9 @@ def _config(
         split=chip.cores if backward and kv_head_blocks % chip.cores and group % (chip.cores * tiles.heads) == 0 else 1,
         longest_tail=longest_tail if buffers and _takes_tails(problem, operands) else 0,
         most_squares=_MOST_SQUARES[chip.mxu],
-        turned_sums=half_fills and backward and buffers > 0,
+        turned_sums=half_fills and backward and buffers > 0 and "turned sums" not in without,
         ones_under_values=ones,
+        partial_masks="partial masks" not in without,
     )
 
 

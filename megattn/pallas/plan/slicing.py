@@ -32,6 +32,10 @@ class Slicing(NamedTuple):
         """The key blocks in all the copies together."""
         return sum(self.tails) + (self.has_masked + self.has_unmasked) * self.largest + sum(self.smaller)
 
+    @property
+    def has_partial_masks(self) -> bool:
+        return any(0 < len(full) < size for size, full in (*self.tails.items(), *self.smaller.items()))
+
 
 def choose_slicing(config: KernelConfig, runs: np.ndarray, is_narrowed: bool, one_run_each: bool) -> Slicing:
     """`runs` holds every static run. `is_narrowed` says that the device may shorten them."""
@@ -60,7 +64,8 @@ def _slicing(
 
     def always_full(size: int, firsts: np.ndarray, used: np.ndarray) -> range:
         start, stop = (full - firsts)[:, used]
-        return range(max(int(start.max()), 0), min(int(stop.min()), size))
+        blocks = range(max(int(start.max()), 0), min(int(stop.min()), size))
+        return blocks if config.partial_masks or len(blocks) == size else range(0)
 
     rest, (largest, *halves) = lengths - tails, (size // KEY_BLOCK for size in config.slice_sizes)
     by_tail = {size: always_full(size, rest, tails == size) for size in np.unique(tails[tails > 0]).tolist()}

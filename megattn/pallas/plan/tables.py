@@ -75,7 +75,8 @@ def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded
 
         narrowed.append(allowed_by_values(mask, indices, problem.k_len - problem.q_len, values, OUTSIDE_THE_KERNEL))
     ranges = key_ranges(narrowed).reshape(-1) if narrowed else None
-    padding = None if operands.q_ids is None else _padding_bits(operands, padded)
+    clears = operands.q_ids is not None and "clearing" not in problem.settings.without
+    padding = _padding_bits(operands, padded) if clears else None
 
     words = SMEM_WORDS - sum(table.size for table in (ranges, padding) if table is not None)
     offsets, runs, schedule_of = _stack([_schedules(problem, config, mask, place) for place in places], words)

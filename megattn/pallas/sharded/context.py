@@ -6,7 +6,7 @@ one. In balanced order it arrives with the chunks of `Split.chunks`, and keeps t
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -16,7 +16,7 @@ from jax import lax
 from megattn.core.operands import Operands
 from megattn.core.split import Split
 from megattn.pallas.passes import backward, forward
-from megattn.pallas.problem import Gradients, Outputs, Place, Problem, Saved
+from megattn.pallas.problem import Gradients, Outputs, Problem, Saved
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,6 @@ class Context(Local):
     @property
     def shards(self) -> int:
         return self.split.shards(self.split.sequence)
-
-    def queries_of(self, shard: int, operands: Operands) -> tuple[range, ...]:
-        return self.split.balanced_pieces(shard, self.problem.q_len, operands.q.shape[2])
 
     def exchange(self, shard: jax.Array, length: int, x: jax.Array, axis: int, back: bool = False) -> jax.Array:
         """Takes a shard from the caller's order to the balanced one, or back.
@@ -99,10 +96,7 @@ class AllGather(Context):
 
     def _spread(self, operands: Operands) -> tuple[Problem, Operands]:
         operands = operands.map_queries(partial(self.exchange, operands.mesh_position[2], self.problem.q_len))
-        operands = operands.map_keys(partial(self.gather, self.problem.k_len))
-        keys = (range(operands.k.shape[2]),)
-        places = tuple(Place(self.queries_of(shard, operands), keys) for shard in range(self.shards))
-        return replace(self.problem, places=places), operands
+        return self.problem.spread(self.split), operands.map_keys(partial(self.gather, self.problem.k_len))
 
 
 class Ulysses(Context):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -17,7 +16,7 @@ from megattn.core.operands import Operands
 from megattn.core.ring import live_hops
 from megattn.pallas.merging import merged
 from megattn.pallas.passes import backward, forward
-from megattn.pallas.problem import Gradients, Outputs, Place, Problem, Saved
+from megattn.pallas.problem import Gradients, Outputs, Problem, Saved
 from megattn.pallas.sharded.context import Context
 
 
@@ -59,14 +58,9 @@ class Ring(Context):
         return Gradients(balance(problem.q_len, dq, 2, back=True), dk, dv, total.captured)
 
     def _spread(self, operands: Operands) -> tuple[Problem, Operands]:
-        balance, count = partial(self.exchange, operands.mesh_position[2]), self.shards
-        operands = operands.map_queries(partial(balance, self.problem.q_len)).map_keys(
-            partial(balance, self.problem.k_len)
-        )
-        queries = [self.queries_of(shard, operands) for shard in range(count)]
-        keys = [self.split.balanced_pieces(shard, self.problem.k_len, operands.k.shape[2]) for shard in range(count)]
-        places = tuple(Place(queries[shard], keys[shard - hop]) for hop in range(count) for shard in range(count))
-        return replace(self.problem, places=places), operands
+        balance = partial(self.exchange, operands.mesh_position[2])
+        operands = operands.map_queries(partial(balance, self.problem.q_len))
+        return self.problem.spread(self.split), operands.map_keys(partial(balance, self.problem.k_len))
 
     def _circle(self, problem: Problem, here: Operands, take: Callable[..., Any]) -> tuple[Any, int]:
         """Folds `take(total, operands, shards moved since the last hop)` over the hops. Returns the total and the last

@@ -30,6 +30,13 @@ class Hosts:
             dist.all_reduce(votes, group=self._group)
         return bool(votes)
 
+    def gather(self, row: torch.Tensor) -> torch.Tensor:
+        """Takes this process's row [1, N], and returns the rows of all processes."""
+        rows = [row.clone() for _ in range(self.count)]
+        if self.count > 1:
+            dist.all_gather(rows, row, group=self._group)
+        return torch.cat(rows)
+
     def from_first(self, compute: Callable[[], Value]) -> Value:
         """Runs `compute` on the first process only. Every process then returns its result, or raises its error."""
         outcome: list[Any] = [None, None]
