@@ -8,6 +8,7 @@ import torch
 
 from megattn.backends.flex import limits
 from megattn.backends.pallas import bridges
+from megattn.hardware import devices
 
 
 @contextlib.contextmanager
@@ -31,6 +32,19 @@ def _accept(*tensors):
 
 def _kernel_options(*arguments):
     return {"BACKEND": "AUTO", "OUTPUT_LOGSUMEXP": True, "OUTPUT_MAX": True}
+
+
+@contextlib.contextmanager
+def laid_out_for(chip):
+    """Gives CPU tensors the kernels of this chip, tuned paths included, and runs those in Pallas's interpreter."""
+    from jax.experimental import pallas as pl
+
+    real = pl.pallas_call
+    with (
+        mock.patch.object(devices, "tpu_chip", lambda _: chip),
+        mock.patch.object(pl, "pallas_call", lambda *x, **options: real(*x, **options | {"interpret": True})),
+    ):
+        yield
 
 
 class _Launcher:

@@ -25,7 +25,7 @@ class Inputs:
     """A part's call on the host, with zeros in its padding. `queries` and `keys` say where its tokens lie."""
 
     def __init__(self, part: Outline) -> None:
-        self.part, self.generator = part, torch.Generator().manual_seed(0)
+        self.part, self._generator = part, torch.Generator().manual_seed(0)
         self.q_len, self.k_len = part.whole_lengths
         self.queries, self.keys = (torch.cat([torch.arange(x.start, x.stop) for x in side]) for side in part.tokens())
         dims, size = part.operands, part.operands.q.shape[3]
@@ -44,11 +44,14 @@ class Inputs:
         if dims.q_ids is not None:
             q_ids, k_ids = self._documents(getattr(torch, dims.q_ids.dtype))
             operands = Operands(zeroed(q, q_ids), zeroed(k, k_ids), zeroed(v, k_ids), q_ids, k_ids, *operands[5:])
-        self.call = Call(part.settings, operands._replace(seed=dims.seed and self._integers(2**31 - 1, 2).int()))
+        self.call = Call(part.settings, operands._replace(seed=dims.seed and self.integers(2**31 - 1, 2).int()))
         self.fill_captured(0)
 
+    def integers(self, stop: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.empty(shape, dtype=dtype).random_(stop, generator=self._generator)
+
     def numbers(self, shape: tuple[int, ...], exponent: int) -> Tensor:
-        drawn = torch.randint(_LARGEST + 1, shape, generator=self.generator, dtype=torch.int8)
+        drawn = self.integers(_LARGEST + 1, *shape, dtype=torch.int8)
         return (2 * drawn - _LARGEST).to(getattr(torch, self.part.operands.q.dtype)).mul_(2.0**exponent)
 
     def fill_captured(self, filling: int) -> None:
@@ -60,9 +63,9 @@ class Inputs:
         def fill(x: Dims, along: str) -> Tensor:
             if x.dtype != "int32":
                 low, high = ((0.25, 1.0), (-1.0, 1.0), (1.0, 9.0))[filling]
-                return torch.empty(x.shape, dtype=torch.float32).uniform_(low, high, generator=self.generator)
+                return torch.empty(x.shape, dtype=torch.float32).uniform_(low, high, generator=self._generator)
             if filling or along in ("pair", "diagonal"):
-                return torch.randint(filling // 2, 2 + filling, x.shape, generator=self.generator, dtype=torch.int32)
+                return self.integers(2 + filling // 2, *x.shape, dtype=torch.int32) + filling // 2
             count, step = x.shape[2] * x.shape[3], self.k_len // 5 + 1
             positions = torch.arange(self.k_len - count, self.k_len, dtype=torch.int32) // step * step
             return positions.view(x.shape[2:]).expand(x.shape).clone()
@@ -70,14 +73,11 @@ class Inputs:
         pairs = zip(self.part.operands.captured, self.part.settings.captured, strict=True)
         self.call = self.call.with_operands(captured=tuple(fill(x, kind.along) for x, kind in pairs))
 
-    def _integers(self, stop: int, *shape: int) -> Tensor:
-        return torch.randint(stop, shape, generator=self.generator)
-
     def _documents(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Even rows have three short documents, some padding and a long document. Odd rows end in padding."""
         rows, count = self.part.operands.q.shape[0], len(self.keys)
         ends = torch.tensor([[60, 65, 260, 300, 1001], [520, 770, 900, 1001, 1001]]).repeat(rows, 1)[:rows]
-        ends = (ends + self._integers(20, rows, 1)) * count // 1000
+        ends = (ends + self.integers(20, rows, 1)) * count // 1000
         numbers = torch.searchsorted(ends, torch.arange(count).repeat(rows, 1), right=True)
         ids = numbers // 2 + (numbers % 2 << 40) if dtype == torch.int64 else numbers
         k_ids = torch.where(numbers == 3, -1, ids).to(dtype)
@@ -92,9 +92,9 @@ class Inputs:
         for chosen in chosen_in(self.part.settings.mask):
             bundles, of_query = (self.queries // chosen.query_block).unique(return_inverse=True)
             own = (bundles * chosen.query_block + self.k_len - self.q_len).clamp(0, self.k_len - 1)[:, None]
-            shift = self._integers(1 if chosen.is_aligned else chosen.block_size, len(bundles), 1).minimum(own)
+            shift = self.integers(1 if chosen.is_aligned else chosen.block_size, len(bundles), 1).minimum(own)
             last = (own - shift) // chosen.block_size
-            blocks = self._integers(2**31, *dims.shape[:2], len(bundles), chosen.count) % (last + 2) - 1
+            blocks = self.integers(2**31, *dims.shape[:2], len(bundles), chosen.count) % (last + 2) - 1
             blocks[..., :1] = last
             columns.append(torch.where(blocks < 0, -1, blocks * chosen.block_size + shift)[:, :, of_query])
         return torch.cat(columns, 3).int()

@@ -75,7 +75,7 @@ class Expected:
         real = (inputs.queries < inputs.q_len).nonzero()[:, 0]
         count = min(max(_PER_ROW // heads, _PER_HEAD), len(real))
         for row in sorted({0, 1 % rows, rows - 1}):
-            offsets = torch.randint(len(real), (count * heads,), generator=inputs.generator)
+            offsets = inputs.integers(len(real), count * heads)
             picks = (torch.arange(count * heads) * len(real) + offsets) // (count * heads)
             for head in range(heads):
                 own = torch.cat([real[picks[head::heads]], real[:1], real[-1:]]).unique()
@@ -140,8 +140,8 @@ class Expected:
         """Returns the integer operations to which devices give different results for some values."""
 
         def guard(operation: Any, is_defined: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-            def apply(x: Tensor, y: Tensor) -> Tensor:
-                if y.is_floating_point() or is_defined(y).all():
+            def apply(x: Tensor, y: Tensor | int) -> Tensor:
+                if isinstance(y, int) or y.is_floating_point() or is_defined(y).all():
                     return operation(x, y)
                 self.is_undefined = True
                 return operation(x, torch.where(is_defined(y), y, 1))

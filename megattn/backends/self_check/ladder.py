@@ -17,7 +17,7 @@ from megattn.common.errors import InputError
 from megattn.core.tiling import TUNED_PATHS, Tiling
 from megattn.hardware import devices
 
-_log = logging.getLogger("megattn")
+_log = logging.getLogger("megattn.self_check")
 _COSTS = {
     "default": "the default configuration, which loses what `megattn tune` had gained",
     "plain": "the plain configuration, without tuned paths. It may take twice as long, and far longer for a selection",
@@ -65,7 +65,7 @@ def settle(question: Question) -> Step:
         subject = f"{whole.backend} on {devices.tpu_chip(device.type) or device.type} for {(own or [whole])[0]}"
         subject += f" ({described})" if described else ""
         if fault is None:
-            _once(logging.INFO, f"The self-check passed: {subject}.", run)
+            _once(logging.INFO, f"The self-check passed: {subject}.", run if whole.trains else None)
             return step
         failed |= {described: mine} if mine else {}
         complaint = f"The self-check failed: {subject}: {fault}."

@@ -122,9 +122,11 @@ def from_text(text: str) -> tuple[Tiling | None, tuple[str, ...]]:
 
 
 def _winner_path(part: Outline, chip: str) -> Path:
-    """A winner serves a chip's part wherever that lies in a mesh, and under any compiler flags."""
+    """A winner serves any number of rows, at any place in a mesh and under any compiler flags."""
     settings = part.settings._replace(split=None, shard=None, key_shard=None, tiling=None, without=())
-    return _path(chip, (serialize(settings), kernel_sizes("pallas", part.operands), part.trains), "winner")
+    names, dims = part.operands.flatten()
+    sizes = names, [x.shape[1:] for x in dims], part.operands.q.dtype
+    return _path(chip, (serialize(settings), sizes, part.trains), "winner")
 
 
 def _path(device: str, facts: tuple[Any, ...], kind: str) -> Path:
