@@ -20,11 +20,11 @@ from megattn.layers.self_attention import build_score_mod
 from megattn.training.schema import RunConfig
 
 _QUERIES, _KEYS, _COLUMNS = (128, 256, 512, 1024), (256, 512, 768, 1024), range(512, 2049)
-_LEAST_GAIN = 0.01
+LEAST_GAIN = 0.01
 
 
-def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: str, timed: bool) -> Job:
-    """Returns a job that measures the first chip's share of an attention layer."""
+def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: str) -> Job:
+    """Returns a job that estimates the first chip's share of an attention layer."""
     causes = {
         "chunk_by_document": layer.chunk_by_document,
         "a selector": layer.selector,
@@ -38,12 +38,12 @@ def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: 
     passes = traced_passes(work, settings, build_score_mod(layer), dtype=config.train.precision)
     work = dataclasses.replace(work, heads=heads // shards, kv_heads=kv_heads // shards)
     passes = dataclasses.replace(passes, captured=tuple(x[:, : work.heads] for x in passes.captured))
-    return Job(work, chip, timed, segment_ids=ids, passes=passes)
+    return Job(work, chip, segment_ids=ids, passes=passes)
 
 
 def kernel_seconds(chip: str, config: RunConfig, layer: AttentionConfig, ids: np.ndarray) -> dict[str, float]:
     """Estimates each of a layer's two kernels, without the XLA operations around it."""
-    job, seconds = layer_job(config, layer, ids, chip, timed=False), {}
+    job, seconds = layer_job(config, layer, ids, chip), {}
     assert job.passes is not None
     jobs = {
         x: dataclasses.replace(job, tiling=layer.tiling, passes=dataclasses.replace(job.passes, only=x))
@@ -62,13 +62,12 @@ def search(
 ) -> tuple[Tiles | None, dict[Tiles | None, float]]:
     """Searches for the best tiles of the pass `name`, which is "forward" or "backward".
 
-    The search settles a tile's queries and heads first, and then its keys. It returns the best tiles, or None if the
-    automatic tiles are as good, together with the milliseconds of every candidate that it tried.
-    `show` is called with each result as it arrives.
+    It returns the best tiles, or None if the automatic tiles are as good, together with the milliseconds of every
+    candidate that it tried. `show` is called with each result as it arrives.
     """
     work, times = job.work, dict[Tiles | None, float]()
 
-    def best(candidates: list[Tiles | None]) -> Tiles | None:
+    def measure(candidates: list[Tiles | None]) -> list[float]:
         assert job.passes is not None
         new, passes = [x for x in candidates if x not in times], dataclasses.replace(job.passes, only=name)
         jobs = [dataclasses.replace(job, passes=passes, tiling=Tiling(**{name: tiles})) for tiles in new]
@@ -77,13 +76,25 @@ def search(
                 raise result
             times[tiles] = math.inf if isinstance(result, MeasurementError) else result.ms
             show(tiles, result if isinstance(result, MeasurementError) else result.ms)
-        return min(candidates, key=times.__getitem__)
+        return [times[tiles] for tiles in candidates]
 
-    longest = work.length + -work.length % 128
-    counts = [n for n in head_counts(work.heads, work.kv_heads) if n <= 8]
-    shapes = [(query, heads) for query in _QUERIES for heads in counts if query <= longest]
-    shapes = [(query, heads) for query, heads in shapes if query * heads in _COLUMNS] or shapes[-1:]
-    first = best([Tiles(query, min(_KEYS[1], longest), heads) for query, heads in shapes])
+    chosen = search_tiles(work.heads, work.kv_heads, work.length, measure)
+    return chosen if times[chosen] < (1 - LEAST_GAIN) * times[None] else None, times
+
+
+def search_tiles(
+    heads: int, kv_heads: int, length: int, measure: Callable[[list[Tiles | None]], list[float]]
+) -> Tiles | None:
+    """Settles a tile's queries and heads first, and then its keys. None stands for the automatic tiles."""
+
+    def best(candidates: list[Tiles | None]) -> Tiles | None:
+        times = measure(candidates)
+        return candidates[times.index(min(times))]
+
+    longest = length + -length % 128
+    counts = [n for n in head_counts(heads, kv_heads) if n <= 8]
+    shapes = [(query, count) for query in _QUERIES for count in counts if query <= longest]
+    shapes = [(query, count) for query, count in shapes if query * count in _COLUMNS] or shapes[-1:]
+    first = best([Tiles(query, min(_KEYS[1], longest), count) for query, count in shapes])
     assert first is not None
-    chosen = best([None, *dict.fromkeys(dataclasses.replace(first, key=min(key, longest)) for key in _KEYS)])
-    return chosen if times[chosen] < (1 - _LEAST_GAIN) * times[None] else None, times
+    return best([None, *dict.fromkeys(dataclasses.replace(first, key=min(key, longest)) for key in _KEYS)])

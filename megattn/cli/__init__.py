@@ -20,7 +20,7 @@ _COMMANDS = {
     "export": ("megattn.cli.export", "write a run or a checkpoint as a folder that transformers loads"),
     "check": ("megattn.cli.check", "estimate a training step's memory and time on a TPU slice, with no TPU"),
     "plot": ("megattn.cli.plot", "draw each layer's mask and visited tiles on a real packed row"),
-    "tune": ("megattn.cli.tune", "find the best kernel tiles for a config's layers and documents"),
+    "tune": ("megattn.cli.tune", "find the fastest kernel for a config's layers and documents"),
     "bench": ("megattn.cli.bench", "compare the kernel with JAX Splash and Tokamax, on a TPU or by estimate"),
 }
 

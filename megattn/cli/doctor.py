@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import platform
 import time
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from megattn import __version__
@@ -65,12 +67,17 @@ def _test(asked: str, backend: str) -> int:
     limit, failures = trials.TOLERANCE[dtype], 0
     print(f"\nErrors of back end {backend} on {device} in {dtype}, against the float64 reference (limit {limit:g})")
     for trial in trials.TRIALS:
+        fallbacks = BufferingHandler(capacity=100)  # Right numbers that come from a fallback are a fault all the same.
+        fallbacks.setLevel(logging.WARNING)
+        logging.getLogger("megattn.self_check").addHandler(fallbacks)
         try:
             errors = trials.errors(trial, device, backend)
-            passed = all(error <= limit for error in errors.values())
-            detail = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+            passed = all(error <= limit for error in errors.values()) and not fallbacks.buffer
+            listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+            detail = ". ".join([listed, *(record.getMessage() for record in fallbacks.buffer)])
         except Exception as error:  # whatever the device's compiler raises is a result
             passed, detail = False, f"{type(error).__name__}: {error}"
+        logging.getLogger("megattn.self_check").removeHandler(fallbacks)
         print(f"  {'ok    ' if passed else 'FAILED'}  {trial.name}: {detail}", flush=True)
         failures += not passed
     return failures

@@ -63,7 +63,7 @@ def test_one_pass_is_estimated_alone_with_documents_dropout_and_a_trained_mod():
 
 def test_latent_attention_is_measured_with_its_own_sizes():
     config = load_config("latent_attention")
-    job = tuning.layer_job(config, config.model.attention, np.zeros((1, 256), np.int32), "v5e", timed=False)
+    job = tuning.layer_job(config, config.model.attention, np.zeros((1, 256), np.int32), "v5e")
     (function,) = functions.functions(job)
     (out, *_), gradients = jax.eval_shape(function.fn, *function.args)
     assert [x.shape[3] for x in (out, *gradients)] == [32, 48, 48, 32]

@@ -50,24 +50,24 @@ def settle(question: Question) -> Step:
     whole, device, mesh, run = question.outline, question.device, question.mesh, hosts.current_run
     gather = hosts.gather_for(device, mesh) if run is None else run.gather
     parts = parts_of(whole, None if mesh is None else mesh.get_coordinate())
-    failed: dict[str, str] = {}  # what failed on this host, by its layouts
+    failed: set[str] = set()  # the layouts that failed on this host
     complaint = None
     for step in _steps(whole, parts, device, gather):
         if not question.checks:
             return step
         own = [part.with_settings(tiling=step.tiling, without=step.without) for part in parts]
-        described = "; ".join(dict.fromkeys(_described(part, device) for part in own))
-        if any(is_same for (is_same,) in hosts.exchange(gather, [described in failed])):
+        layout = "; ".join(dict.fromkeys(described(part, device) for part in own))
+        if any(is_same for (is_same,) in hosts.exchange(gather, [layout in failed])):
             continue  # This step would run a kernel that has just failed.
         if complaint is not None:
             _once(logging.WARNING, f"{complaint} megattn steps down to {_COSTS[step.name]}.")
         mine, fault = _fault(own, device, gather)
         subject = f"{whole.backend} on {devices.tpu_chip(device.type) or device.type} for {(own or [whole])[0]}"
-        subject += f" ({described})" if described else ""
+        subject += f" ({layout})" if layout else ""
         if fault is None:
             _once(logging.INFO, f"The self-check passed: {subject}.", run if whole.trains else None)
             return step
-        failed |= {described: mine} if mine else {}
+        failed |= {layout} if mine else set()
         complaint = f"The self-check failed: {subject}: {fault}."
     if not question.may_replace:
         raise SelfCheckError(f"{complaint} With backend='auto' and no tiling, megattn would fall back to 'blockwise'.")
@@ -113,7 +113,7 @@ def _fault(parts: Sequence[Outline], device: torch.device, gather: hosts.Gather 
     reports = hosts.exchange(gather, [mine, None in known])
     if not any(fault for fault, _ in reports) and any(lacks for _, lacks in reports):
         distinct = {Record(part, device).path: part for part in parts}
-        mine = next(filter(None, (_tried(part, device).fault for part in distinct.values())), None)
+        mine = next(filter(None, (tried(part, device).fault for part in distinct.values())), None)
         reports = hosts.exchange(gather, [mine, False])
     return mine, mine or next((f"on another host, {fault}" for fault, _ in reports if fault), None)
 
@@ -127,8 +127,8 @@ def _verdict(part: Outline, device: torch.device, on_disk: bool = True) -> Verdi
     return Record(part, device).read(on_disk)
 
 
-def _tried(part: Outline, device: torch.device) -> Verdict:
-    """An error is not kept on disk, since its cause, such as a lack of memory, may be gone at the next start."""
+def tried(part: Outline, device: torch.device) -> Verdict:
+    """Runs a trial. An error is not kept on disk, since its cause, such as a lack of memory, may soon be gone."""
     record, outcome = Record(part, device), None
     with record.running():
         try:
@@ -144,7 +144,8 @@ def _tried(part: Outline, device: torch.device) -> Verdict:
     return verdict
 
 
-def _described(part: Outline, device: torch.device) -> str:
+def described(part: Outline, device: torch.device) -> str:
+    """Returns the tiles and the tuned paths of a part's kernels."""
     if part.backend == "flex":
         return ""
     try:

@@ -105,7 +105,7 @@ def _like(x: Tensor, dims: Dims, device: torch.device) -> Tensor:
 
 def _error(name: str, got: Tensor, expected: Expected, inputs: Inputs) -> float:
     """Returns the worst token's error, as a share of the error that it may have."""
-    terms, call, is_statistic = expected.terms.get(name, []), inputs.call, name in ("lse", "max_logit")
+    terms, call, is_statistic = expected.terms[name], inputs.call, name in ("lse", "max_logit")
     smallest = torch.finfo(got.dtype).smallest_normal
     left = got.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if is_statistic:

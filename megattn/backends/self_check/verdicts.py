@@ -65,7 +65,8 @@ class Record:
     def write(self, verdict: Verdict, lasting: bool) -> None:
         _known[self.path] = verdict
         if lasting and self._lasts:
-            _write(self.path, configuration=f"{self._part.backend}, {self._part}", fault=verdict.fault)
+            with contextlib.suppress(OSError):
+                _write(self.path, configuration=f"{self._part.backend}, {self._part}", fault=verdict.fault)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -97,10 +98,10 @@ def forget_running() -> None:
         _remove(marker)
 
 
-def store_winner(part: Outline, chip: str, tiling: Tiling | None, without: tuple[str, ...]) -> Path | None:
-    """Returns the file that now holds the winner, or None if it could not be written."""
-    path = _winner_path(part, chip)
-    return path if _write(path, configuration=str(part), winner=as_text(tiling, without)) else None
+def store_winner(part: Outline, chip: str, tiling: Tiling | None, without: tuple[str, ...]) -> Path:
+    """Returns the file that now holds the winner. Unlike a verdict's, an error in writing it is raised."""
+    _write(path := _winner_path(part, chip), configuration=str(part), winner=as_text(tiling, without))
+    return path
 
 
 def stored_winner(part: Outline, chip: str) -> str | None:
@@ -155,12 +156,9 @@ def _read(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _write(path: Path, **fields: Any) -> bool:
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"format": FORMAT, "name": path.stem, **fields}, indent=1) + "\n")
-        return True
-    return False
+def _write(path: Path, **fields: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"format": FORMAT, "name": path.stem, **fields}, indent=1) + "\n")
 
 
 def _remove(path: Path) -> None:

@@ -20,14 +20,16 @@ from typing import Any
 _SECONDS = 600  # for one check
 
 
-def run_each(function: str, names: Sequence[str], *arguments: object) -> Iterator[tuple[str, dict[str, Any]]]:
+def run_each(
+    function: str, names: Sequence[str], *arguments: object, environment: dict[str, str] | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Calls `module:function` with each name and the arguments, and yields each name with its result."""
     waiting = list(names)
     while waiting:
         with tempfile.TemporaryDirectory() as folder, open(log := Path(folder, "log"), "wb") as errors:
             command = [sys.executable, "-m", __name__, json.dumps([function, waiting, arguments, _SECONDS])]
-            environment = os.environ | {"MEGATTN_CACHE": folder}
-            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=environment) as process:
+            variables = os.environ | {"MEGATTN_CACHE": folder} | (environment or {})
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=variables) as process:
                 for line in process.stdout or ():
                     yield waiting.pop(0), json.loads(line)
             if waiting:

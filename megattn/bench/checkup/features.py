@@ -1,4 +1,4 @@
-"""Holds each feature of attention against the float64 reference."""
+"""Holds each feature of attention, and the kernels of each shipped config, against a float64 reference."""
 
 from __future__ import annotations
 
@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 
 from megattn import masks
+from megattn.backends.self_check import ladder
 from megattn.bench import trials
+from megattn.bench.checkup.privacy import anonymous
+from megattn.bench.layer_calls import chip_part
 from megattn.bench.trials import Trial
 from megattn.core.split import STRATEGIES as CONTEXT_STRATEGIES
+from megattn.core.tiling import TUNED_PATHS
 from megattn.hardware.pjrt import prepare_xla
 from megattn.hardware.present import start_device
 from megattn.parallel import Sharding
+from megattn.training.loader import load_config, shipped_configs
 
 _CAUSAL = masks.causal()
 _FEATURES = (
@@ -34,6 +39,8 @@ _FEATURES = (
 FEATURES = {trial.name: trial for trial in _FEATURES}
 STRATEGIES = ("heads", *CONTEXT_STRATEGIES)
 _VIRTUAL_DEVICES = 4
+_NEEDS_A_DOWNLOAD = ("finetune",)  # Its layers come from a published model.
+CONFIGS = tuple(name for name in shipped_configs() if name not in _NEEDS_A_DOWNLOAD)
 
 
 def check_feature(name: str, device: str, backend: str) -> dict[str, Any]:
@@ -52,6 +59,20 @@ def check_strategy(name: str, device: str, backend: str) -> dict[str, Any]:
     mesh = xs.Mesh(np.arange(count), (count // shards, shards), ("copies", "shards"))
     split: dict[str, Any] = {"heads": "shards"} if name == "heads" else {"sequence": "shards", "strategy": name}
     return _check(Trial(name, _CAUSAL, 256 * shards, 128, softcap=5.0), device, backend, Sharding(mesh, **split))
+
+
+def check_config(name: str, kind: str) -> dict[str, Any]:
+    """Runs the self-check on each layer's kernels at their real size. If one fails, it tries the plain one too."""
+    config, device, lines, passed = load_config(name), start_device(kind), [], True
+    for part in dict.fromkeys(chip_part(config, layer, kind) for layer in config.model.pattern()):
+        for own in (part, part.with_settings(without=TUNED_PATHS)):
+            fault = ladder.tried(own, device).fault
+            label = f"{own} ({ladder.described(own, device)})" if own is part else "its plain configuration"
+            lines.append(f"{label}: {anonymous(fault) if fault else 'passed'}")
+            if fault is None:
+                break
+            passed = False
+    return {"passed": passed, "detail": ". ".join(lines)}
 
 
 def _check(trial: Trial, name: str, backend: str, sharding: Sharding | None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from megattn.bench import trials
-from megattn.bench.checkup.features import FEATURES, STRATEGIES
+from megattn.bench.checkup.features import CONFIGS, FEATURES, STRATEGIES
 from megattn.hardware import devices, versions
 from megattn.hardware.environment import attached_tpu
 from megattn.hardware.present import choose_device, devices_present, start_device
@@ -24,4 +24,5 @@ def describe(asked: str) -> dict[str, Any]:
     rows |= {f"auto, {use}": f"{choice.backend}, because {choice.reason}" for use, choice in trials.choices(device)}
     strategies = STRATEGIES if kind == "xla" and (count > 1 or not chip) else ()
     facts = {"kind": kind, "chip": chip, "count": count, "small": kind != "cuda" and not chip}
-    return facts | {"passed": True, "rows": rows, "features": list(FEATURES), "strategies": strategies}
+    checks = {"features": list(FEATURES), "strategies": strategies, "configs": CONFIGS if chip else ()}
+    return facts | checks | {"passed": True, "rows": rows}

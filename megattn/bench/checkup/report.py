@@ -22,6 +22,7 @@ from megattn.hardware.environment import attached_tpu
 
 Results = Iterable[tuple[str, dict[str, Any]]]
 _CHECKS = "megattn.bench.checkup"
+_AS_IT_IS = {"MEGATTN_SELF_CHECK": "0"}  # A fallback would hide the very fault that a row is there to show.
 
 
 def write_report(path: Path, device: str, backend: str) -> int:
@@ -55,15 +56,22 @@ def _check(file: TextIO, machine: dict[str, Any], backend: str) -> int:
         estimates = {name: pool.submit(_kernel_ms, work, chip) for name, work in WORKLOADS.items() if chip in RATES}
         if machine["kind"] == "xla" and chip in RATES and CHIPS[chip].step:
             estimates[config] = pool.submit(short_run.estimated_ms, config, chip, backend, machine["count"])
-        features = run_each(f"{_CHECKS}.features:check_feature", machine["features"], *where)
+        features = run_each(f"{_CHECKS}.features:check_feature", machine["features"], *where, environment=_AS_IT_IS)
         failures = _write_results(file, "Errors against float64", features)
-        strategies = run_each(f"{_CHECKS}.features:check_strategy", machine["strategies"], *where)
+        strategies = run_each(
+            f"{_CHECKS}.features:check_strategy", machine["strategies"], *where, environment=_AS_IT_IS
+        )
         failures += _write_results(file, "Errors on a mesh", strategies)
         if not machine["strategies"]:
             _say(file, "This was not checked, because it needs several devices of torch_xla.")
+        names = machine["configs"] if backend in ("auto", "pallas") else ()
+        configs = run_each(f"{_CHECKS}.features:check_config", names, machine["kind"], environment=_AS_IT_IS)
+        failures += _write_results(file, "The self-check of each shipped config's kernels, on one chip", configs)
+        if not names:
+            _say(file, "This was not checked, because it needs a TPU and the back end pallas.")
 
     size = ", at a small size that says nothing of a chip" if small else ""
-    rows = run_each(f"{_CHECKS}.timings:time_row", list(WORKLOADS), *where, small)
+    rows = run_each(f"{_CHECKS}.timings:time_row", list(WORKLOADS), *where, small, environment=_AS_IT_IS)
     failures += _write_results(file, f"The benchmark's rows, forward and backward{size}", _beside(estimates, rows))
     if not estimates:
         _say(file, "", f"There are estimates only for these chips: {', '.join(RATES)}.")

@@ -39,25 +39,33 @@ def workload(name: str, small: bool) -> Workload:
 
 
 def time_row(name: str, kind: str, backend: str, small: bool) -> dict[str, Any]:
-    """Times the forward and backward passes. Each round queues its calls back to back, and the best round counts."""
     device, work, calls = start_device(kind), workload(name, small), 1 if small else 10
     dtype = trials.dtype_for(device)
     *inputs, d_out = (torch.randn(shape).to(device, dtype).requires_grad_() for shape in work.shapes(work.batch))
     ids = torch.from_numpy(work.segment_ids()).to(device) if work.documents else None
-    (q, k, v), mask, (launch, wait) = inputs, work.mask(), _launch_and_wait(kind)
+    (q, k, v), mask = inputs, work.mask()
 
-    rounds = []
+    def both_passes() -> tuple[torch.Tensor, ...]:
+        out = attention(q, k, v, mask, ids, softcap=work.softcap, backend=backend)
+        return torch.autograd.grad(out, inputs, d_out.detach())
+
+    seconds, gradients = best_seconds(both_passes, kind, calls)
+    passed = all(bool(x.isfinite().all()) for x in gradients)
+    rate = f"{work.useful_flops() / seconds / 1e12:.3g} TFLOP/s" + ("" if passed else ", but a gradient is not finite")
+    return {"passed": passed, "ms": 1e3 * seconds, "detail": f"{1e3 * seconds:.3f} ms, {rate}"}
+
+
+def best_seconds(work: Callable[[], Any], kind: str, calls: int) -> tuple[float, Any]:
+    """Returns the time of one call, and its result. Each round queues its calls back to back, and the best counts."""
+    rounds, (launch, wait) = [], _launch_and_wait(kind)
     for _ in range(1 + _ROUNDS):  # The first round compiles.
         start, results = time.perf_counter(), []  # A device that defers its work might skip results that are dropped.
         for _ in range(calls):
-            out = attention(q, k, v, mask, ids, softcap=work.softcap, backend=backend)
-            results.append(torch.autograd.grad(out, inputs, d_out.detach()))
+            results.append(work())
             launch()
         wait()
         rounds.append((time.perf_counter() - start) / calls)
-    passed, seconds = all(bool(x.isfinite().all()) for x in results[-1]), min(rounds[1:])
-    rate = f"{work.useful_flops() / seconds / 1e12:.3g} TFLOP/s" + ("" if passed else ", but a gradient is not finite")
-    return {"passed": passed, "ms": 1e3 * seconds, "detail": f"{1e3 * seconds:.3f} ms, {rate}"}
+    return min(rounds[1:]), results[-1]
 
 
 def _launch_and_wait(kind: str) -> tuple[Callable[[], object], Callable[[], object]]:
