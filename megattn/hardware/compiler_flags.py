@@ -6,15 +6,20 @@ import os
 import re
 from collections.abc import Mapping
 
+from packaging.version import Version
+
 from megattn.common.errors import InputError
+from megattn.hardware import versions
 
 VARIABLE = "LIBTPU_INIT_ARGS"
-# These were chosen with libtpu 0.0.21, which torch_xla 2.9 pins. Other chips and releases may reject them.
-_OF_CHIP = {
+# The defaults are those of the public recipe for Llama 3.1 8B on v6e, in AI-Hypercomputer/tpu-recipes of October 2025.
+# An operation may use 96 of the 128 MiB of VMEM. The widest matmuls are tiled badly in less.
+_OF_CHIP = {"v6e": {"xla_tpu_scoped_vmem_limit_kib": "98304"}}
+# The SparseCore adds up the gradients, while the TensorCore goes on with the backward pass. The recipe ran these flags
+# only together, and a libtpu of 2026 aborts on the last one. So they are for the libtpu that torch_xla 2.9 pins.
+_PINNED_LIBTPU = (0, 0, 21)
+_WITH_PINNED_LIBTPU = {
     "v6e": {
-        # An operation may use 96 of the 128 MiB of VMEM. The widest matmuls are tiled badly in less.
-        "xla_tpu_scoped_vmem_limit_kib": "98304",
-        # The SparseCore adds up the gradients, while the TensorCore goes on with the backward pass.
         "xla_tpu_enable_sparse_core_collective_offload_all_reduce": "true",
         "xla_tpu_enable_async_collective_fusion_fuse_all_reduce": "false",
         "xla_tpu_enable_all_reduce_offload_tracing": "true",
@@ -22,6 +27,7 @@ _OF_CHIP = {
         "xla_sc_enable_instruction_fusion": "false",
         "xla_sc_disjoint_spmem": "false",
         "xla_sc_disable_megacore_partitioning": "true",
+        "2a886c8_chip_config_name": "megachip_tccontrol",
     },
 }
 _OVERLAPPING = (
@@ -48,7 +54,10 @@ def flags_for(chip: str | None, own: Mapping[str, object] | None) -> dict[str, s
                 f"train.compiler_flags.{name} is {'null' if wanted[name] is None else wanted[name]}, "
                 f"but {VARIABLE} sets it to {given[name]}: remove one of them"
             )
-    flags = _OF_CHIP.get(chip or "", {}) | wanted | given
+    libtpu = versions.installed().get("libtpu")  # Without one, `megattn check` estimates for the pinned release.
+    is_pinned = libtpu is None or Version(libtpu).release[:3] == _PINNED_LIBTPU
+    defaults = _OF_CHIP.get(chip or "", {}) | (_WITH_PINNED_LIBTPU.get(chip or "", {}) if is_pinned else {})
+    flags = defaults | wanted | given
     return {name: str(value) for name, value in flags.items() if value is not None}
 
 

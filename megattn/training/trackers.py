@@ -11,6 +11,7 @@ from typing import Any
 
 from megattn.common.errors import InputError, missing_extra
 from megattn.training.schema import RunConfig, TrainConfig
+from megattn.training.stores import open_store
 from megattn.training.writing import writing
 
 _EVENTS, _RUN_ID = TRACKER_FILES = ("tensorboard", "wandb_id.txt")
@@ -61,13 +62,28 @@ class Trackers:
         if self._wandb is not None:
             self._wandb.log(record)
 
+    def _wandb_id(self, resumed: bool) -> str:
+        """A copy of the id lies with the checkpoints, since a restarted container has lost its output folder."""
+        notes = {"output_dir": str(self._folder / _RUN_ID)}
+        if self._config.train.checkpoint_dir is not None:
+            notes["train.checkpoint_dir"] = f"{self._config.train.checkpoint_dir.rstrip('/')}/.{_RUN_ID}"
+        run_id = os.environ.get("WANDB_RUN_ID")
+        for setting, url in reversed(notes.items()):
+            with writing(url, setting):
+                fs, path = open_store(url)
+                if resumed and not run_id and fs.exists(path):
+                    run_id = fs.cat_file(path).decode().strip()
+        run_id = run_id or uuid.uuid4().hex[:12]
+        for setting, url in notes.items():
+            with writing(url, setting):
+                fs, path = open_store(url)
+                fs.pipe_file(path, run_id.encode())
+        return run_id
+
     def _start_wandb(self, project: str, resumed: bool) -> None:
         import wandb
 
-        note = self._folder / _RUN_ID
-        with writing(note, "output_dir"):
-            earlier = note.read_text().strip() if resumed and note.exists() else None
-            note.write_text(run_id := os.environ.get("WANDB_RUN_ID") or earlier or uuid.uuid4().hex[:12])
+        run_id = self._wandb_id(resumed)
         try:
             self._wandb = wandb.init(
                 project=project,

@@ -9,7 +9,7 @@ WORKDIR /opt/megattn
 COPY setup.cfg pyproject.toml README.md ./
 COPY megattn megattn
 COPY configs configs
-RUN pip install --no-cache-dir ".[tpu,hf]" gcsfs
+RUN pip install --no-cache-dir ".[tpu,hf,wandb]" gcsfs
 
 WORKDIR /srv/megattn
 ENV PJRT_DEVICE=TPU PYTHONUNBUFFERED=1

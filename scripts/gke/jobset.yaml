@@ -1,4 +1,4 @@
-# Trains llama3_8b on one v6e-64 slice, and resumes after every preemption. docs/pods.md says what to fill in.
+# Trains llama3_8b on one v6e-64 slice, and resumes after every preemption. docs/gke.md says what to fill in.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
@@ -45,14 +45,19 @@ spec:
                     - train
                     - llama3_8b
                     - mesh.slices=1
-                    - data.path=gs://${BUCKET}/data
+                    - data.path=gs://${BUCKET}/data  # texts; Megatron's .bin and .idx would need a mounted disk
+                    - data.tokenizer=meta-llama/Meta-Llama-3-8B
+                    - data.separator=null
                     - data.cache_dir=gs://${BUCKET}/tokens
                     - train.checkpoint_dir=gs://${BUCKET}/llama3_8b
                   env:
                     - {name: MEGATTN_CACHE, value: /cache}
-                    - name: HF_TOKEN  # for a gated tokenizer or model
+                    - name: HF_TOKEN  # Llama's tokenizer is gated
                       valueFrom:
                         secretKeyRef: {name: hugging-face, key: token, optional: true}
+                    - name: WANDB_API_KEY  # for train.wandb_project
+                      valueFrom:
+                        secretKeyRef: {name: wandb, key: key, optional: true}
                   ports:
                     - {containerPort: 8471, protocol: TCP}  # libtpu, within a slice
                     - {containerPort: 8080, protocol: TCP}  # libtpu, between slices
@@ -65,5 +70,5 @@ spec:
                   volumeMounts:
                     - {name: cache, mountPath: /cache}
               volumes:
-                - name: cache  # the compiled programs outlive a restart on the same node
+                - name: cache  # the self-check's verdicts outlive a restart on the same node
                   hostPath: {path: /var/lib/megattn, type: DirectoryOrCreate}

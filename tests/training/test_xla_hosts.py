@@ -41,7 +41,7 @@ def test_two_slices_of_one_host_meet_and_resume_a_run_of_the_cpu_and_hand_it_bac
     sizes = [shard.stat().st_size for shard in (tmp_path / "out/checkpoints/step-00000003").glob("shard-*")]
     assert len(sizes) == 2 and min(sizes) > 0.3 * sum(sizes)
     assert list((tmp_path / "out/profile/from-step-3").rglob("*.xplane.pb"))
-    assert all(list((tmp_path / f"cache-{index}/compiled/float32").iterdir()) for index in "01")
+    assert not list(tmp_path.glob("cache-*/compiled"))  # torch_xla could not load those programs on a TPU
     assert run(*RUN, "train.steps=5") == 0
     assert column(tmp_path / "out", "step") == [1, 2, 3, 4, 5]
     assert_same_metrics(tmp_path / "out", tmp_path / "one", rel=1e-4)

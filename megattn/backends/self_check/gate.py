@@ -82,7 +82,7 @@ def _step(backend: Backend, call: Call, mesh: Any, may_replace: bool, trains: bo
     try:
         slot = (_alone if mesh is None and run is None else _together)(
             (backend, call.settings, kernel_sizes(backend.name, call.operands), device),
-            (may_replace, trains, run, os.environ.get(SWITCH), devices.is_only_lowering()),
+            (may_replace, trains, run and run.number, os.environ.get(SWITCH), devices.is_only_lowering()),
         )
     except TypeError:  # A tracer has made a size symbolic.
         slot = []

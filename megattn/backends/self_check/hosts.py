@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -16,11 +18,13 @@ from megattn.hardware import xla_compat
 
 Gather = Callable[[Tensor], Tensor]  # takes this process's row [1, N], and returns the rows of all in one order
 _BYTES = 4096  # of one message
+_numbers = itertools.count(1)
 
 
 class Run(NamedTuple):
     """Processes that make the same calls in the same order, and where their user reads what passed."""
 
+    number: int  # It stands for the run in caches, which must not keep its process group alive.
     gather: Gather
     say: Callable[[str], None]
 
@@ -32,7 +36,7 @@ current_run: Run | None = None  # It is global, since autograd may recompute a l
 def in_step(gather: Gather, say: Callable[[str], None]) -> Iterator[None]:
     """Declares that all of a run's processes make the calls inside, whether or not a sharding joins them."""
     global current_run
-    before, current_run = current_run, Run(gather, say)
+    before, current_run = current_run, Run(next(_numbers), gather, functools.cache(say))
     try:
         yield
     finally:

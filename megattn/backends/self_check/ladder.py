@@ -65,7 +65,9 @@ def settle(question: Question) -> Step:
         subject = f"{whole.backend} on {devices.tpu_chip(device.type) or device.type} for {(own or [whole])[0]}"
         subject += f" ({layout})" if layout else ""
         if fault is None:
-            _once(logging.INFO, f"The self-check passed: {subject}.", run if whole.trains else None)
+            _once(logging.INFO, news := f"The self-check passed: {subject}.")
+            if run is not None and whole.trains:
+                run.say(news)
             return step
         failed |= {layout} if mine else set()
         complaint = f"The self-check failed: {subject}: {fault}."
@@ -156,7 +158,5 @@ def described(part: Outline, device: torch.device) -> str:
 
 
 @functools.lru_cache(1024)
-def _once(level: int, text: str, run: hosts.Run | None = None) -> None:
+def _once(level: int, text: str) -> None:
     _log.log(level, "%s", text)
-    if run is not None:
-        run.say(text)

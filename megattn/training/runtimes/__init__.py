@@ -14,7 +14,6 @@ from megattn.hardware.environment import attached_tpu, has_tpu, use_offline_tpu
 from megattn.hardware.pjrt import prepare_xla
 from megattn.training.runtimes import torch_tpu
 from megattn.training.runtimes.base import Runtime, refuse_scan_layers
-from megattn.training.runtimes.compile_cache import keep_compiled_programs
 from megattn.training.schema import RunConfig
 
 
@@ -51,8 +50,6 @@ def _start_xla(config: RunConfig) -> Runtime:
     if has_tpu() and os.environ.get("PJRT_DEVICE", "TPU") == "TPU":
         use_flags(flags_for(attached_tpu(), config.train.compiler_flags))
     prepare_xla(config.mesh.size)
-    if os.environ["PJRT_DEVICE"] == "TPU":
-        keep_compiled_programs(config, "XLA_PERSISTENT_CACHE_PATH")
     from megattn.training.runtimes.xla import XlaRuntime
 
     return XlaRuntime(config)
