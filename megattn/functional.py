@@ -65,7 +65,8 @@ def attention(
             tensor of one integer or of one for each row. By default the last query sits at the last key.
         sharding: How to split the work over a device mesh. The result equals the unsharded one.
         backend: "auto", "pallas", "pallas_call_jax", "flex", "blockwise" or "reference". One that is named never falls
-            back. "auto" takes pallas on a TPU, flex on a GPU where it can, and blockwise elsewhere.
+            back. "auto" takes pallas on a TPU, flex on a GPU where it can, and blockwise elsewhere or if the kernel
+            fails its self-check.
         tiling: Overrides the Pallas kernel's tile sizes.
     """
     operands = checked_operands(q, k, v, segment_ids, sinks)

@@ -62,12 +62,8 @@ def _time(config: RunConfig, asked: str | None) -> None:
     kind = next((name for name, text in devices_present(versions.installed(), chip).items() if "TPU" in text), None)
     if kind is None:
         raise InputError(f"torch cannot reach this {chip}: run `megattn doctor` to see why, or add --estimate")
-    for key, layer in _layers(config):
-        if layer.tiling is not None or layer.backend not in ("auto", *PALLAS_BACKENDS):
-            setting = "backend" if layer.tiling is None else "tiling"
-            raise InputError(f"{key}.{setting} is set, so no run would take a winner: remove it")
-        if layer.chunk_by_document:
-            raise InputError("the tuner cannot measure a layer with chunk_by_document: keep its automatic tiles")
+    if any(layer.chunk_by_document for layer in config.model.pattern()):
+        raise InputError("the tuner cannot measure a layer with chunk_by_document: keep its automatic tiles")
 
     def show(candidate: chip_tuning.Candidate, result: float | str) -> None:
         found = f"rejected, since {result.splitlines()[0]}" if isinstance(result, str) else f"{result:.3f} ms"
@@ -76,13 +72,15 @@ def _time(config: RunConfig, asked: str | None) -> None:
     ids = _documents(config)
     print(f"Timed on one chip of this {chip}, on the first batch's documents.")
     for key, layer in _layers(config):
-        part = chip_part(config, layer, kind)
+        part = chip_part(config, dataclasses.replace(layer, tiling=None), kind)
         print(f"\n{key}: {part}", flush=True)
         winner, times = chip_tuning.search(part, ids, kind, chip, show)
         default = times[chip_tuning.Candidate()]
         beside = f"the default took {default:.3f} ms" if default < math.inf else "the default was rejected"
         print(f"  The winner is {winner}, at {times[winner]:.3f} ms; {beside}.", flush=True)
         print(f"  Later runs find it in {store_winner(part, chip, *winner)}")
+        if layer.tiling is not None or layer.backend not in ("auto", *PALLAS_BACKENDS):
+            print(f"  They take it only if you remove {key}.{'backend' if layer.tiling is None else 'tiling'}.")
 
 
 def _estimate(config: RunConfig, chip: str) -> None:

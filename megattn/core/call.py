@@ -49,8 +49,10 @@ class Call:
         return Call(self.settings, self.operands._replace(**changes))
 
     def needs_gradient(self) -> bool:
-        tensors = self.q, self.k, self.v, *self.operands.captured
-        return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        own = self.operands
+        return torch.is_grad_enabled() and (
+            own.q.requires_grad or any(x.requires_grad for x in (own.k, own.v, *own.captured))
+        )
 
     def with_zeroed_padding(self) -> Call:
         """Returns the call with zeros in q, k and v at each padded token."""

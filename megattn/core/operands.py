@@ -32,14 +32,14 @@ class Operands(NamedTuple):
 
     def scalars(self) -> dict[str, Array]:
         """Returns the small operands that are present, by name. They are `seed` and every field after it."""
-        pairs = zip(FIELDS[_FIRST_SCALAR:], self[_FIRST_SCALAR:], strict=True)
-        return {name: x for name, x in pairs if x is not None}
+        return {name: self[place] for place, name in _SCALARS if self[place] is not None}
 
     def flatten(self) -> tuple[tuple[str, ...], list[Array]]:
         """Returns the field name of each array that is present, and the arrays. A bridge can carry only a flat list."""
         names: list[str] = []
         arrays: list[Array] = []
-        for name, value in zip(FIELDS, self, strict=True):
+        for place, value in enumerate(self):
+            name = FIELDS[place]
             if name == "captured":
                 names += [name] * len(self.captured)
                 arrays += self.captured
@@ -67,7 +67,7 @@ class Operands(NamedTuple):
 
 
 FIELDS = Operands._fields
-_FIRST_SCALAR = FIELDS.index("seed")
+_SCALARS = tuple(enumerate(FIELDS))[FIELDS.index("seed") :]
 
 
 class Result(NamedTuple):
@@ -87,7 +87,7 @@ def check_shapes(q: Shape, k: Shape, v: Shape, is_known: Callable[[Any], bool] =
 
     if not len(q) == len(k) == len(v) == 4:
         raise ValueError(f"q, k and v must each be [batch, heads, length, head size], but {shapes()}")
-    if tuple(k[:3]) != tuple(v[:3]):
+    if (k[0], k[1], k[2]) != (v[0], v[1], v[2]):
         raise ValueError(f"k and v must have the same batch, heads and length, but {shapes()}")
     if k[0] not in (1, q[0]):
         raise ValueError(f"k and v must have q's batch size {q[0]}, or 1, but {shapes()}")
@@ -108,7 +108,7 @@ def split_segment_ids(segment_ids: Any, q: Shape, k: Shape) -> tuple[Any, Any]:
     """Checks the shapes of the segment ids, and returns those of the queries and those of the keys."""
     paired = isinstance(segment_ids, (tuple, list))
     pair = tuple(segment_ids) if paired else (segment_ids, segment_ids)
-    if len(pair) != 2 or not all(hasattr(ids, "shape") for ids in pair):
+    if len(pair) != 2 or not (hasattr(pair[0], "shape") and hasattr(pair[1], "shape")):
         raise TypeError(
             "segment_ids must be an integer array [batch, length] or a pair of them (query ids, key ids), "
             f"got {type(segment_ids).__name__}"
@@ -116,6 +116,7 @@ def split_segment_ids(segment_ids: Any, q: Shape, k: Shape) -> tuple[Any, Any]:
     if not paired and q[2] != k[2]:
         raise ValueError(f"with {q[2]} queries and {k[2]} keys, segment_ids must be a pair (query ids, key ids)")
     for side, ids, length in (("query", pair[0], q[2]), ("key", pair[1], k[2])):
-        if len(ids.shape) != 2 or ids.shape[0] not in (1, q[0]) or ids.shape[1] != length:
-            raise ValueError(f"the {side} segment ids must have shape {(q[0], length)}, got {tuple(ids.shape)}")
+        shape = ids.shape
+        if len(shape) != 2 or shape[0] not in (1, q[0]) or shape[1] != length:
+            raise ValueError(f"the {side} segment ids must have shape {(q[0], length)}, got {tuple(shape)}")
     return pair[0], pair[1]

@@ -144,6 +144,6 @@ def check_tiling(tiling: Any) -> Tiling | None:
 
 
 def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):  # Real is slow to test
         raise TypeError(f"{name} must be a Python number, got {value!r}")
     return float(value)

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from megattn.core.operands import Operands, check_shapes, split_segment_ids
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64)
+_INTEGERS = (torch.int32, torch.int64, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.uint32)
 
 
 def checked_operands(q: Tensor, k: Tensor, v: Tensor, segment_ids: Any, sinks: Any, **scalars: Any) -> Operands:
@@ -42,7 +42,7 @@ def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def is_autocasting(x: Tensor) -> bool:
-    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -51,8 +51,10 @@ def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
             raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}; JAX arrays go to megattn.pallas")
         if x.dtype not in _FLOATS:
             raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
-        _check_device(name, x, q)
-    check_shapes(q.shape, k.shape, v.shape, statically_known_true)
+        if x is not q:
+            _check_device(name, x, q)
+    q_shape, k_shape = q.shape, k.shape
+    check_shapes(q_shape, k_shape, v.shape, statically_known_true)
     if is_autocasting(q):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
@@ -60,21 +62,26 @@ def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
         raise TypeError(
             f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}: cast them, or use torch.autocast"
         )
-    return q, _expand_batch(k, q), _expand_batch(v, q)
+    return (q, k, v) if k_shape[0] == q_shape[0] else (q, _expand_batch(k, q), _expand_batch(v, q))
 
 
 def _checked_ids(segment_ids: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    pair = split_segment_ids(segment_ids, q.shape, k.shape)
-    for ids in pair:
+    q_ids, k_ids = split_segment_ids(segment_ids, q.shape, k.shape)
+    dtype = torch.int32
+    for ids in (q_ids,) if k_ids is q_ids else (q_ids, k_ids):
         if not isinstance(ids, Tensor) or ids.dtype not in _INTEGERS:
             raise TypeError(
                 f"segment_ids must be torch integers, got {type(ids).__name__} of {ids.dtype}; "
                 "turn a padding mask into ids with torch.where(keep, 0, -1)"
             )
         _check_device("segment_ids", ids, q)
-    dtype = torch.int64 if any(ids.dtype in (torch.int64, torch.uint32) for ids in pair) else torch.int32
-    q_ids, k_ids = (_expand_batch(ids if ids.dtype == dtype else ids.to(dtype), q) for ids in pair)
-    return q_ids, k_ids
+        dtype = torch.int64 if ids.dtype in (torch.int64, torch.uint32) else dtype
+
+    def converted(ids: Tensor) -> Tensor:
+        return _expand_batch(ids if ids.dtype == dtype else ids.to(dtype), q)
+
+    first = converted(q_ids)
+    return first, first if k_ids is q_ids else converted(k_ids)
 
 
 def _check_sinks(sinks: Tensor | None, q: Tensor) -> None:

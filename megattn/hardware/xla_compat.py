@@ -46,6 +46,22 @@ def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(torch_xla._XLAC._xla_get_cpu_tensors(list(tensors)))
 
 
+@contextlib.contextmanager
+def lazy_and_free_to_run() -> Iterator[None]:
+    """Suspends eager mode, and the ban on running anything inside `torch_xla.compile(full_graph=True)`."""
+    import torch_xla
+
+    native = torch_xla._XLAC
+    is_eager, may_run = native._get_use_eager_mode(), native._get_allow_execution()
+    native._set_use_eager_mode(False)
+    native._set_allow_execution(True)
+    try:
+        yield
+    finally:
+        native._set_use_eager_mode(is_eager)
+        native._set_allow_execution(may_run)
+
+
 def sharding_of(x: Tensor) -> str:
     """Returns the sharding of `x` in HLO's notation, which no public torch_xla call provides."""
     import torch_xla

@@ -11,6 +11,7 @@ import oracle
 import pytest
 import stand_ins
 import torch
+from self_checks import checking
 from shared_cases import every_lookup
 
 import megattn
@@ -62,9 +63,11 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def runtime(request):
-    with request.param.context():
+def runtime(request, tmp_path):
+    """The kernels' self-check is on, and must raise no false alarm."""
+    with request.param.context(), checking(tmp_path) as check:
         yield request.param
+        assert not check.warnings()
 
 
 def test_random_cases(runtime, seed):

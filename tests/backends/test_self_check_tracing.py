@@ -68,6 +68,17 @@ def test_the_random_state_the_inputs_and_the_callers_modes_see_nothing_of_it(che
     assert len(check.trials) == 1
 
 
+def test_torchs_global_settings_raise_no_false_alarm(check):
+    x = torch.rand(1, 2, 48, 16).requires_grad_()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autograd.set_detect_anomaly(True):
+            attend(x, score_mod=lambda score, b, h, i, j: score.sqrt())  # Only the caller's scores are all positive.
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert len(check.trials) == 1 and not check.warnings()
+
+
 WRAPPERS = {
     "checkpoint": lambda x: checkpoint(attend, x, use_reentrant=False),
     "vmap": lambda x: torch.vmap(attend)(x[None])[0],
@@ -149,6 +160,14 @@ def pending_graph_and_seed(check):
 
 def test_on_xla_it_compiles_and_runs_one_program_and_leaves_the_pending_graph_and_the_seed(spmd):
     spmd(on_xla, pending_graph_and_seed, devices=4)
+
+
+def test_it_runs_inside_a_step_that_must_be_one_graph(check):
+    torch_xla = pytest.importorskip("torch_xla")
+    step = torch_xla.compile(attend, full_graph=True)
+    for x in torch.randn(3, 1, 2, 48, 16):
+        torch.testing.assert_close(step(x.to("xla")).cpu(), attend(x, "reference"))
+    assert len(check.trials) == 1 and not check.warnings()
 
 
 def test_a_kernel_that_xla_really_refuses_leaves_nothing_behind_for_the_next_step(check):

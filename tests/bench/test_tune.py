@@ -8,7 +8,9 @@ import pytest
 import yaml
 
 from megattn import Tiles, Tiling, masks, mods
-from megattn.bench import Workload, functions, jobs, mod_costs, tuning
+from megattn.backends.self_check import verdicts
+from megattn.bench import Workload, chip_tuning, functions, jobs, mod_costs, tuning
+from megattn.bench.layer_calls import chip_part
 from megattn.cli import main, tune
 from megattn.core.settings import Settings
 from megattn.training.loader import load_config
@@ -43,6 +45,39 @@ def test_it_finds_the_best_tiles_for_a_chips_share_and_prints_them_as_yaml(argum
     assert {job.passes.settings.mask for job in seen} == {masks.window(63), masks.causal()}
     assert seen[0].work == Workload(batch=2, heads=4, kv_heads=1, length=2048, head_dim=16, value_dim=16)
     assert (seen[0].segment_ids == np.arange(2048) // 512).all()
+
+
+def test_on_a_chip_it_settles_the_paths_and_then_each_pass_among_the_candidates_that_passed(monkeypatch):
+    def run_each(function, names, *arguments, environment):
+        """Tails and turned sums cost time here. Forward is best with 512 queries, whose 1024 keys are wrong."""
+        for name in names:
+            tiling, without = verdicts.from_text(name)
+            forward, backward = (None, None) if tiling is None else (tiling.forward, tiling.backward)
+            ms = 10 + sum(-1 if path in ("tails", "turned sums") else 1 for path in without)
+            ms += 0 if forward is None else 1 - 2 * (forward.query == 512 and forward.heads == 2) - forward.key / 2000
+            is_wrong = forward is not None and forward.key == 1024
+            yield name, {"passed": not is_wrong, "ms": ms + (backward is not None), "error": "out is wrong"}
+
+    monkeypatch.setattr(chip_tuning, "run_each", run_each)
+    config, shown = load_config("llama3_8b"), {}
+    part = chip_part(config, config.model.attention, "xla")
+    winner, times = chip_tuning.search(part, np.zeros((2, 8192), np.int32), "xla", "v6e", shown.__setitem__)
+    assert winner == (Tiling(forward=Tiles(512, 768, 2)), ("tails", "turned sums")) and times[None, ()] == 10
+    assert {(path,) for path in ("tails", "rows of ones", "turned sums", "clearing")} < {x.without for x in times}
+    assert shown[Tiling(forward=Tiles(512, 1024, 2)), winner.without] == "out is wrong"
+
+
+def test_on_a_chip_it_says_when_the_config_would_keep_a_run_from_the_winner(arguments, monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("MEGATTN_CACHE", str(tmp_path))
+    monkeypatch.setattr(tune, "has_tpu", lambda: True)
+    monkeypatch.setattr(tune, "attached_tpu", lambda: "v6e")
+    monkeypatch.setattr(tune, "devices_present", lambda *_: {"xla": "TPU v6e, through torch_xla"})
+    monkeypatch.setattr(chip_tuning, "search", lambda *_: (chip_tuning.Candidate(), {chip_tuning.Candidate(): 1.0}))
+    assert main(["tune", *arguments, "--chip=v5e"]) == 1
+    assert "this machine has a v6e, so it cannot time v5e" in capsys.readouterr().err
+    assert main(["tune", *arguments, "model.attention.tiling={forward: {query: 128, key: 128, heads: 1}}"]) == 0
+    assert "only if you remove model.layer_pattern.1.tiling" in capsys.readouterr().out
+    assert len(list(tmp_path.rglob("winner-*.json"))) == 2
 
 
 def test_it_needs_a_chip(arguments, capsys):

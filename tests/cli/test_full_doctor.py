@@ -78,10 +78,11 @@ def test_a_check_that_aborts_or_hangs_costs_no_other(tmp_path, monkeypatch):
 def test_on_a_chip_the_rows_are_whole_and_stand_beside_their_estimates(tmp_path, monkeypatch):
     asked = {}
 
-    def run_each(function, names, *arguments):
+    def run_each(function, names, *arguments, environment=None):
         asked[function.partition(":")[2]] = (names, *arguments)
+        assert (environment == {"MEGATTN_SELF_CHECK": "0"}) != function.endswith(("describe", "time_training"))
         machine = {"kind": "xla", "chip": "v6e", "count": 4, "small": False, "features": ["a"], "strategies": ["b"]}
-        result = machine | {"passed": True, "rows": {}, "detail": "3.000 ms", "ms": 3.0}
+        result = machine | {"configs": ["c"], "passed": True, "rows": {}, "detail": "3.000 ms", "ms": 3.0}
         crash = {"passed": False, "error": "no answer from 10.130.0.7"}
         return [(name, crash if name == "b" else dict(result)) for name in names]
 
@@ -97,6 +98,7 @@ def test_on_a_chip_the_rows_are_whole_and_stand_beside_their_estimates(tmp_path,
     assert "ok: causal: 3.000 ms; the estimate is 2.000 ms, so it took 1.50 times that" in path.read_text()
     assert "window: 3.000 ms; there is no estimate: no room in (hidden)\n" in path.read_text()
     assert re.search(r"ok: small: 3.000 ms; the estimate is \d\d\.\d+ ms, so it took 0\.\d+ times", path.read_text())
+    assert asked["check_config"] == (["c"], "xla") and "ok: c: " in path.read_text()
     assert "FAILED: b: no answer from (hidden)\n" in path.read_text()
 
 

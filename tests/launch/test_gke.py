@@ -10,11 +10,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import pytest
 import yaml
 from dockerfile_parse import DockerfileParser
 from kubeflow_trainer_api.models import JobsetV1alpha2JobSet
 
+from megattn.cli import main
 from megattn.training.loader import load_config
 
 ROOT = Path(__file__).parents[2]
@@ -45,6 +47,22 @@ def test_the_jobset_asks_for_the_chips_that_its_config_needs():
     assert config.on_devices(chips * SLICES["replicas"], "chips").train.checkpoint_dir.startswith("gs://bucket/")
 
 
+def test_the_jobsets_run_trains_on_the_texts_that_the_manual_puts_in_the_bucket(tmp_path, monkeypatch):
+    """The bucket is in memory, the tokenizer is a small one under the same name, and the model is shrunk."""
+    from published_models import write_tokenizer
+
+    monkeypatch.chdir(tmp_path)
+    bucket = f"memory://{tmp_path.name}"
+    arguments = [word.replace("gs://bucket", bucket) for word in TRAINER["args"]]
+    write_tokenizer(load_config(arguments[1], arguments[2:]).data.tokenizer)
+    with fsspec.open(f"{bucket}/data/texts.jsonl", "w") as file:
+        file.writelines(json.dumps({"text": f"{n} squared is {n * n}."}) + "\n" for n in range(2000))
+    small = "device=cpu mesh.fsdp=1 model.scan_layers=false model.num_layers=1 model.vocab_size=384 data.seq_length=32"
+    small += " model.ffn_hidden_size=32 model.attention.hidden_size=64 train.batch_size=2 train.steps=1"
+    assert main([*arguments, *small.split(), "train.eval_batches=1"]) == 0
+    assert fsspec.filesystem("memory").glob(f"{bucket}/llama3_8b/step-*/index.json")
+
+
 def test_a_preemption_restarts_every_host_and_does_not_count_as_a_failure():
     (rule,) = JOBSET["spec"]["failurePolicy"]["rules"]
     assert (rule["action"], rule["onJobFailureReasons"]) == ("RestartJobSetAndIgnoreMaxRestarts", ["PodFailurePolicy"])
@@ -73,6 +91,7 @@ def test_the_files_that_the_container_copies_install_a_command_that_has_its_conf
             (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, tmp_path / target)
     (install,) = (shlex.split(value) for _, value in instructions if value.startswith("pip install"))
     (package,) = (word for word in install if word.startswith("."))
+    assert {"tpu", "hf", "wandb"} <= set(package.strip(".[]").split(","))
     command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", "site", package]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "does not provide the extra" not in done.stderr, done.stderr

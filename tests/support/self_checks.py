@@ -8,9 +8,13 @@ from logging.handlers import BufferingHandler
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
+
 from megattn.backends.pallas import bridges
 from megattn.backends.self_check import gate, ladder, trial, verdicts
 from megattn.core.serialization import deserialize
+
+_GRADIENTS = ("dq", "dk", "dv", "d_captured 0")
 
 
 def restart():
@@ -56,10 +60,11 @@ def planted(result, path=None):
             return call(job, tensors)
         if result == "compile":
             raise RuntimeError("Mosaic failed to compile TPU kernel")
-        found = call(job, tensors)
-        for name, x in zip(["dq", "dk", "dv", "d_captured 0"] if tensors[len(names) :] else ["out", "lse"], found):  # noqa: B905
-            if name == result:
-                x[:, -1] *= 1.08
+        found, results = list(call(job, tensors)), _GRADIENTS if tensors[len(names) :] else ("out", "lse")
+        if result in results:
+            x = found[results.index(result)]
+            gains = torch.tensor([1.0] * (x.shape[1] - 1) + [1.08], dtype=x.dtype)[:, None, None]
+            found[results.index(result)] = x * gains.to(x.device)
         return found
 
     return mock.patch.object(bridges, "_call", faulty)

@@ -1,8 +1,10 @@
 """MFU, the time left, the stable phase of the schedule, and the trackers."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -97,6 +99,20 @@ def test_trackers_get_the_metrics_of_a_run_that_is_stopped_and_resumed(run, stop
 
     assert run("train.steps=1", "train.checkpoint_dir=other") == 0
     assert (out / "earlier/1/tensorboard").is_dir() and not (out / "wandb_id.txt").exists()
+
+
+def test_a_run_that_lost_its_output_folder_continues_its_wandb_run_and_a_new_one_does_not(run, stop_at, monkeypatch):
+    wandb = mock.Mock(Error=LookupError)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    keys = ["train.wandb_project=test", "train.checkpoint_dir=kept"]
+    stop_at(3, *keys)
+    shutil.rmtree("out")
+    assert run(*RUN, *keys) == 0
+    for path in Path("kept").glob("step-*"):
+        shutil.rmtree(path)
+    assert run(*RUN, *keys, "train.steps=1") == 0
+    first, resumed, new = (call.kwargs["id"] for call in wandb.init.call_args_list)
+    assert first == resumed != new
 
 
 def test_a_tracker_that_is_not_installed_is_named_before_the_first_step(run, monkeypatch, capsys):

@@ -156,6 +156,13 @@ def test_the_trainer_sets_its_chips_flags_which_the_config_and_the_environment_o
         flags_at_start(monkeypatch, "v6e", f"--{limit}=5", f"{key}.{limit}=6")
 
 
+@pytest.mark.parametrize(("libtpu", "count"), [("0.0.21", 9), ("0.0.21.1", 9), ("0.0.17", 1), ("0.0.34", 1)])
+def test_the_sparse_cores_flags_come_whole_and_only_with_the_libtpu_that_has_run_them(libtpu, count, monkeypatch):
+    monkeypatch.setattr("megattn.hardware.versions.installed", lambda: {"libtpu": libtpu})
+    flags = flags_at_start(monkeypatch, "v6e", "")
+    assert len(flags) == count and ("--2a886c8_chip_config_name=megachip_tccontrol" in flags) == (count > 1)
+
+
 def test_a_run_without_a_tpu_says_that_it_uses_no_flags(run, capsys):
     assert run("train.steps=1", "train.compiler_flags.xla_new=1") == 0
     assert "which this run does not use" in capsys.readouterr().out

@@ -15,6 +15,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from self_checks import checking, planted
 
 from megattn import AttentionConfig, Sharding, SparseSelfAttention
 from megattn.backends.pallas import bridges
@@ -82,12 +83,32 @@ def test_the_command_makes_its_own_devices_and_gives_the_cpu_losses(tmp_path):
     shared += ["model.num_layers=2", "train.batch_size=4"]
     command = [sys.executable, "-m", "megattn", *shared, *XLA, "mesh.data=2", "mesh.tensor=2", f"output_dir={tmp_path}"]
     plain = {name: value for name, value in os.environ.items() if name not in ("PJRT_DEVICE", "CPU_NUM_DEVICES")}
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900, env=plain)
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=900, env=plain | {"MEGATTN_SELF_CHECK": "1"}
+    )
     assert result.returncode == 0, result.stderr[-4000:]
-    assert "data=2 fsdp=1 tensor=2" in result.stdout
+    assert "data=2 fsdp=1 tensor=2" in result.stdout and "self-check failed" not in result.stderr
+    passed = re.findall(
+        r"The self-check passed: pallas on xla for float32 q \[2, 2, 256, 32\], k .*?\], (\w+)", result.stdout
+    )
+    assert passed == ["window", "causal"]
     assert main([*shared, "device=cpu", f"output_dir={tmp_path}/cpu"]) == 0
     assert_same_metrics(tmp_path, tmp_path / "cpu", abs=2e-3)
     assert (tmp_path / "sample.txt").read_text() == (tmp_path / "cpu/sample.txt").read_text()
+
+
+def scanned_with_a_fault(folder, *overrides):
+    with checking(folder / "cache") as check, planted("dk", "clearing"):
+        return train(folder, *overrides)[0], check.warnings()
+
+
+def test_a_scanned_and_recomputed_run_steps_down_before_its_first_step(run, spmd, tmp_path):
+    shared = [*RUN, "train.steps=2", "model.attention.softcap=7"]
+    assert run(*shared, "output_dir=cpu") == 0
+    scanned = ["mesh.data=2", "mesh.tensor=2", "model.scan_layers=true", "model.recompute=true"]
+    code, (warning,) = spmd(scanned_with_a_fault, tmp_path, *shared, *XLA, *scanned, devices=4)
+    assert code == 0 and "dk is " in warning
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
 
 
 def sample_on_a_mesh():

@@ -19,11 +19,12 @@ from megattn.hardware import devices
 
 def attend(call: Call, backend: str) -> Result:
     device, settings = call.q.device, call.settings
-    if backend == "pallas_call_jax" and device.type not in ("xla", "meta"):
+    kind = device.type
+    if backend == "pallas_call_jax" and kind not in ("xla", "meta"):
         raise ValueError(f"backend 'pallas_call_jax' runs on XLA tensors, not on {device}: use backend='pallas'")
-    if device.type not in ("cpu", "xla", "tpu", "meta"):
+    if kind not in ("cpu", "xla", "tpu", "meta"):
         raise ValueError(f"backend 'pallas' runs on XLA, TPU and CPU tensors, not on {device}: use backend='auto'")
-    out, lse, *rest = _PASSES.run(_aligned(call), backend, devices.tpu_chip(device.type))
+    out, lse, *rest = _PASSES.run(_aligned(call), backend, devices.tpu_chip(kind))
     if not settings.needs_lse:
         return Result(out)
     max_logit = rest[0].detach().squeeze(2) if rest else None

@@ -26,7 +26,7 @@ from megattn.core import torch_compat
 from megattn.core.call import Call
 from megattn.core.schedule import CACHE_SIZE
 from megattn.core.serialization import deserialize, serialize
-from megattn.hardware import devices
+from megattn.hardware import devices, xla_compat
 
 SWITCH = "MEGATTN_SELF_CHECK"
 KERNELS = frozenset({*PALLAS_BACKENDS, "flex"})
@@ -78,12 +78,12 @@ def is_on(device_type: str) -> bool:
 
 
 def _step(backend: Backend, call: Call, mesh: Any, may_replace: bool, trains: bool) -> Step | None:
-    device, run = call.q.device, hosts.current_run
+    device, run = call.operands.q.device, hosts.current_run
+    slots = _alone if mesh is None and run is None else _together
+    switches = os.environ.get(SWITCH), devices.is_only_lowering()
     try:
-        slot = (_alone if mesh is None and run is None else _together)(
-            (backend, call.settings, kernel_sizes(backend.name, call.operands), device),
-            (may_replace, trains, run and run.number, os.environ.get(SWITCH), devices.is_only_lowering()),
-        )
+        sizes = kernel_sizes(backend.name, call.operands)
+        slot = slots(backend, call.settings, sizes, device, may_replace, trains, run and run.number, switches)
     except TypeError:  # A tracer has made a size symbolic.
         slot = []
     if not slot:
@@ -153,10 +153,14 @@ def apart(work: Callable[[], Value], device: torch.device) -> Value:
     def run() -> None:
         _inside.check = True
         try:
-            # Autograd's own thread for the device may be the caller, who is waiting.
-            with torch.autograd.set_multithreading_enabled(False), contextlib.ExitStack() as stack:
+            with contextlib.ExitStack() as stack:
+                # Autograd's own thread for the device may be the caller, who is waiting.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                stack.enter_context(torch.autograd.set_detect_anomaly(False))  # The test data holds NaN.
                 if device.type == "cuda":
                     stack.enter_context(torch.cuda.device(device))
+                if device.type == "xla":
+                    stack.enter_context(xla_compat.lazy_and_free_to_run())
                 outcome.extend((work(), None))
         except BaseException as error:
             outcome.extend((None, error))

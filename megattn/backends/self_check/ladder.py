@@ -20,7 +20,8 @@ from megattn.hardware import devices
 _log = logging.getLogger("megattn.self_check")
 _COSTS = {
     "default": "the default configuration, which loses what `megattn tune` had gained",
-    "plain": "the plain configuration, without tuned paths. It may take twice as long, and far longer for a selection",
+    "plain": "the plain configuration, without tuned paths. By estimate it takes up to 1.6 times as long, and longer "
+    "still for decoding or selected blocks",
     "blockwise": "the back end 'blockwise', which runs no kernel. Expect attention to take several times as long",
 }
 

@@ -77,9 +77,9 @@ def kernel_sizes(backend: str, operands: Operands) -> tuple[Any, ...]:
 
     Pallas has a kernel for each shape. One of flex serves many, and is checked again each time that a length doubles.
     """
-    q, k, v, q_ids, _, captured, _, _, selection, *_ = operands
-    ids = None if q_ids is None else q_ids.dtype
-    more = [x.shape for x in captured] + ([] if selection is None else [selection.shape])
+    q, k, v, q_ids, selection = operands.q, operands.k, operands.v, operands.q_ids, operands.selection
+    ids, others = q_ids is not None and q_ids.dtype, operands.captured + (() if selection is None else (selection,))
+    more = others and [x.shape for x in others]
     if backend != "flex":
         return q.shape, k.shape, v.shape[3], q.dtype, ids, *more
     lengths = [(x.shape[1], int.bit_length(x.shape[2]), x.shape[2] % 128 == 0, x.shape[3]) for x in (q, v)]

@@ -34,8 +34,9 @@ class Outcome(NamedTuple):
 
 
 def run(part: Outline, device: torch.device) -> Outcome:
-    inputs = Inputs(part)
-    expected = Expected(inputs)
+    with torch.device("cpu"):  # The default type of tensors may be a GPU's.
+        inputs = Inputs(part)
+        expected = Expected(inputs)
     found = passes(part, *on_device(inputs, expected.d_out, expected.d_lse, device))
     # On a lazy device, this is where both passes are compiled, as one program.
     results = xla_compat.fetch(list(found.values())) if device.type == "xla" else [x.cpu() for x in found.values()]
@@ -113,7 +114,7 @@ def _error(name: str, got: Tensor, expected: Expected, inputs: Inputs) -> float:
     elif name.startswith("d_captured"):
         left = left.view(-1, 1)
     # What no sample covers: an output is a mean of values, a statistic is anything finite, and a gradient is 0.
-    noise = torch.full(left.shape[:-1], 1e30 if is_statistic else 0.0, dtype=torch.float32)
+    noise = left.new_full(left.shape[:-1], 1e30 if is_statistic else 0.0)
     if name == "out":
         noise += 2 * math.sqrt(left.shape[3]) / (1 - call.settings.dropout) / expected.unit
         if call.operands.q_ids is not None:
@@ -125,6 +126,6 @@ def _error(name: str, got: Tensor, expected: Expected, inputs: Inputs) -> float:
         largest = max([largest, *own.tolist()])
     floor = largest / 2048 + smallest * math.sqrt(left.shape[-1])  # Weights far below the others underflow.
     errors = left.norm(dim=-1).double() / (expected.unit * (noise.double() + floor))
-    if name in ("out", "lse", "max_logit", "dq", "dk", "dv"):
+    if not name.startswith("d_captured"):  # A mesh drops the tokens with which it padded the call.
         errors = errors[..., inputs.keys < inputs.k_len if name in ("dk", "dv") else inputs.queries < inputs.q_len]
     return float(errors.nan_to_num(*[0 if expected.has_nan else math.inf] * 2).max())

@@ -127,7 +127,7 @@ def _winner_path(part: Outline, chip: str) -> Path:
     settings = part.settings._replace(split=None, shard=None, key_shard=None, tiling=None, without=())
     names, dims = part.operands.flatten()
     sizes = names, [x.shape[1:] for x in dims], part.operands.q.dtype
-    return _path(chip, (serialize(settings), sizes, part.trains), "winner")
+    return _path(chip, (serialize(settings), sizes), "winner")
 
 
 def _path(device: str, facts: tuple[Any, ...], kind: str) -> Path:

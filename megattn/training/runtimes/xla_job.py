@@ -19,7 +19,7 @@ from megattn.training.schema import MeshConfig
 
 
 def join_hosts() -> None:
-    """Joins all hosts in a gloo group. It serves only checkpoints and signals, since XLA itself moves the tensors."""
+    """Joins all hosts in a gloo group. It serves only to coordinate them, since XLA itself moves the tensors."""
     if xr.process_count() == 1:
         return
     if not os.environ.get("MASTER_ADDR") and xla_compat.hosts_in_slice() == 1:
