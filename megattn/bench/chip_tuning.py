@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from megattn.backends.self_check import trial, verdicts
-from megattn.backends.self_check.data import Inputs
+from megattn.backends.self_check.data import TrialData
 from megattn.backends.self_check.gate import SWITCH
 from megattn.backends.self_check.outline import Outline
 from megattn.bench.checkup.apart import run_each
@@ -90,7 +90,7 @@ def time_one(candidate: str, task: str, kind: str) -> dict[str, Any]:
     part, device = part.with_settings(tiling=tiling, without=without), start_device(kind)
     if fault := trial.run(part, device).fault:
         return {"passed": False, "error": fault}
-    inputs = Inputs(part)
+    inputs = TrialData(part)
     rows, q = torch.from_numpy(ids).int(), inputs.call.q
     q_ids, k_ids = (rows[:, tokens.clamp(max=rows.shape[1] - 1)] for tokens in (inputs.queries, inputs.keys))
     inputs.call = inputs.call.with_operands(q_ids=q_ids, k_ids=k_ids)

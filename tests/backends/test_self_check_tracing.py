@@ -5,6 +5,7 @@ import functools
 import os
 import random
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -65,6 +66,14 @@ def test_the_random_state_the_inputs_and_the_callers_modes_see_nothing_of_it(che
     checked = observed()
     monkeypatch.setenv("MEGATTN_SELF_CHECK", "0")
     torch.testing.assert_close(checked, observed(), atol=0, rtol=0)
+    assert len(check.trials) == 1
+
+
+def test_threads_that_meet_a_new_configuration_together_check_it_once(check):
+    x = torch.randn(1, 2, 48, 16)
+    with ThreadPoolExecutor(4) as pool:
+        for out in pool.map(attend, [x] * 4):
+            torch.testing.assert_close(out, attend(x, "reference"))
     assert len(check.trials) == 1
 
 
@@ -246,6 +255,12 @@ def on_two_ranks():
             oracle.check(split_case(256), backend="pallas", sharding=sharding)  # Every kernel that runs was announced.
         assert len(check.trials) == (1 + rank if strategy == "ring" else 1) and not check.warnings()
 
+    with checking(Path(folder, f"compiled-{rank}")) as check, planted("out" if rank else None, "clearing"):
+        over_heads = functools.partial(attend, sharding=megattn.Sharding(mesh, heads="tokens"))
+        torch.manual_seed(0)
+        assert_right(torch.compile(over_heads, fullgraph=True, backend="aot_eager"))
+    assert len(check.warnings()) == 1 and {part.operands.q.shape[1] for part in check.trials} == {1}
+
     def gather(row):
         rows = [row.clone(), row.clone()]
         dist.all_gather(rows, row)
@@ -265,6 +280,7 @@ def on_two_ranks():
             assert not check.trials
 
 
+@on_both_stacks
 def test_all_ranks_take_the_step_that_one_of_them_needs(tmp_path, monkeypatch):
     monkeypatch.setenv("FOLDER", str(tmp_path))
     on_ranks(on_two_ranks, 2, tmp_path)

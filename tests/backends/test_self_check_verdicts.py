@@ -49,7 +49,7 @@ def test_a_verdict_holds_for_one_chip_one_set_of_versions_and_flags_and_one_sour
     monkeypatch.setattr(versions, "installed", lambda: {"libtpu": "0.0.99"})
     assert is_tried_again()
     (tmp_path / "pallas").mkdir()
-    monkeypatch.setattr(megattn, "__file__", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(verdicts, "_PACKAGE", tmp_path)
     for source in ("one", "two"):
         (tmp_path / "pallas/kernel.py").write_text(source)
         assert is_tried_again()

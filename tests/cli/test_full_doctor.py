@@ -80,7 +80,9 @@ def test_on_a_chip_the_rows_are_whole_and_stand_beside_their_estimates(tmp_path,
 
     def run_each(function, names, *arguments, environment=None):
         asked[function.partition(":")[2]] = (names, *arguments)
-        assert (environment == {"MEGATTN_SELF_CHECK": "0"}) != function.endswith(("describe", "time_training"))
+        assert (environment == {"MEGATTN_SELF_CHECK": "0"}) != function.endswith(
+            ("describe", "config", "time_training")
+        )
         machine = {"kind": "xla", "chip": "v6e", "count": 4, "small": False, "features": ["a"], "strategies": ["b"]}
         result = machine | {"configs": ["c"], "passed": True, "rows": {}, "detail": "3.000 ms", "ms": 3.0}
         crash = {"passed": False, "error": "no answer from 10.130.0.7"}

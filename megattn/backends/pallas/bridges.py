@@ -55,7 +55,7 @@ def traced(text: str, signature: Signature, device_type: str) -> Runner:
     if not installed("jax"):
         extra = "torch-tpu" if device_type == "tpu" else "xla"
         raise ImportError(f"backend {job.backend!r} needs JAX: run `pip install '.[{extra}]'` in megattn's checkout")
-    if job.names != _IDS:
+    if job.names != _IDS and gate.is_on(device_type):
         gate.confirm(outline_of(job, signature), device_type)
     return (_through_call_jax if job.backend == "pallas_call_jax" else BY_DEVICE[device_type])(job, signature)
 

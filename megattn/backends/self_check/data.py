@@ -21,7 +21,7 @@ _LARGEST = 15
 _VARIANCE = 85  # of the odd integers up to _LARGEST
 
 
-class Inputs:
+class TrialData:
     """A part's call on the host, with zeros in its padding. `queries` and `keys` say where its tokens lie."""
 
     def __init__(self, part: Outline) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megattn.backends.self_check.data import FILLINGS, Inputs
+from megattn.backends.self_check.data import FILLINGS, TrialData
 from megattn.backends.self_check.sampled import Sample, draw
 from megattn.core.dropout import keeps
 
@@ -37,7 +37,7 @@ class Expected:
         has_nan, is_undefined: Whether any `Sample` says so.
     """
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: TrialData) -> None:
         self._inputs, q, v = inputs, inputs.call.q, inputs.call.v
         self.unit = 2.0**-6 if q.dtype == torch.bfloat16 else 2.0**-8
         self.d_out, self.d_lse = q.new_zeros(*q.shape[:3], v.shape[3]), torch.zeros(q.shape[:3], dtype=torch.float32)

@@ -18,7 +18,7 @@ from megattn.backends.interface import Backend
 from megattn.backends.kept import is_keeping
 from megattn.backends.registry import PALLAS_BACKENDS, REGISTERED, lacking
 from megattn.backends.self_check import hosts, ladder, verdicts
-from megattn.backends.self_check.ladder import Question, Step
+from megattn.backends.self_check.ladder import Question, Rung
 from megattn.backends.self_check.outline import Dims, Outline, kernel_sizes
 from megattn.common.errors import InputError
 from megattn.common.imports import installed
@@ -33,9 +33,10 @@ KERNELS = frozenset({*PALLAS_BACKENDS, "flex"})
 Value = TypeVar("Value")
 _STEPS = types.ModuleType("megattn_steps")  # torch.compile can follow an object that it finds as an attribute
 _inside = threading.local()
+_one_at_a_time = threading.Lock()
 
 
-def _slot(*key: Any) -> list[Step | None]:
+def _slot(*key: Any) -> list[Rung | None]:
     return []
 
 
@@ -62,7 +63,7 @@ def proven(backend: Backend, call: Call, mesh: Any, is_automatic: bool) -> tuple
 
 def confirm(outline: Outline, device_type: str) -> None:
     """Checks a kernel that is about to be built although no call announced it, as in a graph of dynamic shapes."""
-    if not hasattr(_inside, "check") and is_on(device_type) and not torch.compiler.is_exporting():
+    if not hasattr(_inside, "check") and not torch.compiler.is_exporting():
         device = torch.device(device_type)
         if not ladder.has_passed(outline, device):
             apart(functools.partial(ladder.confirm, outline, device), device)
@@ -77,7 +78,7 @@ def is_on(device_type: str) -> bool:
     return switch == "1" if switch else devices.is_accelerator(device_type)
 
 
-def _step(backend: Backend, call: Call, mesh: Any, may_replace: bool, trains: bool) -> Step | None:
+def _step(backend: Backend, call: Call, mesh: Any, may_replace: bool, trains: bool) -> Rung | None:
     device, run = call.operands.q.device, hosts.current_run
     slots = _alone if mesh is None and run is None else _together
     switches = os.environ.get(SWITCH), devices.is_only_lowering()
@@ -95,7 +96,7 @@ def _step(backend: Backend, call: Call, mesh: Any, may_replace: bool, trains: bo
     return slot[0]
 
 
-def _step_in_a_graph(backend: Backend, call: Call, mesh: Any, may_replace: bool, trains: bool) -> Step | None:
+def _step_in_a_graph(backend: Backend, call: Call, mesh: Any, may_replace: bool, trains: bool) -> Rung | None:
     if not (_has_a_say(backend.name, call.q.device.type) and _can_run(backend, call, mesh)):
         return None
     names, tensors = call.operands.flatten()
@@ -136,7 +137,7 @@ def _has_a_say(backend: str, device_type: str) -> bool:
 
 
 @torch.compiler.disable
-def _settled(outline: Outline, device: torch.device, mesh: Any, may_replace: bool) -> Step | None:
+def _settled(outline: Outline, device: torch.device, mesh: Any, may_replace: bool) -> Rung | None:
     if not _has_a_say(outline.backend, device.type):
         return None
     question = Question(outline, device, is_on(device.type), may_replace, mesh)
@@ -153,7 +154,7 @@ def apart(work: Callable[[], Value], device: torch.device) -> Value:
     def run() -> None:
         _inside.check = True
         try:
-            with contextlib.ExitStack() as stack:
+            with _one_at_a_time, contextlib.ExitStack() as stack:
                 # Autograd's own thread for the device may be the caller, who is waiting.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.enter_context(torch.autograd.set_detect_anomaly(False))  # The test data holds NaN.

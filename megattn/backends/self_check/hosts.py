@@ -21,7 +21,7 @@ _BYTES = 4096  # of one message
 _numbers = itertools.count(1)
 
 
-class Run(NamedTuple):
+class Lockstep(NamedTuple):
     """Processes that make the same calls in the same order, and where their user reads what passed."""
 
     number: int  # It stands for the run in caches, which must not keep its process group alive.
@@ -29,14 +29,14 @@ class Run(NamedTuple):
     say: Callable[[str], None]
 
 
-current_run: Run | None = None  # It is global, since autograd may recompute a layer on a thread of its own.
+current_run: Lockstep | None = None  # It is global, since autograd may recompute a layer on a thread of its own.
 
 
 @contextlib.contextmanager
 def in_step(gather: Gather, say: Callable[[str], None]) -> Iterator[None]:
     """Declares that all of a run's processes make the calls inside, whether or not a sharding joins them."""
     global current_run
-    before, current_run = current_run, Run(next(_numbers), gather, functools.cache(say))
+    before, current_run = current_run, Lockstep(next(_numbers), gather, functools.cache(say))
     try:
         yield
     finally:

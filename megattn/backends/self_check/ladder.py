@@ -12,7 +12,7 @@ import torch
 
 from megattn.backends.self_check import hosts, trial, verdicts
 from megattn.backends.self_check.outline import Outline, parts_of
-from megattn.backends.self_check.verdicts import Record, Verdict
+from megattn.backends.self_check.verdicts import KernelVerdict, VerdictFile
 from megattn.common.errors import InputError
 from megattn.core.tiling import TUNED_PATHS, Tiling
 from megattn.hardware import devices
@@ -30,7 +30,7 @@ class SelfCheckError(InputError, RuntimeError):
     """No configuration of a back end or a tiling that the caller named has passed the self-check."""
 
 
-class Step(NamedTuple):
+class Rung(NamedTuple):
     """What a call runs."""
 
     name: str  # "winner", or a key of _COSTS
@@ -46,7 +46,7 @@ class Question(NamedTuple):
     mesh: Any = None  # the DeviceMesh of a sharded call
 
 
-def settle(question: Question) -> Step:
+def settle(question: Question) -> Rung:
     """Every process of the call must ask the same question, and each gets the same answer."""
     whole, device, mesh, run = question.outline, question.device, question.mesh, hosts.current_run
     gather = hosts.gather_for(device, mesh) if run is None else run.gather
@@ -75,12 +75,12 @@ def settle(question: Question) -> Step:
     if not question.may_replace:
         raise SelfCheckError(f"{complaint} With backend='auto' and no tiling, megattn would fall back to 'blockwise'.")
     _once(logging.WARNING, f"{complaint} megattn steps down to {_COSTS['blockwise']}.")
-    return Step("blockwise")
+    return Rung("blockwise")
 
 
 def has_passed(whole: Outline, device: torch.device) -> bool:
     """Says whether this process knows that the configuration passes."""
-    return all(_verdict(part, device, on_disk=False) == Verdict(None) for part in parts_of(whole, None))
+    return all(_verdict(part, device, on_disk=False) == KernelVerdict(None) for part in parts_of(whole, None))
 
 
 def confirm(whole: Outline, device: torch.device) -> None:
@@ -95,15 +95,15 @@ def confirm(whole: Outline, device: torch.device) -> None:
 
 def _steps(
     whole: Outline, parts: Sequence[Outline], device: torch.device, gather: hosts.Gather | None
-) -> Iterator[Step]:
+) -> Iterator[Rung]:
     tiling, is_pallas = whole.settings.tiling, whole.backend != "flex"
     if is_pallas and tiling is None:
         own = verdicts.stored_winner(parts[0], devices.tpu_chip(device.type) or "interpreter") if parts else None
         if winner := next((text for (text,) in hosts.exchange(gather, [own]) if text), None):
-            yield Step("winner", *verdicts.from_text(winner))
-    yield Step("default", tiling)
+            yield Rung("winner", *verdicts.from_text(winner))
+    yield Rung("default", tiling)
     if is_pallas:
-        yield Step("plain", tiling, TUNED_PATHS)
+        yield Rung("plain", tiling, TUNED_PATHS)
 
 
 def _fault(parts: Sequence[Outline], device: torch.device, gather: hosts.Gather | None) -> tuple[Any, str | None]:
@@ -115,30 +115,30 @@ def _fault(parts: Sequence[Outline], device: torch.device, gather: hosts.Gather 
     mine = next((each.fault for each in known if each is not None and each.fault), None)
     reports = hosts.exchange(gather, [mine, None in known])
     if not any(fault for fault, _ in reports) and any(lacks for _, lacks in reports):
-        distinct = {Record(part, device).path: part for part in parts}
+        distinct = {VerdictFile(part, device).path: part for part in parts}
         mine = next(filter(None, (tried(part, device).fault for part in distinct.values())), None)
         reports = hosts.exchange(gather, [mine, False])
     return mine, mine or next((f"on another host, {fault}" for fault, _ in reports if fault), None)
 
 
-def _verdict(part: Outline, device: torch.device, on_disk: bool = True) -> Verdict | None:
+def _verdict(part: Outline, device: torch.device, on_disk: bool = True) -> KernelVerdict | None:
     """Pallas has one forward kernel whether or not the backward pass follows, so a pass of both serves it too."""
     if part.backend != "flex" and not part.trains:
-        both = Record(part._replace(trains=True), device).read(on_disk)
-        if both == Verdict(None):
+        both = VerdictFile(part._replace(trains=True), device).read(on_disk)
+        if both == KernelVerdict(None):
             return both
-    return Record(part, device).read(on_disk)
+    return VerdictFile(part, device).read(on_disk)
 
 
-def tried(part: Outline, device: torch.device) -> Verdict:
+def tried(part: Outline, device: torch.device) -> KernelVerdict:
     """Runs a trial. An error is not kept on disk, since its cause, such as a lack of memory, may soon be gone."""
-    record, outcome = Record(part, device), None
+    record, outcome = VerdictFile(part, device), None
     with record.running():
         try:
             outcome = trial.run(part, device)
-            verdict = Verdict(outcome.fault)
+            verdict = KernelVerdict(outcome.fault)
         except Exception as error:  # Whatever the device's compiler raises is a result.
-            verdict = Verdict(f"it did not compile or run: {type(error).__name__}: {str(error).strip()[:2000]}")
+            verdict = KernelVerdict(f"it did not compile or run: {type(error).__name__}: {str(error).strip()[:2000]}")
         record.write(verdict, lasting=outcome is not None and outcome.compared > 0)
     if outcome is None:
         gc.collect()  # torch_xla's next step would compile the failed graph again if one of its tensors still lived.

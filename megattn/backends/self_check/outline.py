@@ -89,7 +89,7 @@ def kernel_sizes(backend: str, operands: Operands) -> tuple[Any, ...]:
 def parts_of(whole: Outline, coordinates: Sequence[int] | None) -> list[Outline]:
     """Returns the kernel calls of the rank at these coordinates of a DeviceMesh, or of one chip of a torch_xla mesh."""
     split, operands = whole.settings.split, whole.operands
-    if split is None:
+    if split is None or whole.settings.shard is not None:
         return [whole]
     (batch, heads, q_len, _), (_, kv_heads, k_len, _) = operands.q.shape, operands.k.shape
     place = dict(zip(split.axis_names, coordinates or [size - 1 for size in split.axis_sizes], strict=True))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megattn.backends.reference.dense import scores_of
-from megattn.backends.self_check.data import Inputs
+from megattn.backends.self_check.data import TrialData
 from megattn.core.coverage import covered
 from megattn.formulas.tensors import torch_library
 from megattn.masks import Pairs
@@ -27,7 +27,7 @@ _TESTS: dict[str, tuple[Any, Callable[[Tensor], Tensor]]] = {
 }
 
 
-def draw(inputs: Inputs) -> Iterator[tuple[int, int, Tensor]]:
+def draw(inputs: TrialData) -> Iterator[tuple[int, int, Tensor]]:
     """Yields a row, a head and some queries. A row's heads take turns, at even distances along the queries."""
     (rows, heads, *_), real = inputs.call.q.shape, (inputs.queries < inputs.q_len).nonzero()[:, 0]
     count = heads * min(max(_PER_ROW // heads, _PER_HEAD), len(real))
@@ -49,7 +49,7 @@ class Sample:
         is_undefined: Whether a mod divides by 0 or shifts too far, so that devices may differ in any result.
     """
 
-    def __init__(self, inputs: Inputs, row: int, head: int, queries: Tensor, unit: float) -> None:
+    def __init__(self, inputs: TrialData, row: int, head: int, queries: Tensor, unit: float) -> None:
         call, settings = inputs.call, inputs.call.settings
         self._inputs, self.row, self.head, self.queries = inputs, row, head, queries
         self.kv_head, self.is_undefined = head * call.k.shape[1] // call.q.shape[1], False

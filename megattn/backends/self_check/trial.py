@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megattn.backends.registry import REGISTERED
-from megattn.backends.self_check.data import Inputs
+from megattn.backends.self_check.data import TrialData
 from megattn.backends.self_check.expected import Expected
 from megattn.backends.self_check.outline import Dims, Outline
 from megattn.core.call import Call
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
 
 def run(part: Outline, device: torch.device) -> Outcome:
     with torch.device("cpu"):  # The default type of tensors may be a GPU's.
-        inputs = Inputs(part)
+        inputs = TrialData(part)
         expected = Expected(inputs)
     found = passes(part, *on_device(inputs, expected.d_out, expected.d_lse, device))
     # On a lazy device, this is where both passes are compiled, as one program.
@@ -59,7 +59,7 @@ def layouts(part: Outline, device_type: str, chip: str | None) -> list[list[str]
         return export.layouts(part.settings, names, chip, structs, 1 + part.trains)
 
 
-def on_device(inputs: Inputs, d_out: Tensor, d_lse: Tensor, device: torch.device) -> tuple[Call, Tensor, Tensor]:
+def on_device(inputs: TrialData, d_out: Tensor, d_lse: Tensor, device: torch.device) -> tuple[Call, Tensor, Tensor]:
     """Returns the call and its cotangents. A back end that promises to ignore padding finds NaN there."""
     part, operands = inputs.part, inputs.call.operands
     if operands.q_ids is not None and REGISTERED[part.backend].ignores_padding:
@@ -104,7 +104,7 @@ def _like(x: Tensor, dims: Dims, device: torch.device) -> Tensor:
     return torch.empty_strided(dims.shape, dims.strides, dtype=x.dtype, device=device).copy_(x)
 
 
-def _error(name: str, got: Tensor, expected: Expected, inputs: Inputs) -> float:
+def _error(name: str, got: Tensor, expected: Expected, inputs: TrialData) -> float:
     """Returns the worst token's error, as a share of the error that it may have."""
     terms, call, is_statistic = expected.terms[name], inputs.call, name in ("lse", "max_logit")
     smallest = torch.finfo(got.dtype).smallest_normal

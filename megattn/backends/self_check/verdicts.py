@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 import filelock
 import torch
 
-import megattn
 from megattn.backends.self_check.outline import Outline, kernel_sizes
 from megattn.common.cache_folder import cache_folder
 from megattn.core.serialization import serialize
@@ -30,16 +29,17 @@ from megattn.hardware import compiler_flags, devices, versions
 from megattn.masks.queries import parts
 
 FORMAT = 1
+_PACKAGE = Path(__file__).parents[2]
 _SOURCES = ("backends", "core", "formulas", "hardware", "masks", "pallas")  # the rooms that shape a kernel
-_known: dict[Path, Verdict] = {}
+_known: dict[Path, KernelVerdict] = {}
 _running: set[Path] = set()
 
 
-class Verdict(NamedTuple):
+class KernelVerdict(NamedTuple):
     fault: str | None  # None if the configuration passed
 
 
-class Record:
+class VerdictFile:
     """The verdict on one part, for this kind of device, these versions and these compiler flags."""
 
     def __init__(self, part: Outline, device: torch.device) -> None:
@@ -53,16 +53,18 @@ class Record:
         # A user's own class of mask may have other code under the same name next time.
         self._lasts = all(type(mask).__module__.startswith("megattn.") for mask in parts(settings.mask))
 
-    def read(self, on_disk: bool = True) -> Verdict | None:
+    def read(self, on_disk: bool = True) -> KernelVerdict | None:
         if on_disk and self.path not in _known:
             stored = _read(self.path) if self._lasts else {}
             if isinstance(fault := stored.get("fault", 0), str | None):
-                _known[self.path] = Verdict(fault and f"{fault} (delete {self.path} to try it again)")
+                _known[self.path] = KernelVerdict(fault and f"{fault} (delete {self.path} to try it again)")
             elif (marker := self._left_by_an_abort()) is not None:
-                _known[self.path] = Verdict(f"an earlier process ended while trying it (delete {marker} to try again)")
+                _known[self.path] = KernelVerdict(
+                    f"an earlier process ended while trying it (delete {marker} to try again)"
+                )
         return _known.get(self.path)
 
-    def write(self, verdict: Verdict, lasting: bool) -> None:
+    def write(self, verdict: KernelVerdict, lasting: bool) -> None:
         _known[self.path] = verdict
         if lasting and self._lasts:
             with contextlib.suppress(OSError):
@@ -137,8 +139,8 @@ def _path(device: str, facts: tuple[Any, ...], kind: str) -> Path:
 
 @functools.cache
 def _installation() -> str:
-    digest, root = hashlib.sha256(repr(versions.installed()).encode()), Path(megattn.__file__).parent
-    for path in sorted(path for room in _SOURCES for path in (root / room).rglob("*.py")):
+    digest = hashlib.sha256(repr(versions.installed()).encode())
+    for path in sorted(path for room in _SOURCES for path in (_PACKAGE / room).rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

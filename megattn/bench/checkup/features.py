@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from megattn import masks
-from megattn.backends.self_check import ladder
+from megattn.backends.self_check import gate, ladder
 from megattn.bench import trials
 from megattn.bench.checkup.privacy import anonymous
 from megattn.bench.layer_calls import chip_part
@@ -66,7 +67,7 @@ def check_config(name: str, kind: str) -> dict[str, Any]:
     config, device, lines, passed = load_config(name), start_device(kind), [], True
     for part in dict.fromkeys(chip_part(config, layer, kind) for layer in config.model.pattern()):
         for own in (part, part.with_settings(without=TUNED_PATHS)):
-            fault = ladder.tried(own, device).fault
+            fault = gate.apart(functools.partial(ladder.tried, own, device), device).fault
             label = f"{own} ({ladder.described(own, device)})" if own is part else "its plain configuration"
             lines.append(f"{label}: {anonymous(fault) if fault else 'passed'}")
             if fault is None:

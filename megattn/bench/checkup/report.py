@@ -65,7 +65,7 @@ def _check(file: TextIO, machine: dict[str, Any], backend: str) -> int:
         if not machine["strategies"]:
             _say(file, "This was not checked, because it needs several devices of torch_xla.")
         names = machine["configs"] if backend in ("auto", "pallas") else ()
-        configs = run_each(f"{_CHECKS}.features:check_config", names, machine["kind"], environment=_AS_IT_IS)
+        configs = run_each(f"{_CHECKS}.features:check_config", names, machine["kind"])
         failures += _write_results(file, "The self-check of each shipped config's kernels, on one chip", configs)
         if not names:
             _say(file, "This was not checked, because it needs a TPU and the back end pallas.")
