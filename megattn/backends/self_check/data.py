@@ -67,7 +67,8 @@ class TrialData:
             if filling or along in ("pair", "diagonal"):
                 return self.integers(2 + filling // 2, *x.shape, dtype=torch.int32) + filling // 2
             count, step = x.shape[2] * x.shape[3], self.k_len // 5 + 1
-            positions = torch.arange(self.k_len - count, self.k_len, dtype=torch.int32) // step * step
+            steps = torch.arange(self.k_len - count, self.k_len, dtype=torch.int32) // step
+            positions = ((steps + 1) * step).clamp(max=self.k_len).sub(1) * (steps > 0)  # from 0 to the last key
             return positions.view(x.shape[2:]).expand(x.shape).clone()
 
         pairs = zip(self.part.operands.captured, self.part.settings.captured, strict=True)
