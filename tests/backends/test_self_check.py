@@ -230,6 +230,20 @@ def test_the_check_holds_nothing_that_grows_with_the_square_of_the_length():
     assert outcome.fault is None and outcome.compared > 400 and largest.size <= 32 * length
 
 
+@pytest.mark.parametrize("where", [(3,), (0, 5), (1, slice(None), slice(896, 1024)), (4, slice(None), -1)], ids=str)
+@pytest.mark.parametrize("result", ["out", "dq"])
+def test_a_fault_in_one_row_one_head_one_tile_or_the_last_query_is_found(result, where, monkeypatch):
+    def faulty(*arguments):
+        found = passes(*arguments)
+        found[result][where] *= 1.08
+        return found
+
+    passes, q, k = trial.passes, Dims((5, 8, 2048, 16), "bfloat16"), Dims((5, 2, 2048, 16), "bfloat16")
+    monkeypatch.setattr(trial, "passes", faulty)
+    part = Outline("blockwise", Settings(masks.window(100), 0.25), Operands(q, k, k), trains=True)
+    assert [name for name, error in trial.run(part, torch.device("cpu")).errors.items() if error > 1] == [result]
+
+
 def test_the_switch(check, monkeypatch):
     q = torch.randn(1, 1, 16, 8)
     for value, trials in (("0", 0), ("", 0), ("1", 1)):

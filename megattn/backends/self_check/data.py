@@ -34,12 +34,7 @@ class TrialData:
         q = self.numbers(dims.q.shape, exponent // 2)
         q[..., 0] *= 2 - size % 2  # Every product is then odd. At 0 a mod's slope may be infinite.
         k, v = self.numbers(dims.k.shape, exponent - exponent // 2), self.numbers(dims.v.shape, -3)
-        for x, tokens, length in (
-            (q, self.queries, self.q_len),
-            (k, self.keys, self.k_len),
-            (v, self.keys, self.k_len),
-        ):
-            x[:, :, tokens >= length] = 0
+        q[:, :, self.queries >= self.q_len] = k[:, :, self.keys >= self.k_len] = v[:, :, self.keys >= self.k_len] = 0
         operands = Operands(q, k, v, selection=dims.selection and self._selection(dims.selection))
         if dims.q_ids is not None:
             q_ids, k_ids = self._documents(getattr(torch, dims.q_ids.dtype))

@@ -17,6 +17,7 @@ from megattn.masks import Pairs
 from megattn.masks.selection import Chosen
 
 _PER_ROW, _PER_HEAD = 512, 16  # the fewest queries that are sampled
+_MOST_ROWS = 128
 _AT_ONCE = 32  # queries whose scores are held
 # Devices give different results for these integer operations unless the second argument passes its test.
 _TESTS: dict[str, tuple[Any, Callable[[Tensor], Tensor]]] = {
@@ -28,13 +29,19 @@ _TESTS: dict[str, tuple[Any, Callable[[Tensor], Tensor]]] = {
 
 
 def draw(inputs: TrialData) -> Iterator[tuple[int, int, Tensor]]:
-    """Yields a row, a head and some queries. A row's heads take turns, at even distances along the queries."""
+    """Yields a row, a head and some queries.
+
+    In three rows all heads take turns, at even distances along the queries. Each other row has a few queries of one.
+    """
     (rows, heads, *_), real = inputs.call.q.shape, (inputs.queries < inputs.q_len).nonzero()[:, 0]
-    count = heads * min(max(_PER_ROW // heads, _PER_HEAD), len(real))
-    for row in sorted({0, 1 % rows, rows - 1}):
+    thorough = {0, 1 % rows, rows - 1}
+    for row in sorted({*thorough, *range(0, rows, math.ceil(rows / _MOST_ROWS))}):
+        turns = range(heads) if row in thorough else [row % heads]
+        each = max(_PER_ROW // heads, _PER_HEAD) if row in thorough else _PER_HEAD
+        count = len(turns) * min(each, len(real))
         picks = real[(torch.arange(count) * len(real) + inputs.integers(len(real), count)) // count]
-        for head in range(heads):
-            own = torch.cat([picks[head::heads], real[:1], real[-1:]]).unique()
+        for turn, head in enumerate(turns):
+            own = torch.cat([picks[turn :: len(turns)], real[:1], real[-1:]]).unique()
             yield from ((row, head, queries) for queries in own.split(_AT_ONCE))
 
 

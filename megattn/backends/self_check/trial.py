@@ -27,10 +27,12 @@ class Outcome(NamedTuple):
 
     @property
     def fault(self) -> str | None:
-        wrong = {name: x for name, x in self.errors.items() if not x <= 1}
-        amounts = (f"{name} is " + (f"{x:.2g} times as far off as allowed" if x < math.inf else "not finite")
-                   for name, x in wrong.items())  # fmt: skip
-        return f"it differs from plain attention: {', '.join(amounts)}" if wrong else None
+        wrong = [
+            f"{name} is not finite" if error == math.inf else f"{name} is {error:,.1f} times as far off as allowed"
+            for name, error in self.errors.items()
+            if error > 1
+        ]
+        return f"it differs from plain attention: {', '.join(wrong)}" if wrong else None
 
 
 def run(part: Outline, device: torch.device) -> Outcome:
@@ -128,4 +130,4 @@ def _error(name: str, got: Tensor, expected: Expected, inputs: TrialData) -> flo
     errors = left.norm(dim=-1).double() / (expected.unit * (noise.double() + floor))
     if not name.startswith("d_captured"):  # A mesh drops the tokens with which it padded the call.
         errors = errors[..., inputs.keys < inputs.k_len if name in ("dk", "dv") else inputs.queries < inputs.q_len]
-    return float(errors.nan_to_num(*[0 if expected.has_nan else math.inf] * 2).max())
+    return float(errors.where(errors.isfinite(), 0 if expected.has_nan else math.inf).max())
