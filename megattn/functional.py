@@ -105,9 +105,10 @@ def attention_with_stats(
 def _settings(
     operands: Operands, mask: Any, scale: Any, softcap: Any, dropout: Any, tiling: Any, stats: bool
 ) -> Settings:
+    shape = operands.q.shape
     return Settings(
-        mask=check_mask(mask, operands.q.shape, operands.k.shape),
-        scale=check_scale(scale, operands.q.shape[3]),
+        mask=check_mask(mask, shape, operands.k.shape),
+        scale=check_scale(scale, shape[3]),
         softcap=check_softcap(softcap),
         dropout=check_dropout(dropout),
         needs_lse=stats or operands.sinks is not None,
@@ -145,7 +146,7 @@ def _laid_out_like(q: Tensor, out: Tensor) -> Tensor:
 
     XLA chooses its own layouts, and a DTensor's layout is that of its shards, so those are not matched.
     """
-    if q.device.type == "xla":
+    if q.is_xla:  # type: ignore[attr-defined]
         return out
     if hasattr(q, "device_mesh") or q.is_contiguous():
         return out.contiguous()

@@ -65,13 +65,14 @@ def _run(backend: Backend, call: Call, ranks: RankRing | None = None) -> Result:
 
 
 def _without_sinks(backend: Backend, call: Call) -> Result:
-    if not (call.q.numel() and call.k.numel()):
+    operands = call.operands
+    if not (operands.q.numel() and operands.k.numel()):
         return _attend_to_nothing(call)
     check_takes(backend, call)
-    if call.operands.q_ids is None or backend.ignores_padding:
+    if operands.q_ids is None or backend.ignores_padding:
         return backend.attend(call)
     result = backend.attend(call.with_zeroed_padding())
-    return result._replace(out=zeroed(result.out, call.operands.q_ids))
+    return result._replace(out=zeroed(result.out, operands.q_ids))
 
 
 def _attend_to_nothing(call: Call) -> Result:

@@ -19,7 +19,8 @@ def checked_operands(q: Tensor, k: Tensor, v: Tensor, segment_ids: Any, sinks: A
     """`scalars` are any further fields of Operands, each a tensor or None."""
     q, k, v = _checked_inputs(q, k, v)
     q_ids, k_ids = (None, None) if segment_ids is None else _checked_ids(segment_ids, q, k)
-    _check_sinks(sinks, q)
+    if sinks is not None:
+        _check_sinks(sinks, q)
     for name, x in scalars.items():
         if x is not None:
             _check_device(name, x, q)
@@ -84,9 +85,7 @@ def _checked_ids(segment_ids: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor
     return first, first if k_ids is q_ids else converted(k_ids)
 
 
-def _check_sinks(sinks: Tensor | None, q: Tensor) -> None:
-    if sinks is None:
-        return
+def _check_sinks(sinks: Tensor, q: Tensor) -> None:
     if not isinstance(sinks, Tensor) or not sinks.is_floating_point():
         raise TypeError(f"sinks must be a floating-point tensor with one logit per query head, got {sinks!r}")
     if sinks.shape != (q.shape[1],):
