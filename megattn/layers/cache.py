@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from megattn.common.fields import Count, checked
 from megattn.core.tensor_checks import is_autocasting
 from megattn.layers.heads import heads_of
 from megattn.layers.positions import Places, positions_from_segments
+from megattn.layers.rope_scaling import follows_length
 from megattn.masks.base import MAX_LENGTH
 from megattn.masks.queries import is_causal, reach
 
@@ -38,16 +40,14 @@ class _State(NamedTuple):
     lengths: Tensor  # [B]
     last: Tensor  # [B, 2]: the notes of each row's last token
     index_key: Tensor | None = None  # A layer with an indexer has no window.
+    history: Tensor | None = None  # [B, max_length, 2]: the notes of the tokens that have left the slots too
 
 
 class _Owner:
-    """Points to a cache's layer. A copy of the cache, as a beam search makes, belongs to the same layer."""
+    """Points to a cache's layer. Pickled caches name this class."""
 
     def __init__(self, layer: SparseSelfAttention) -> None:
         self.layer = layer
-
-    def __deepcopy__(self, memo: dict[int, object]) -> _Owner:
-        return self
 
 
 class KVCache:
@@ -67,11 +67,7 @@ class KVCache:
                 f"a cache needs a causal layer, but the mask {layer.mask} may let a token see later ones: "
                 "set causal=True, or run the whole sequence without a cache"
             )
-        if layer.sharding is not None and self.batch_size % layer.sharding.batch_shards:
-            raise ValueError(
-                f"the {layer.sharding.batch_shards} batch shards over {layer.sharding.batch} must divide "
-                f"batch_size {batch_size}: add rows, and pass padding in them"
-            )
+        _check_rows(layer, self.batch_size)
         weight = next(layer.linear_proj.parameters())
         if dtype is None:
             casts = weight.dtype != torch.float64 and is_autocasting(weight)
@@ -92,6 +88,12 @@ class KVCache:
         )
         last = torch.tensor([0, -1]).repeat(self.batch_size, 1)
         self._state = _State(key, value, *(x.to(weight.device) for x in (notes, lengths, last)), *index_key)
+        # A document may resume after all its tokens have left the slots. RoPE alone would not mind a new count.
+        config = layer.config
+        counts_matter = config.chunk_by_document or config.query_temperature or follows_length(config.rope_scaling)
+        if counts_matter and self._slots < self.max_length:
+            history = torch.full((self.batch_size, self.max_length, 2), -1)
+            self._state = self._state._replace(history=history.to(weight.device))
 
     @property
     def lengths(self) -> Tensor:
@@ -101,10 +103,47 @@ class KVCache:
     @property
     def nbytes(self) -> int:
         """The size of the keys and values, over all devices."""
-        return sum(x.numel() * x.element_size() for x in (*self._state[:2], self._state.index_key) if x is not None)
+        return sum(x.numel() * x.element_size() for x in self._buffers().values())
+
+    def fork(self) -> KVCache:
+        """Returns a second cache for the same layer, which goes its own way. Gradients flow back through both."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        buffers = self._buffers().items()
+        twin._state = self._state._replace(**{name: x.clone() for name, x in buffers if _may_change(x)})
+        return twin
+
+    def reorder(self, rows: Sequence[int] | Tensor) -> None:
+        """Makes row i a copy of the present row `rows[i]`, as a beam search does. Rows may repeat, or be left out."""
+        index = torch.as_tensor(rows).cpu()  # XLA would take an index that is out of range for the last row.
+        if index.dim() != 1 or not len(index) or index.is_floating_point() or index.dtype == torch.bool:
+            raise TypeError(f"rows must be a list or a 1-D tensor of at least one row number, got {rows!r}")
+        if (wrong := index[(index < 0) | (index >= self.batch_size)]).numel():
+            raise ValueError(f"rows holds {int(wrong[0])}, but the cache's rows are 0 to {self.batch_size - 1}")
+        _check_rows(self._owner.layer, len(index))
+        index, layout, buffers = index.long().to(self.lengths.device), self._layout, self._buffers()
+        moved = {
+            name: layout.cache_rows(x, index) if name in buffers else layout.unsplit(x[layout.unsplit(index)])
+            for name, x in self._state._asdict().items()
+            if x is not None
+        }
+        self._state, self.batch_size = _State(**moved), len(index)
+
+    def __copy__(self) -> KVCache:
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> KVCache:
+        """The copy belongs to the same layer, unless that has been copied along with it."""
+        twin = self.fork()
+        twin._owner = _Owner(memo.get(id(self._owner.layer), self._owner.layer))
+        return twin
 
     def __repr__(self) -> str:
         return f"KVCache(batch_size={self.batch_size}, max_length={self.max_length}, slots={self._slots})"
+
+    def _buffers(self) -> dict[str, Tensor]:
+        found = {name: getattr(self._state, name) for name in ("key", "value", "index_key")}
+        return {name: x for name, x in found.items() if x is not None}
 
     def _check(self, layer: SparseSelfAttention, hidden: Tensor) -> None:
         if self._owner.layer is not layer:
@@ -121,19 +160,20 @@ class KVCache:
         """Returns the ids that the next tokens would have if they came in one call with all the earlier ones."""
         state, shape = self._state, (self.batch_size, count)
         last_id, last_position = state.last[:, :1], state.last[:, 1:]
+        known = state.notes if state.history is None else state.history
         ids, positions = (x if x is None else x.long().expand(shape) for x in (segment_ids, position_ids))
         if ids is None and positions is None:
             return Places(last_id.expand(shape), last_position + 1 + torch.arange(count, device=last_id.device))
         if positions is None:
             assert ids is not None
             earlier = [
-                torch.where(part[:, :, None] == state.notes[:, None, :, 0], state.notes[:, None, :, 1] + 1, 0).amax(2)
+                torch.where(part[:, :, None] == known[:, None, :, 0], known[:, None, :, 1] + 1, 0).amax(2)
                 for part in ids.split(_COMPARED_AT_ONCE, 1)
             ]
             positions = torch.cat(earlier, 1) + positions_from_segments(ids)
         elif ids is None:
             restarts = (positions <= torch.cat([last_position, positions[:, :-1]], 1)).long().cumsum(1)
-            ids = torch.where(restarts > 0, state.notes[..., 0].amax(1, keepdim=True) + restarts, last_id)
+            ids = torch.where(restarts > 0, known[..., 0].amax(1, keepdim=True) + restarts, last_id)
         return Places(ids, positions)
 
     def _extended(
@@ -152,10 +192,13 @@ class KVCache:
         lengths, indices = state.lengths + taken[:, -1], state.lengths[:, None] + taken - 1
         bound = self._checked_bound(count, lengths)
 
-        # Each row's last real tokens go to consecutive slots. Where it has too few, a slot keeps what it has.
-        ranks = (taken[:, -1:] - slots).clamp(min=0) + torch.arange(min(count, slots), device=device)
-        sources = _at((~real).int().sort(dim=1, stable=True).indices, ranks) if has_padding and count > 1 else ranks
-        where = [unsplit(x) for x in (sources, (state.lengths[:, None] + ranks) % slots, taken[:, -1:] - ranks)]
+        def places(slots: int) -> list[Tensor]:
+            """Each row's last real tokens go to consecutive slots. Where it has too few, a slot keeps what it has."""
+            ranks = (taken[:, -1:] - slots).clamp(min=0) + torch.arange(min(count, slots), device=device)
+            sources = _at((~real).int().sort(dim=1, stable=True).indices, ranks) if has_padding and count > 1 else ranks
+            return [unsplit(x) for x in (sources, (state.lengths[:, None] + ranks) % slots, taken[:, -1:] - ranks)]
+
+        where = places(slots)
         new = [x.transpose(1, 2).to(state.key.dtype) for x in (key, value)]
         newest = _at(notes, (real * torch.arange(count, device=device)).amax(1, keepdim=True))[:, 0]
 
@@ -169,6 +212,9 @@ class KVCache:
             unsplit(lengths),
             unsplit(torch.where(taken[:, -1:] > 0, newest, state.last)),
         )
+        if state.history is not None:
+            history = _written(state.history[:, None], notes[:, None], *places(self.max_length))[:, 0]
+            after = after._replace(history=unsplit(history))
         if index_key is not None and (old := state.index_key) is not None:
             added = index_key.detach().transpose(1, 2).to(old.dtype)
             written = self._layout.map_cache(_written_in_place if _may_change(old) else _written, old, added, *where)
@@ -201,6 +247,14 @@ class KVCache:
                 "make a longer one with layer.new_cache. This cache is unchanged"
             )
         return longest
+
+
+def _check_rows(layer: SparseSelfAttention, count: int) -> None:
+    if layer.sharding is not None and count % layer.sharding.batch_shards:
+        raise ValueError(
+            f"the {layer.sharding.batch_shards} batch shards over {layer.sharding.batch} must divide "
+            f"batch_size {count}: add rows, and pass padding in them"
+        )
 
 
 def _at(x: Tensor, places: Tensor) -> Tensor:

@@ -116,6 +116,13 @@ def follows_length(scaling: Mapping[str, Any] | None) -> bool:
     return scaling is not None and scaling["rope_type"] in ("longrope", "dynamic")
 
 
+def turns_alike(scaling: Mapping[str, Any] | None, shorter: int, longer: int) -> bool:
+    """Says whether documents of these two lengths have the same frequencies."""
+    if scaling is None or not follows_length(scaling):
+        return True
+    return bool(longer <= scaling[_ORIGINAL] or (scaling["rope_type"] == "longrope" and shorter > scaling[_ORIGINAL]))
+
+
 def magnitude(scaling: Mapping[str, Any] | None) -> float:
     """Returns the factor on the rotated channels of both q and k."""
     if scaling is None or scaling["rope_type"] not in ("yarn", "longrope"):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megattn.common.errors import InputError
 from megattn.layers.cache import KVCache
+from megattn.layers.rope_scaling import turns_alike
 from megattn.models.gpt import GPT
 from megattn.training.data.tokenizer import Tokenizer
 from megattn.training.runtimes.base import Runtime
@@ -57,12 +58,15 @@ def _next_logits(model: GPT, tokens: list[int], count: int, runtime: Runtime) ->
     """Yields the logits of the token after `tokens`, `count` times. The caller appends its choice each time.
 
     The model never sees more than `data.seq_length` tokens. Past that length every token's position changes with each
-    step, so the caches are of no use.
+    step, so the caches are of no use. They are also filled anew whenever the text's length changes RoPE's frequencies,
+    since each later layer's keys came from the earlier layers' old outputs.
     """
     limit, cached = runtime.config.data.seq_length, 0
     caches: list[KVCache] | None = None
     for _ in range(count):
         fits = len(tokens) <= limit
+        if not all(turns_alike(layer.rope_scaling, cached, len(tokens)) for layer in model.config.pattern()):
+            caches, cached = None, 0
         inputs = _placed(tokens[cached:], cached, runtime) if fits else _placed(tokens[-limit:], 0, runtime)
         with runtime.autocast():
             if fits and caches is None:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 
 import pytest
 import torch
@@ -69,15 +70,77 @@ def test_overflow_is_refused_and_loses_nothing(kind):
     layer(HIDDEN[:, :2], torch.full((3, 2), -1), cache=cache)  # Padding still fits.
 
 
+FORKS = {"fork": lambda x: x.fork(), "copy": copy.copy, "deepcopy": copy.deepcopy}
+FORKS["in a list"] = lambda cache: copy.deepcopy([cache])[0]
+
+
+@pytest.mark.parametrize("kind", ["window", "indexer"])
+@pytest.mark.parametrize("way", FORKS)
 @torch.no_grad()
-def test_a_copy_of_a_cache_goes_its_own_way():
-    layer = make_layer("window").double()
+def test_a_fork_goes_its_own_way(way, kind):
+    layer = make_layer(kind).double()
     cache = layer.new_cache(3, 19)
     layer(HIDDEN[:, :7], cache=cache)
-    fork = copy.deepcopy(cache)
-    for token in HIDDEN[:, 10:14].split(1, 1):
-        layer(token, cache=fork)
-    assert_close(layer(HIDDEN[:, 7:8], cache=cache), layer(HIDDEN[:, :8])[:, 7:])
+    fork, got = FORKS[way](cache), {7: [], 12: []}
+    for step in range(4):
+        for first, own in ((7, cache), (12, fork)):
+            got[first].append(layer(HIDDEN[:, first + step, None], cache=own))
+    for first, outputs in got.items():
+        assert_close(torch.cat(outputs, 1), layer(torch.cat([HIDDEN[:, :7], HIDDEN[:, first : first + 4]], 1))[:, 7:])
+
+
+@pytest.mark.parametrize("way", FORKS)
+def test_the_prompts_gradient_is_the_sum_over_its_forks_and_its_repeated_rows(way):
+    layer, hidden = make_layer("plain").double(), HIDDEN.clone().requires_grad_()
+    cache = layer.new_cache(3, 19)
+    layer(hidden[:, :7], cache=cache)
+    fork, rows = FORKS[way](cache), [2, 2, 0]
+    fork.reorder(rows)
+    got = layer(hidden[:, 7:9], cache=cache) + layer(hidden[:, 9:11], cache=fork)
+    want = layer(hidden[:, :9])[:, 7:] + layer(torch.cat([hidden[rows, :7], hidden[:, 9:11]], 1))[:, 7:]
+    assert_close(*(torch.autograd.grad(x.sin().sum(), [hidden, *layer.parameters()]) for x in (got, want)))
+
+
+@torch.no_grad()
+def test_a_cache_that_is_copied_with_its_layer_belongs_to_the_copy():
+    layer = make_layer("plain").double()
+    layer.cache = layer.new_cache(3, 19)
+    layer(HIDDEN[:, :7], cache=layer.cache)
+    twin = copy.deepcopy(layer)
+    assert_close(twin(HIDDEN[:, 7:9], cache=twin.cache), layer(HIDDEN[:, :9])[:, 7:])
+    assert layer.cache.lengths.tolist() == [7] * 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(3))
+@torch.no_grad()
+def test_random_documents_forks_and_reorderings_equal_whole_passes(kind, seed):
+    """Documents resume, also after all their tokens have left a window. A selector takes only whole ones."""
+    layer, rng = make_layer(kind).double(), random.Random(seed)
+    cache, hidden, ids = layer.new_cache(2, 80), HIDDEN[:2, :0], IDS[:2, :0]
+    for step in range(8):
+        if rng.random() < 0.5:
+            rows = rng.choices(range(len(ids)), k=rng.randint(1, 4))
+            cache = rng.choice(list(FORKS.values()))(cache)
+            cache.reorder(rng.choice([list, torch.tensor])(rows))
+            hidden, ids = hidden[rows], ids[rows]
+        count, names = rng.choice([1, 2, 9]), [step] if layer.config.selector else [0, 0, 1, 2]
+        new = torch.tensor([[rng.choice([*names, *names, -1])] * count for _ in ids])
+        hidden, ids = torch.cat([hidden, torch.randn(len(ids), count, 32).double()], 1), torch.cat([ids, new], 1)
+        got = layer(hidden[:, -count:], new, cache=cache)
+        for row in (new[:, 0] >= 0).nonzero()[:, 0]:
+            real = ids[row] >= 0
+            assert_close(got[row], layer(hidden[row, None, real], ids[row, None, real])[0, -count:])
+    assert cache.lengths.tolist() == (ids >= 0).sum(1).tolist()
+
+
+@pytest.mark.parametrize("changes", [{"query_temperature": 0.5, "query_temperature_interval": 2}, KINDS["dynamic"]])
+@torch.no_grad()
+def test_a_document_that_resumes_after_it_left_a_window_keeps_counting(changes):
+    layer, ids = make_layer("window", **changes).double(), torch.tensor([[0] * 7 + [1] * 8 + [0] * 4])
+    cache = layer.new_cache(3, 19)
+    got = [layer(x, own, cache=cache) for x, own in zip(HIDDEN.split(1, 1), ids.split(1, 1), strict=True)]
+    assert_close(got[-1], layer(HIDDEN, ids)[:, -1:])
 
 
 def test_an_adapter_on_the_latents_projection_is_not_bypassed():
@@ -96,6 +159,10 @@ def test_misuse_is_refused():
         (lambda: layer(hidden, cache=layer.new_cache(2, 32)), "2 rows, but hidden has 3"),
         (lambda: layer(hidden, cache=make_layer("plain").new_cache(3, 32)), "another layer"),
         (lambda: layer(hidden, cache={}), "new_cache"),
+        (lambda: layer.new_cache(2, 8).reorder([0, 2]), "rows holds 2, but the cache's rows are 0 to 1"),
+        (lambda: layer.new_cache(2, 8).reorder([-1]), "rows holds -1"),
+        (lambda: layer.new_cache(2, 8).reorder([True, False]), "a 1-D tensor of at least one row number"),
+        (lambda: layer.new_cache(2, 8).reorder([]), "at least one row number"),
         (lambda: make_layer("plain", causal=False).new_cache(1, 8), "needs a causal layer"),
         (lambda: make_layer("plain", mask=masks.causal() | masks.prefix(3)).new_cache(1, 8), "needs a causal layer"),
     ]:

@@ -89,8 +89,11 @@ def check_sharded(kind, sharding, device="cpu", length=24, backend="auto", cache
         more = torch.randn(2, 1, 32)
         want = plain(torch.cat([hidden, more], 1), torch.cat([ids, ids[:, -1:]], 1))
         cache = split.new_cache(2, length + 4)
-        outputs = split(*inputs, cache=cache), split(more.to(device), cache=cache)
+        first, swapped = split(*inputs, cache=cache), cache.fork()
+        swapped.reorder([1, 0])
+        outputs = first, split(more.to(device), cache=cache), split(more.flip(0).to(device), cache=swapped)
         _finish(device)
+        assert_near(outputs[2], want[:, -1:].flip(0))
         assert_near(outputs[0], want[:, order])
         assert_near(outputs[1], want[:, -1:])
 

@@ -12,7 +12,7 @@ from megattn.cli import main
 from megattn.training.data.tokenizer import load_tokenizer
 from megattn.training.loader import load_config
 from megattn.training.runtimes.base import Runtime
-from megattn.training.sample import generate, prompt_of
+from megattn.training.sample import _next_logits, generate, prompt_of
 
 from .chats import chat, save_tokenizer, write_lines
 from .runs import SMALL, column
@@ -44,6 +44,27 @@ def test_a_sample_takes_each_token_once_and_equals_whole_passes(text, passes):
     tokenizer.decode = list
     assert generate(model, prompt_of(config, tokenizer), tokenizer, runtime) == want[1:]
     assert seen == passes and len(set(want[-8:])) > 3
+
+
+ORIGINAL = "original_max_position_embeddings: 6, factor: 4"
+LONGROPE = f"{{rope_type: longrope, short_factor: [1, 1, 1, 1], long_factor: [2, 5, 9, 14], {ORIGINAL}}}"
+
+
+@pytest.mark.parametrize(
+    ("scaling", "passes"),
+    [(LONGROPE, [4, 1, 1, 7, 1, 1]), (f"{{rope_type: dynamic, {ORIGINAL}}}", [4, 1, 1, 7, 8, 9])],
+    ids=["longrope", "dynamic"],
+)
+def test_a_text_whose_length_changes_the_frequencies_still_gets_the_logits_of_whole_passes(scaling, passes):
+    config = load_config("tiny", [*SMALL, "model.init_std=0.3", f"model.attention.rope_scaling={scaling}"])
+    runtime, tokens, seen = Runtime(torch.device("cpu"), config), [256, 1, 2, 3], []
+    model = runtime.build_model(257).eval().requires_grad_(False)
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+    for logits in _next_logits(model, tokens, 6, runtime):
+        whole = model.forward(torch.tensor([tokens]), None, None)[0, -1]
+        torch.testing.assert_close(logits.float(), whole, atol=1e-4, rtol=0)
+        tokens.append(int(logits.argmax()))
+    assert seen == passes
 
 
 def test_a_published_model_continues_a_text_as_in_transformers(tmp_path, capsys):

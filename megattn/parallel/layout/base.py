@@ -124,6 +124,10 @@ class Layout:
         """
         return function(buffer, new, *by_row)
 
+    def cache_rows(self, buffer: Tensor, rows: Tensor) -> Tensor:
+        """Returns a new buffer that holds these rows of a cache's buffer, wherever they lay."""
+        return buffer[rows]
+
     def share(self, groups: int) -> QueryShare:
         return QueryShare()
 

@@ -97,6 +97,12 @@ class DTensorLayout(MeshLayout):
         out = function(self.local(buffer, spec), self.local(new, spec), *(self.local(x, spec[:1]) for x in by_row))
         return from_local_parts(out, (*buffer.shape[:2], *out.shape[2:]), self.sharding, spec)
 
+    def cache_rows(self, buffer: Tensor, rows: Tensor) -> Tensor:
+        spec = self.cache_spec(buffer.shape)
+        every_row, shape = ((), *spec[1:]), (len(rows), *buffer.shape[1:])
+        taken = from_local_parts(self.local(buffer, every_row)[rows], shape, self.sharding, every_row)
+        return redistributed(taken, self.sharding, spec)
+
     def share(self, groups: int) -> QueryShare:
         return _RankShare(self.sharding, groups)
 

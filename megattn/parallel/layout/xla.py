@@ -74,6 +74,10 @@ class XlaLayout(MeshLayout):
         shape = buffer.shape[:2] + out.shape[2:]
         return xs.disable_manual_sharding(out, _partition(spec), shape, mesh=mesh).global_tensor  # type: ignore[no-any-return]
 
+    def cache_rows(self, buffer: Tensor, rows: Tensor) -> Tensor:
+        spec = self.cache_spec(buffer.shape)
+        return self.pin(self.pin(buffer, ((), *spec[1:]))[self.unsplit(rows)], spec)
+
     def share(self, groups: int) -> QueryShare:
         return _XlaShare(self, groups)
 
