@@ -30,11 +30,10 @@ def attend(name: str, call: Call, sharding: Sharding | None) -> Result:
     backend, split, mesh = REGISTERED[choice.automatic(call) if name == "auto" else name], call.settings.split, None
     if sharding is not None and split is not None:
         split.check(call.q.shape[0], call.q.shape[1])
-        mesh = None if is_on_xla(sharding) else sharding.mesh
-        if mesh is None:
-            if "xla_mesh" not in backend.supports:
-                check_takes(backend, call)  # The strategy is checked here, since the back end's own call has no split.
-            xla_mesh.check(call.q)
+        if is_on_xla(sharding):
+            _check_on_an_xla_mesh(backend, call)
+        else:
+            mesh = sharding.mesh
     if backend.name in gate.KERNELS:
         backend, call = gate.proven(backend, call, mesh, name == "auto")
     if sharding is None or split is None:
@@ -46,6 +45,12 @@ def attend(name: str, call: Call, sharding: Sharding | None) -> Result:
     if "xla_mesh" in backend.supports:  # Such a back end takes whole tensors, and splits them itself.
         return _run(backend, call)
     return xla_mesh.attend(functools.partial(_run, backend), call, sharding)
+
+
+def _check_on_an_xla_mesh(backend: Backend, call: Call) -> None:
+    if "xla_mesh" not in backend.supports:
+        check_takes(backend, call)  # The strategy is checked here, since the back end's own call has no split.
+    xla_mesh.check(call.q)
 
 
 def _run(backend: Backend, call: Call, ranks: RankRing | None = None) -> Result:

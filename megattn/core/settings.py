@@ -79,6 +79,13 @@ class Settings(NamedTuple):
         """Returns where keys of this shape lie in the whole call."""
         return self.key_shard or KeyShard(0, k[2])
 
+    def at_any_hop(self) -> Settings:
+        """Returns the settings without a ring's offsets, which flex takes as operands so that one kernel serves all."""
+        if (shard := self.shard) is None or self.key_shard is None:
+            return self
+        anywhere = Shard(shard.first_row, shard.first_head, 0, shard.heads, shard.q_len)
+        return self._replace(shard=anywhere, key_shard=KeyShard(0, self.key_shard.k_len))
+
     def tracks_row_max(self) -> bool:
         """Says whether the softmax must subtract a running maximum. Under a small softcap, exp cannot overflow."""
         bounded = self.softcap is not None and self.softcap <= _LARGEST_SAFE_CAP and self.score_mod is None

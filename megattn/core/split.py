@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -29,6 +30,14 @@ class Split:
 
     def shards(self, axes: tuple[str, ...]) -> int:
         return math.prod([self.axis_sizes[self.axis_names.index(axis)] for axis in axes])
+
+    def index(self, axes: tuple[str, ...], coordinate: Callable[[str], int]) -> int:
+        """Returns a device's number among the shards of these axes. A DTensor nests its axes in the mesh's order."""
+        index = 0
+        for axis, size in zip(self.axis_names, self.axis_sizes, strict=True):
+            if axis in axes:
+                index = index * size + coordinate(axis)
+        return index
 
     @property
     def head_axes(self) -> tuple[str, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -22,7 +21,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 # Skips an op's own autograd rule, where an autograd.Function has already taken that job. The rule costs a quarter of a
 # cached call even under no_grad, and torch has no public way around it.
 below_autograd = torch._C._AutoDispatchBelowAutograd
-_examples: deque[Tensor] = deque()
+_examples: list[Tensor] = []
 
 
 def size_hint(size: Any) -> int:
@@ -41,7 +40,7 @@ def _keep_example(context: Any) -> None:
 
 def examples_shown(count: int) -> list[Tensor]:
     """Returns the latest tensors that `show_example` kept, and drops them all."""
-    found = list(_examples)[-count:]
+    found = _examples[-count:]
     _examples.clear()
     return found
 

@@ -126,12 +126,8 @@ class _Rank:
         return every.narrow(1, self.first(every.shape[1], split.heads), every.shape[1] // split.shards(split.heads))
 
     def index(self, axes: tuple[str, ...]) -> int:
-        """Returns this rank's number among the shards of these axes. A DTensor nests its axes in the mesh's order."""
-        index = 0
-        for axis, size in zip(self.split.axis_names, self.split.axis_sizes, strict=True):
-            if axis in axes:
-                index = index * size + self.sharding.mesh.get_local_rank(axis)
-        return index
+        """Returns this rank's number among the shards of these axes."""
+        return self.split.index(axes, self.sharding.mesh.get_local_rank)
 
     def first(self, size: int, axes: tuple[str, ...]) -> int:
         """Returns where this rank's part of a dimension starts. The shards divide the size."""

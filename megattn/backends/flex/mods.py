@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from megattn.backends.flex import large_scores, selection
 from megattn.core import torch_compat
 from megattn.core.call import Call
-from megattn.core.settings import KeyShard, Settings, Shard
+from megattn.core.settings import Settings
 from megattn.formulas.graph import Array, Library
 from megattn.masks.pairs import Pairs
 from megattn.masks.queries import layouts_in
@@ -66,8 +66,7 @@ def operands_of(call: Call, layouts: list[Tensor]) -> tuple[Form, dict[str, Tens
     if settings.key_shard is not None and (shard := settings.shard) is not None:  # One program serves a ring's hops.
         for name, first in (("first_query", shard.first_query), ("first_key", settings.key_shard.first_key)):
             operands[name] = call.q.new_full((1,), first, dtype=torch.int32)
-        anywhere = Shard(shard.first_row, shard.first_head, 0, shard.heads, shard.q_len)
-        settings = settings._replace(shard=anywhere, key_shard=KeyShard(0, k_len))
+        settings = settings.at_any_hop()
     axes = tuple([tuple([axis for axis in range(4) if x.shape[axis] > 1]) for x in call.operands.captured])
     for place, x in enumerate(call.operands.captured):
         operands[f"captured_{place}"] = x.reshape([x.shape[axis] for axis in axes[place]] or [1]).contiguous()

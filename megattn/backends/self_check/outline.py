@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -93,13 +94,7 @@ def parts_of(whole: Outline, coordinates: Sequence[int] | None) -> list[Outline]
         return [whole]
     (batch, heads, q_len, _), (_, kv_heads, k_len, _) = operands.q.shape, operands.k.shape
     place = dict(zip(split.axis_names, coordinates or [size - 1 for size in split.axis_sizes], strict=True))
-
-    def index(axes: tuple[str, ...]) -> int:
-        found = 0
-        for axis, size in zip(split.axis_names, split.axis_sizes, strict=True):
-            found = found * size + place[axis] if axis in axes else found
-        return found
-
+    index = functools.partial(split.index, coordinate=place.__getitem__)
     rows, own_heads = batch // split.shards(split.batch), heads // split.shards(split.head_axes)
     groups = kv_heads * split.kv_copies(kv_heads) // split.shards(split.head_axes)
     count, shard = split.shards(split.sequence), index(split.sequence)

@@ -13,7 +13,6 @@ import os
 import platform
 import uuid
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +22,6 @@ import torch
 from megattn.backends.self_check.outline import Outline, kernel_sizes
 from megattn.common.cache_folder import cache_folder
 from megattn.core.serialization import serialize
-from megattn.core.settings import KeyShard
 from megattn.core.tiling import TUNED_PATHS, Tiles, Tiling
 from megattn.hardware import compiler_flags, devices, versions
 from megattn.masks.queries import parts
@@ -43,10 +41,7 @@ class VerdictFile:
     """The verdict on one part, for this kind of device, these versions and these compiler flags."""
 
     def __init__(self, part: Outline, device: torch.device) -> None:
-        settings = part.settings
-        if part.backend == "flex" and settings.shard is not None and settings.key_shard is not None:
-            anywhere = replace(settings.shard, first_query=0)  # One kernel serves all of a ring's hops.
-            settings = settings._replace(shard=anywhere, key_shard=KeyShard(0, settings.key_shard.k_len))
+        settings = part.settings.at_any_hop() if part.backend == "flex" else part.settings
         flags = sorted(os.environ.get(compiler_flags.VARIABLE, "").split())
         facts = part.backend, serialize(settings), kernel_sizes(part.backend, part.operands), part.trains, flags
         self.path, self._part = _path(_name_of(device), facts, "verdict"), part

@@ -26,7 +26,19 @@ _RESERVED_VMEM = 8 * MIB  # for the blocks of queries, and for spilled registers
 _LEAST_ROWS = {128: 59, 256: 105}
 _PER_ROW = 1.6
 # The kernels honour these fields of Settings. Any other one that is in use, such as a tiling, needs the dense kernel.
-_HONOURED = ("mask", "scale", "softcap", "dropout", "needs_lse", "needs_max", "score_mod", "captured", "split", "shard")
+_HONOURED = (
+    "mask",
+    "scale",
+    "softcap",
+    "dropout",
+    "needs_lse",
+    "needs_max",
+    "score_mod",
+    "captured",
+    "split",
+    "shard",
+    "without",
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +75,7 @@ def worth_gathering(problem: Problem, operands: Operands) -> Parted | None:
     """Returns the mask's parts if the gathering kernels can take the call, and are expected to beat the dense one."""
     settings = problem.settings
     parts = None if operands.selection is None or "gathering" in settings.without else parted(settings.mask)
-    if parts is None or not _can_take(settings._replace(without=()), parts, operands):
+    if parts is None or not _can_take(settings, parts, operands):
         return None
     config, group = choose(problem, parts, operands, backward=True), operands.q.shape[1] // operands.k.shape[1]
     if config.bundles * config.words > _TABLE_WORDS:
