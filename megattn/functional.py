@@ -13,16 +13,18 @@ from megattn.backends import check_backend, dispatch
 from megattn.core.call import Call
 from megattn.core.dropout_seed import draw_seed
 from megattn.core.operands import Operands, Result
-from megattn.core.placement import with_offset
+from megattn.core.placement import Ids, with_offset, within_documents
 from megattn.core.selection import with_selection
 from megattn.core.settings import Settings, check_dropout, check_mask, check_scale, check_softcap, check_tiling
 from megattn.core.tensor_checks import checked_operands, without_autocast
 from megattn.core.tiling import Tiling
 from megattn.core.traced_call import with_mods
 from megattn.masks import Mask
+from megattn.masks.by_document import counts_tokens
 from megattn.masks.queries import has_mods
 from megattn.masks.selection_parts import has_selection
 from megattn.parallel import Sharding, split_of
+from megattn.parallel.reordering import reordered
 from megattn.parallel.uncompiled import around_a_ring
 
 ScoreMod = Callable[..., Any]
@@ -52,7 +54,7 @@ def attention(
         q: [B, H, Sq, D].
         k: [B, G, Sk, D], where G divides H. A batch size of 1 serves every row.
         v: [B, G, Sk, Dv].
-        mask: Which keys each query may see. None sees everything.
+        mask: Which keys each query may see. None sees everything. Built-in masks count within each document.
         segment_ids: Integers [B, S], or a pair (query ids, key ids). Only tokens with equal ids attend, and a
             negative id is padding.
         scale: Multiplies the scores. The default is 1 / sqrt(D).
@@ -123,9 +125,11 @@ def _attend(
     q = operands.q
     check_backend(backend)
     _check_sharding(sharding, q)
+    counts = operands.q_ids is not None and counts_tokens(settings.mask) and q.numel() > 0 and operands.k.numel() > 0
+    ids = _whole_ids(operands, sharding) if counts else None
     if q_offset is not None:
-        mask, score_mod = with_offset(settings.mask, score_mod, q, operands.k, q_offset)
-        settings = settings._replace(mask=mask)
+        mask, score_mod = with_offset(settings.mask, score_mod, q, operands.k, q_offset, ids)
+        settings, ids = settings._replace(mask=mask), None
     if sharding is not None:
         settings = settings._replace(split=split_of(sharding))
     if settings.dropout:
@@ -137,8 +141,19 @@ def _attend(
             call = with_selection(call)
         if score_mod is not None or has_mods(settings.mask):
             call = with_mods(call, score_mod)
+        if ids is not None:
+            call = within_documents(call, ids)
         result = dispatch.attend(backend, call, sharding)
     return Result(_laid_out_like(q, result.out), result.lse, result.max_logit)
+
+
+def _whole_ids(operands: Operands, sharding: Sharding | None) -> Ids:
+    def whole(ids: Any) -> Tensor:
+        x: Tensor = ids.full_tensor() if hasattr(ids, "full_tensor") else ids
+        return x if sharding is None else reordered(x, 1, split_of(sharding), natural=True)
+
+    k_ids = whole(operands.k_ids)
+    return k_ids if operands.q_ids is operands.k_ids else whole(operands.q_ids), k_ids
 
 
 def _laid_out_like(q: Tensor, out: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from megattn.core.tiling import Tiles, Tiling, head_counts
 from megattn.estimator.kernel import Estimate
 from megattn.layers.config import AttentionConfig
 from megattn.layers.self_attention import build_score_mod
+from megattn.masks.by_document import array_ranks, by_document
 from megattn.training.schema import RunConfig
 
 _QUERIES, _KEYS, _COLUMNS = (128, 256, 512, 1024), (256, 512, 768, 1024), range(512, 2049)
@@ -25,17 +26,17 @@ LEAST_GAIN = 0.01
 
 def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: str) -> Job:
     """Returns a job that estimates the first chip's share of an attention layer."""
-    causes = {
-        "chunk_by_document": layer.chunk_by_document,
-        "a selector": layer.selector,
-    }
-    if cause := next(filter(causes.get, causes), None):
-        raise InputError(f"the tuner cannot measure a layer with {cause}: keep its automatic tiles")
+    if layer.selector is not None:
+        raise InputError("the tuner cannot measure a layer with a selector: keep its automatic tiles")
     shards = config.mesh.tensor * config.mesh.context
     heads, kv_heads = layer.num_attention_heads, math.lcm(layer.kv_heads, shards)
     work = Workload(len(ids), heads, kv_heads, ids.shape[1], layer.head_size, value_dim=layer.value_size)
     settings = Settings(layer.build_mask(), layer.scale, layer.softcap, layer.attention_dropout)
     passes = traced_passes(work, settings, build_score_mod(layer), dtype=config.train.precision)
+    if (mask := passes.settings.mask) is not None:
+        mask, added = by_document(mask, ids, ids, array_ranks(ids[:, None], ids[:, None], np), len(passes.captured))
+        settings = passes.settings._replace(mask=mask, captured=(*passes.settings.captured, *(x for _, x in added)))
+        passes = dataclasses.replace(passes, settings=settings, captured=(*passes.captured, *(x for x, _ in added)))
     work = dataclasses.replace(work, heads=heads // shards, kv_heads=kv_heads // shards)
     passes = dataclasses.replace(passes, captured=tuple(x[:, : work.heads] for x in passes.captured))
     return Job(work, chip, segment_ids=ids, passes=passes)

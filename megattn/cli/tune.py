@@ -62,8 +62,6 @@ def _time(config: RunConfig, asked: str | None) -> None:
     kind = next((name for name, text in devices_present(versions.installed(), chip).items() if "TPU" in text), None)
     if kind is None:
         raise InputError(f"torch cannot reach this {chip}: run `megattn doctor` to see why, or add --estimate")
-    if any(layer.chunk_by_document for layer in config.model.pattern()):
-        raise InputError("the tuner cannot measure a layer with chunk_by_document: keep its automatic tiles")
 
     def show(candidate: chip_tuning.Candidate, result: float | str) -> None:
         found = f"rejected, since {result.splitlines()[0]}" if isinstance(result, str) else f"{result:.3f} ms"

@@ -63,13 +63,18 @@ def values_at(captured: Sequence[tuple[Array, Captured]], queries: Array, keys: 
     return values
 
 
-def key_ranges(bounds: Sequence[Bounds]) -> Array:
-    """Returns, for each query tile, one run of key blocks that covers what all the bounds leave live.
+def key_ranges(bounds: Sequence[Bounds], count: int = 1) -> Array:
+    """Returns, for each query tile, `count` runs of key blocks that cover what all the bounds leave live.
 
-    The result is int32 [4, B, tiles]: start, stop, full_start and full_stop. The run spans any gaps.
+    The result is int32 [4, B, tiles, count]: start, stop, full_start and full_stop. The last run spans any more gaps.
     """
     some, full = (functools.reduce(operator.and_, each) for each in zip(*bounds, strict=True))
     xp = some.__array_namespace__()
+    some, full = some[..., None, :], full[..., None, :]
+    if count > 1:
+        opens = some & ~(xp.roll(some, 1, -1) & (xp.arange(some.shape[-1]) > 0))
+        own = xp.minimum(opens.cumsum(-1, dtype=xp.int32), count) == xp.arange(1, count + 1)[:, None]
+        some, full = some & own, full & own
     (start, stop), (full_start, full_stop) = _hull(some), _hull(full)
     unbroken = full.sum(-1, dtype=xp.int32) == full_stop - full_start
     return xp.stack([start, stop, full_start, xp.where(unbroken, full_stop, 0)])

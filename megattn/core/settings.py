@@ -115,7 +115,7 @@ def check_mask(mask: Any, q: Shape, k: Shape) -> Mask | None:
     if not isinstance(mask, Mask):
         raise TypeError(
             f"mask must come from megattn.masks, such as masks.causal(), got {type(mask).__name__}; "
-            "give padding as negative segment_ids, a boolean array as masks.blocks(array, 1), "
+            "give padding as negative segment_ids, a boolean array as masks.from_mod(lambda b, h, i, j: x[i, j]), "
             "a function as masks.from_mod(function), and a BlockMask as masks.from_block_mask(block_mask)"
         )
     check_fits(mask, q[1], q[2], k[2], q[0])

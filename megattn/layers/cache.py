@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from megattn.common.fields import Count, checked
+from megattn.core.positions import Places, positions_from_segments
 from megattn.core.tensor_checks import is_autocasting
 from megattn.layers.heads import heads_of
-from megattn.layers.positions import Places, positions_from_segments
 from megattn.layers.rope_scaling import follows_length
+from megattn.masks.bands import Chunked
 from megattn.masks.base import MAX_LENGTH
-from megattn.masks.queries import is_causal, reach
+from megattn.masks.by_document import counts_tokens
+from megattn.masks.queries import is_causal, parts, reach
 
 if TYPE_CHECKING:
     from megattn.layers.self_attention import SparseSelfAttention
@@ -36,11 +38,11 @@ class Cached(NamedTuple):
 class _State(NamedTuple):
     key: Tensor  # [B, heads, slots, D]. The token of index i lies in slot i % slots.
     value: Tensor
-    notes: Tensor  # [B, slots, 2]: each token's segment id and position
+    notes: Tensor  # [B, slots, 2 or 3]: each token's segment id and position, and its rank if the mask counts tokens
     lengths: Tensor  # [B]
-    last: Tensor  # [B, 2]: the notes of each row's last token
+    last: Tensor  # [B, 2 or 3]: the notes of each row's last token
     index_key: Tensor | None = None  # A layer with an indexer has no window.
-    history: Tensor | None = None  # [B, max_length, 2]: the notes of the tokens that have left the slots too
+    history: Tensor | None = None  # [B, max_length, 2 or 3]: the notes of the tokens that have left the slots too
 
 
 class _Owner:
@@ -82,17 +84,15 @@ class KVCache:
             layer.layout.cache_buffer((self.batch_size, heads, self._slots, size), dtype, weight.device)
             for heads, size in shapes
         )
-        notes, lengths = (
-            torch.full((self.batch_size, self._slots, 2), -1),
-            torch.zeros(self.batch_size, dtype=torch.long),
-        )
-        last = torch.tensor([0, -1]).repeat(self.batch_size, 1)
+        empty = [0, -1, -1] if counts_tokens(layer.mask) else [0, -1]
+        notes = torch.full((self.batch_size, self._slots, len(empty)), -1)
+        lengths, last = torch.zeros(self.batch_size, dtype=torch.long), torch.tensor(empty).repeat(self.batch_size, 1)
         self._state = _State(key, value, *(x.to(weight.device) for x in (notes, lengths, last)), *index_key)
         # A document may resume after all its tokens have left the slots. RoPE alone would not mind a new count.
         config = layer.config
-        counts_matter = config.chunk_by_document or config.query_temperature or follows_length(config.rope_scaling)
+        counts_matter = counts_tokens(layer.mask) or config.query_temperature or follows_length(config.rope_scaling)
         if counts_matter and self._slots < self.max_length:
-            history = torch.full((self.batch_size, self.max_length, 2), -1)
+            history = torch.full((self.batch_size, self.max_length, len(empty)), -1)
             self._state = self._state._replace(history=history.to(weight.device))
 
     @property
@@ -159,22 +159,49 @@ class KVCache:
     def _tokens(self, count: int, segment_ids: Tensor | None, position_ids: Tensor | None) -> Places:
         """Returns the ids that the next tokens would have if they came in one call with all the earlier ones."""
         state, shape = self._state, (self.batch_size, count)
-        last_id, last_position = state.last[:, :1], state.last[:, 1:]
+        last_id, last_position = state.last[:, :1], state.last[:, 1:2]
         known = state.notes if state.history is None else state.history
         ids, positions = (x if x is None else x.long().expand(shape) for x in (segment_ids, position_ids))
+        counts = counts_tokens(self._owner.layer.mask)
         if ids is None and positions is None:
-            return Places(last_id.expand(shape), last_position + 1 + torch.arange(count, device=last_id.device))
-        if positions is None:
-            assert ids is not None
-            earlier = [
-                torch.where(part[:, :, None] == known[:, None, :, 0], known[:, None, :, 1] + 1, 0).amax(2)
-                for part in ids.split(_COMPARED_AT_ONCE, 1)
-            ]
-            positions = torch.cat(earlier, 1) + positions_from_segments(ids)
-        elif ids is None:
+            steps = 1 + torch.arange(count, device=last_id.device)
+            ranks = state.last[:, -1:] + steps if counts else None
+            return Places(last_id.expand(shape), last_position + steps, ranks=ranks)
+        if ids is None:
+            assert positions is not None
             restarts = (positions <= torch.cat([last_position, positions[:, :-1]], 1)).long().cumsum(1)
             ids = torch.where(restarts > 0, known[..., 0].amax(1, keepdim=True) + restarts, last_id)
-        return Places(ids, positions)
+
+        def counted_on(column: int) -> Tensor:
+            earlier = [
+                torch.where(part[:, :, None] == known[:, None, :, 0], known[:, None, :, column] + 1, 0).amax(2)
+                for part in ids.split(_COMPARED_AT_ONCE, 1)
+            ]
+            return torch.cat(earlier, 1) + positions_from_segments(ids)
+
+        return Places(ids, counted_on(1) if positions is None else positions, ranks=counted_on(-1) if counts else None)
+
+    def _has_whole_chunks(self, tokens: Places) -> Tensor | None:
+        """Refuses a document that resumes in a chunk whose earlier keys have left the slots.
+
+        A device cannot raise an error without a wait, so there this returns whether all is well.
+        """
+        state, mask = self._state, self._owner.layer.mask
+        sizes = [part.size for part in parts(mask) if type(part) is Chunked]
+        if state.history is None or not sizes or tokens.segment_ids is None or tokens.ranks is None:
+            return None
+        left = torch.arange(self.max_length, device=state.lengths.device) < state.lengths[:, None] - self._slots
+        ids, ranks = torch.where(left, state.history[..., 0], -1)[:, None], state.history[:, None, :, -1]
+        needed = tokens.ranks - (tokens.ranks[..., None] % tokens.ranks.new_tensor(sizes)).amax(2)
+        pieces = zip(tokens.segment_ids.split(_COMPARED_AT_ONCE, 1), needed.split(_COMPARED_AT_ONCE, 1), strict=True)
+        is_lost = [((own[..., None] == ids) & (ids >= 0) & (ranks >= first[..., None])).any() for own, first in pieces]
+        is_whole = ~torch.stack(is_lost).any()
+        if is_whole.is_cpu and not torch.compiler.is_compiling() and not is_whole:
+            raise ValueError(
+                f"a document resumes in the middle of a chunk, but the cache keeps only the last {self._slots} keys: "
+                "give each document a row of its own. This cache is unchanged"
+            )
+        return is_whole
 
     def _extended(
         self, key: Tensor, value: Tensor, index_key: Tensor | None, tokens: Places, has_padding: bool
@@ -185,8 +212,8 @@ class KVCache:
         """
         state, slots, count, device = self._state, self._slots, key.shape[1], self.lengths.device
         assert tokens.segment_ids is not None
-        unsplit = self._layout.unsplit
-        notes = unsplit(torch.stack([tokens.segment_ids, tokens.positions], -1))
+        unsplit, columns = self._layout.unsplit, [x for x in tokens if x is not None]
+        notes = unsplit(torch.stack(columns[: state.notes.shape[2]], -1))
         real = notes[..., 0] >= 0
         taken = real.long().cumsum(1)
         lengths, indices = state.lengths + taken[:, -1], state.lengths[:, None] + taken - 1
@@ -225,7 +252,7 @@ class KVCache:
             notes, held = torch.cat([state.notes, notes], 1), torch.cat([self._indices(state.lengths), indices], 1)
         else:
             key, value, notes, held = *after[:3], self._indices(lengths) if slots < self.max_length else None
-        keys = Places(notes[..., 0], notes[..., 1])
+        keys = Places(notes[..., 0], notes[..., 1], ranks=None if tokens.ranks is None else notes[..., -1])
         context = Cached(key.transpose(1, 2), value.transpose(1, 2), keys, indices.clamp(min=0), held, index_key)
         return context, after, bound
 

@@ -16,7 +16,8 @@ from megattn.core.tiling import Tiles, Tiling
 from megattn.layers import megatron
 from megattn.layers.rope_scaling import FIELD_OF, check_channels, follows_length, read_scaling, yarn_gain
 from megattn.layers.selectors.settings import Selector, read_selector
-from megattn.masks.bands import band
+from megattn.masks.bands import Chunked, RowChunks, band
+from megattn.masks.base import MAX_LENGTH
 from megattn.masks.queries import check_fits
 
 _Reference = Annotated[str, Rule(is_reference, f"a function named as {FORMS}")]
@@ -68,7 +69,7 @@ class AttentionConfig(Checked):
 
     # A new field goes last, and its default leaves the layer as it was. An older pickle then reads that default.
     rope_scaling: Mapping[str, Any] | None = None  # Hugging Face's mapping
-    chunk_by_document: bool = False  # chunks count a token's position in its document, and not its index in the row
+    chunk_by_document: bool = True  # False counts the chunks from the start of the row
     attention_output_gate: bool = False  # a sigmoid gate on each channel of attention's output
 
     qk_l2_norm: bool = False  # like qk_layernorm, with no weights
@@ -88,6 +89,7 @@ class AttentionConfig(Checked):
     v_head_dim: Count | None = None  # None is 128
 
     selector: Selector | None = None  # chooses each token's blocks of keys; a mapping of its fields serves too
+    first_tokens: Count | None = None  # of its document, which a query sees beside its window
 
     def __post_init__(self) -> None:
         if isinstance(self.selector, Mapping):
@@ -145,7 +147,7 @@ class AttentionConfig(Checked):
         if self.qk_layernorm and self.qk_l2_norm:
             raise ValueError("qk_layernorm and qk_l2_norm are both true: keep the first for a norm with weights")
         for parent, is_on, names in (
-            ("chunk_size", self.chunk_size, ["chunk_by_document"]),
+            ("a window_size with a limit to the left", (self.window_size or (-1,))[0] >= 0, ["first_tokens"]),
             (
                 "qk_layernorm or qk_l2_norm",
                 self.qk_layernorm or self.qk_l2_norm,
@@ -277,20 +279,18 @@ class AttentionConfig(Checked):
         return self.mask is None if self.causal is None else self.causal
 
     def build_mask(self) -> masks.Mask | None:
-        """The layer's whole mask, or None when every query sees every key.
-
-        Chunks that count within documents depend on each call's tokens. This gives the window that they lie in.
-        """
+        """The layer's whole mask, or None when every query sees every key."""
         parts = [] if self.mask is None else [self.mask]
         left, right = self.window_size or (-1, -1)
         if self.is_causal:
             right = 0
         if (window := band(left, right)) is not None:
+            if self.first_tokens:
+                first = masks.prefix(self.first_tokens)
+                window |= masks.causal() & first if self.is_causal else first
             parts.append(window)
-        if self.chunk_size and self.chunk_by_document:
-            parts.append(masks.window(self.chunk_size - 1, self.chunk_size - 1))
-        elif self.chunk_size:
-            parts.append(masks.chunked(self.chunk_size))
+        if self.chunk_size:
+            parts.append((Chunked if self.chunk_by_document else RowChunks)(min(self.chunk_size, MAX_LENGTH)))
         if self.mask_mod:
             parts.append(masks.from_mod(load_function("mask_mod", self.mask_mod)))
         return functools.reduce(operator.and_, parts) if parts else None

@@ -10,15 +10,25 @@ from torch import Tensor
 
 from megattn import masks
 from megattn.core.placement import at_index, placed
+from megattn.core.positions import (
+    BRANCHES,
+    Places,
+    branches,
+    document_lengths,
+    positions_from_segments,
+    segments_from_positions,
+)
+from megattn.formulas.tracing.grid import nan_unless
 from megattn.functional import attention
 from megattn.layers.cache import KVCache
 from megattn.layers.heads import Projected, heads_of
-from megattn.layers.positions import Places, document_lengths, positions_from_segments, segments_from_positions
 from megattn.layers.rope_scaling import follows_length
 from megattn.layers.rotary import Angles, angles_of
 from megattn.layers.selectors.selecting import Selecting
+from megattn.masks.queries import is_relative
 from megattn.parallel import Sharding, split_of, without_sequence
 from megattn.parallel.reordering import reordered
+from megattn.parallel.xla_mesh import found_sharding
 
 if TYPE_CHECKING:
     from megattn.layers.self_attention import SparseSelfAttention
@@ -30,10 +40,10 @@ def in_one_pass(
     """Returns each head's output, [B, S, H, Dv], and the indexer's loss if that is asked for and there is one."""
     config, heads, mask = layer.config, heads_of(layer), layer.mask
     if segment_ids is None and position_ids is not None:
-        segment_ids = segments_from_positions(position_ids)
+        segment_ids, hidden = segments_from_positions(position_ids), _unless_branching(layer, hidden, position_ids)
     hidden = hidden if segment_ids is None else layer.layout.without_padding(hidden, segment_ids)
     new = heads.project(hidden)
-    if position_ids is None and (config.rotary_channels or config.query_temperature or config.chunk_by_document):
+    if position_ids is None and (config.rotary_channels or config.query_temperature):
         position_ids = _positions(layer.sharding, hidden, segment_ids)
     query, key, angles = heads.turn_query, heads.turn_key, None
     if position_ids is None:
@@ -42,9 +52,6 @@ def in_one_pass(
         lengths = document_lengths(segment_ids, position_ids) if _needs_lengths(layer) and hidden.numel() else None
         angles = _angles(layer, Places(segment_ids, position_ids, lengths), new)
         q, k = _tempered(layer, query(new.query, angles), position_ids), key(new.key, angles)
-        if config.chunk_by_document:
-            natural = _natural(layer.sharding, position_ids).expand(len(hidden), -1)
-            mask = _in_one_chunk(layer, mask, natural, natural)
     operands = heads.for_attention(q, k, new.value, cached=False)
     rest = layer.score_mod, segment_ids, layer.sharding
     if config.selector is None or not hidden.numel():
@@ -62,7 +69,10 @@ def through_cache(
     heads, sharding = heads_of(layer), layer.sharding
     hidden, segment_ids, position_ids = (_natural(sharding, x) for x in (hidden, segment_ids, position_ids))
     queries = cache._tokens(hidden.shape[1], segment_ids, position_ids)
-    hidden = hidden if segment_ids is None else layer.layout.without_padding(hidden, segment_ids)
+    if segment_ids is None and position_ids is not None:
+        hidden = _unless_branching(layer, hidden, position_ids)
+    if segment_ids is not None:
+        hidden = nan_unless(cache._has_whole_chunks(queries), layer.layout.without_padding(hidden, segment_ids))
     new = heads.project(hidden)
 
     # If the frequencies follow the length, each new token changes the angles of all keys. So those are cached unturned.
@@ -87,9 +97,8 @@ def through_cache(
         _read(context.query_indices),
         at_index if context.key_indices is None else _read(context.key_indices),
         cache.max_length,
+        None if queries.ranks is None or keys.ranks is None else (queries.ranks, keys.ranks),
     )
-    if layer.config.chunk_by_document:
-        mask = _in_one_chunk(layer, mask, queries.positions, keys.positions)
     operands, ids = heads.for_attention(query, key, value, cached=True), (queries.segment_ids, keys.segment_ids)
     whole_rows = sharding and without_sequence(sharding)
     if (selector := layer.config.selector) is None:
@@ -113,6 +122,8 @@ def _attend(
     sharding: Sharding | None,
 ) -> Tensor:
     config, (q, k, v) = layer.config, (rearrange(x, "b s h d -> b h s d") for x in operands)
+    if layer.sharding is None and q.device.type == "xla":
+        sharding = found_sharding(*q.shape[:2])
     out = attention(
         q,
         k,
@@ -129,6 +140,16 @@ def _attend(
         tiling=config.tiling,
     )
     return rearrange(out, "b h s d -> b s h d")
+
+
+def _unless_branching(layer: SparseSelfAttention, hidden: Tensor, positions: Tensor) -> Tensor:
+    """Refuses positions that would overrule a mask. A device cannot raise an error without a wait, and gives NaN."""
+    if is_relative(layer.config.mask) and not layer.config.mask_mod:
+        return hidden
+    is_clear = ~branches(positions).any()
+    if is_clear.is_cpu and not torch.compiler.is_compiling() and not is_clear:
+        raise ValueError(BRANCHES)
+    return nan_unless(is_clear, hidden)
 
 
 def _positions(sharding: Sharding | None, hidden: Tensor, segment_ids: Tensor | None) -> Tensor:
@@ -162,13 +183,6 @@ def _tempered(layer: SparseSelfAttention, query: Tensor, positions: Tensor) -> T
     steps = (positions + offset).clamp(min=0) // (config.query_temperature_interval or 8192)
     gain = 1 + config.query_temperature * steps.to(torch.promote_types(query.dtype, torch.float32)).log1p()
     return layer.layout.map_heads(lambda x, by: (x * by).to(x.dtype), query, gain[:, :, None, None])
-
-
-def _in_one_chunk(layer: SparseSelfAttention, mask: masks.Mask | None, queries: Tensor, keys: Tensor) -> masks.Mask:
-    """Narrows the mask to the pairs whose positions, each [B, S], lie in the same chunk."""
-    assert mask is not None and layer.config.chunk_size
-    of_query, of_key = (_read(positions // layer.config.chunk_size) for positions in (queries, keys))
-    return mask & masks.from_mod(lambda b, h, q_idx, kv_idx: of_query(b, q_idx) == of_key(b, kv_idx))
 
 
 def _read(values: Tensor) -> Any:

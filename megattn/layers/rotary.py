@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megattn.core.positions import Places
 from megattn.layers.config import AttentionConfig
 from megattn.layers.direct import einsum
-from megattn.layers.positions import Places
 from megattn.layers.rope_scaling import magnitude
 
 

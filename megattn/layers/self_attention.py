@@ -137,6 +137,11 @@ class SparseSelfAttention(nn.Module):
         if self.sinks is not None:
             nn.init.zeros_(self.sinks)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if self.config.chunk_size:  # Older pickles hold another mask for the same chunks.
+            self.mask = self.config.build_mask()
+
     def extra_repr(self) -> str:
         config = self.config
         return f"heads={config.num_attention_heads}, kv_heads={config.kv_heads}, mask={self.mask}"

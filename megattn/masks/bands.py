@@ -62,6 +62,13 @@ class Chunked(_Band):
         return f"chunked({self.size})"
 
 
+class RowChunks(Chunked):
+    """Chunks that count from the start of the row, whatever its documents are."""
+
+    def __repr__(self) -> str:
+        return f"chunked({self.size}) by row"
+
+
 @dataclass(frozen=True, repr=False)
 class Prefix(_Band):
     length: int
@@ -93,10 +100,10 @@ def band(left: int | None, right: int | None) -> Mask | None:
 
 
 def chunked(size: int) -> Mask:
-    """Each query sees all of its own chunk of `size` positions. `causal() & chunked(size)` hides the later ones."""
+    """Cuts each document into chunks of `size` tokens. A query sees all of its own, unless you add `& causal()`."""
     return Chunked(whole_number("chunked's size", size, 1))
 
 
 def prefix(length: int) -> Mask:
-    """Every query sees the first `length` keys. `causal() | prefix(n)` is a prefix LM."""
+    """Every query sees the first `length` keys of its document. `causal() | prefix(n)` is a prefix LM."""
     return Prefix(whole_number("prefix's length", length, 0))

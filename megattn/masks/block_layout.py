@@ -26,7 +26,7 @@ class Blocks(Mask):
         return np.pad(cells.reshape(self.shape).astype(bool), [(1, 0), (0, 0)])
 
     @cached_property
-    def _summed_area(self) -> np.ndarray:
+    def summed_area(self) -> np.ndarray:
         return np.pad(self.table.cumsum(0, dtype=np.int32).cumsum(1, dtype=np.int32), [(1, 0), (1, 0)])
 
     @property
@@ -38,14 +38,18 @@ class Blocks(Mask):
         return ((query + (offset if self._square else 0)) // self.block_size + 1).clip(0, self.shape[0])
 
     def allows(self, pairs: Pairs) -> Array:
-        return pairs.lookup(self, self.table, self.row(pairs.query, pairs.offset), self.block_size)
+        return pairs.lookup(self, self.table, self.row(pairs.query, pairs.offset), pairs.key, self.block_size)
 
     def bounds(self, area: Rectangles) -> Bounds:
         if area.library.module is not np:  # The tiles are being narrowed on a device. The static tables have these.
             return Bounds(area.first_key >= 0, area.first_key < 0)
-        top, bottom = self.row(area.first_query, area.offset), self.row(area.last_query, area.offset) + 1
-        left, right = (np.minimum(key // self.block_size, self.shape[1] - 1) for key in (area.first_key, area.last_key))
-        sums, right = self._summed_area, right + 1
+        return self.covered(self.summed_area, *area[1:6])
+
+    def covered(self, sums: Array, first: Array, last: Array, first_key: Array, last_key: Array, offset: int) -> Bounds:
+        """Counts the True cells under each rectangle. `sums` is `summed_area`, as an array of the others' library."""
+        top, bottom = self.row(first, offset), self.row(last, offset) + 1
+        left, right = ((key // self.block_size).clip(0, self.shape[1] - 1) for key in (first_key, last_key))
+        right = right + 1
         count = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
         return Bounds(count > 0, count == (bottom - top) * (right - left))
 
@@ -65,7 +69,7 @@ def blocks(layout: Any, block_size: int) -> Mask:
     """Queries of block i see the keys of block j where `layout[i, j]` is True. The layout is copied.
 
     A square layout describes self-attention, so fewer queries than keys take its last rows, as with the other masks.
-    The rows of any other layout count from the first query.
+    The rows of any other layout count from the first query. With segment ids, each document has the layout to itself.
     """
     cells = np.asarray(layout)
     if cells.ndim != 2 or not cells.size:

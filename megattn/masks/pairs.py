@@ -42,9 +42,9 @@ class Pairs:
         """Returns the value of one input of a formula."""
         return self.captured(node.value) if node.op == "captured" else getattr(self, node.op)
 
-    def lookup(self, mask: object, table: np.ndarray, row: Array, block_size: int) -> Array:
+    def lookup(self, mask: object, table: np.ndarray, row: Array, key: Array, block_size: int) -> Array:
         """Returns `table[row, key // block_size]`, where `table` is the block layout of `mask`."""
-        return self.asarray(table)[row, (self.key // block_size).clip(0, table.shape[1] - 1)]
+        return self.asarray(table)[row, (key // block_size).clip(0, table.shape[1] - 1)]
 
 
 class Rectangles(NamedTuple):

@@ -12,6 +12,7 @@ from megattn.formulas.graph import Formula
 from megattn.masks.bands import Causal, Chunked, Window
 from megattn.masks.base import Both, Either, Mask, Not, Trace
 from megattn.masks.block_layout import Blocks
+from megattn.masks.by_document import DocumentBlocks, counts_tokens
 from megattn.masks.flex_block_mask import PerRow
 from megattn.masks.heads import PerHead
 from megattn.masks.mask_mod import Mod, Traced
@@ -52,12 +53,15 @@ def with_traced_mods(mask: Mask, trace: Trace) -> Mask:
 
 
 def as_mod(mask: Mask, asarray: Callable[[Any], Any]) -> Callable[..., Any]:
-    """Returns the mask as one mask_mod, whose `q_idx` is a position among the keys. `asarray` makes its tables."""
+    """Returns the mask as a function of a mask_mod's arguments, whose `q_idx` is a position among the keys.
 
-    def allows(part: Mask, pairs: Pairs) -> Any:
+    Two more arguments may give the ranks of the query and the key in their document. `asarray` makes the mask's tables.
+    """
+
+    def allows(part: Mask, pairs: Pairs, ranks: Pairs) -> Any:
         if isinstance(part, Mod):
             return part.function(pairs.batch, pairs.head, pairs.query, pairs.key)
-        each = [allows(child, pairs) for child in part._children()]
+        each = [allows(child, pairs, pairs if isinstance(part, PerRow) else ranks) for child in part._children()]
         if isinstance(part, (Both, Either)):
             return part._join(*each)
         if isinstance(part, Not):
@@ -66,9 +70,13 @@ def as_mod(mask: Mask, asarray: Callable[[Any], Any]) -> Callable[..., Any]:
             index = pairs.head if isinstance(part, PerHead) else pairs.batch
             chosen = [(index == place) & own for place, own in enumerate(each)]
             return each[0] if len(each) == 1 else functools.reduce(operator.or_, chosen)
-        return part.allows(pairs)
+        return part.allows(ranks if counts_tokens(part) else pairs)
 
-    return lambda b, h, q_idx, kv_idx: allows(mask, Pairs(b, h, q_idx, kv_idx, 0, asarray))
+    def mod(b: Any, h: Any, q_idx: Any, kv_idx: Any, *ranks: Any) -> Any:
+        query, key = ranks or (q_idx, kv_idx)
+        return allows(mask, Pairs(b, h, q_idx, kv_idx, 0, asarray), Pairs(b, h, query, key, 0, asarray))
+
+    return mod
 
 
 def varies_by_head(mask: Mask | None) -> bool:
@@ -97,7 +105,8 @@ def formulas_in(mask: Mask | None) -> list[Formula]:
 
 def captured_by(mask: Mask | None) -> set[int]:
     """Returns the call's captured inputs that the mask reads. With any, its live tiles depend on their values."""
-    return {node.value for formula in formulas_in(mask) for node in formula.nodes if node.op == "captured"}
+    ranks = {place for x in layouts_in(mask) if isinstance(x, DocumentBlocks) for place in (x.query, x.key)}
+    return ranks | {node.value for formula in formulas_in(mask) for node in formula.nodes if node.op == "captured"}
 
 
 def is_relative(mask: Mask | None) -> bool:

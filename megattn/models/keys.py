@@ -72,6 +72,7 @@ def _layer_values(layer: AttentionConfig) -> dict[str, Any]:
         "num_query_groups": layer.kv_heads,
         "kv_channels": layer.head_size,
         "causal": layer.is_causal,
+        "chunk_by_document": layer.chunk_by_document or not layer.chunk_size,
         "window_size": None if left < 0 else [left, 0],  # A GPT's layers are causal.
         "softmax_scale": float(f"{layer.scale:.12g}"),
         "add_qkv_bias": layer.add_qkv_bias or layer.add_bias_linear,

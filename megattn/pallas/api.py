@@ -15,6 +15,7 @@ from megattn.core.tiling import Tiling
 from megattn.hardware.chips import INTERPRETER, find_chip
 from megattn.hardware.environment import offline_tpu
 from megattn.masks import Mask
+from megattn.masks.by_document import array_ranks, by_document, counts_tokens
 from megattn.masks.queries import has_mods
 from megattn.masks.selection import Selected
 from megattn.masks.selection_parts import selected_in, with_chosen
@@ -71,6 +72,11 @@ def attention(
     if settings.mask is not None and (parts := selected_in(settings.mask)):
         settings = settings._replace(mask=with_chosen(settings.mask, parts))
         operands = operands._replace(selection=_selection(parts, q.shape, k.shape))
+    if ids and settings.mask is not None and counts_tokens(settings.mask):
+        q_ids, k_ids = operands.q_ids, operands.k_ids
+        mask, added = by_document(settings.mask, q_ids[:, 0], k_ids[:, 0], array_ranks(q_ids, k_ids, jnp), 0)
+        captured, kinds = zip(*added, strict=True)
+        settings, operands = settings._replace(mask=mask, captured=kinds), operands._replace(captured=captured)
     return _attend(Problem(settings, target, q.shape[1], q.shape[2], k.shape[2], interpret=interpret), operands)
 
 
@@ -102,7 +108,8 @@ def _attend_forward(problem: Problem, operands: Operands) -> tuple[jax.Array, tu
 
 def _attend_backward(problem: Problem, saved: tuple[Operands, Outputs], d_out: jax.Array) -> tuple[Operands]:
     operands, outputs = saved
-    return (Operands(*_backward(problem, operands, problem.saved(outputs, d_out))[:3]),)
+    gradients = _backward(problem, operands, problem.saved(outputs, d_out))
+    return (Operands(*gradients[:3])._replace(captured=(None,) * len(operands.captured)),)
 
 
 _attend.defvjp(_attend_forward, _attend_backward)

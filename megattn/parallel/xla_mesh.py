@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +15,49 @@ from megattn.core.operands import Result
 from megattn.parallel import Sharding, split_of
 from megattn.parallel.reordering import reordered, repeat_kv_heads
 
+_ROW_AXES, _HEAD_AXES = ("dcn", "replica", "data", "dp", "batch", "fsdp"), ("tensor", "model", "tp")
+
 
 def check(q: Tensor) -> None:
     if q.device.type != "xla":
         raise ValueError(f"sharding has a torch_xla mesh, but q is on {q.device}: move the tensors to 'xla'")
     if not _in_spmd_mode():
         raise ValueError("sharding needs SPMD mode: call torch_xla.runtime.use_spmd() before making any XLA tensor")
+
+
+def found_sharding(batch: int, heads: int) -> Sharding | None:
+    """Returns a sharding over torch_xla's global mesh, for a layer that was given none. Warns if chips are left idle.
+
+    The usual names say which axes split rows and which split heads. Any other split would give the same result.
+    """
+    if not _has_several_chips():
+        return None
+    from torch_xla.distributed.spmd import get_global_mesh
+
+    mesh = None if torch.compiler.is_dynamo_compiling() else get_global_mesh()
+    sizes: dict[str, int] = dict(mesh.shape()) if mesh is not None and mesh.axis_names else {}
+    rows, groups = ([axis for axis in sizes if axis in names] for names in (_ROW_AXES, _HEAD_AXES))
+    rows, groups = (x * (n % math.prod(map(sizes.__getitem__, x)) == 0) for x, n in ((rows, batch), (groups, heads)))
+    if mesh is None or math.prod(map(sizes.__getitem__, rows + groups)) < mesh.size():
+        _warn_of_no_sharding()
+    return Sharding(mesh, rows, groups) if rows or groups else None
+
+
+@torch.compiler.assume_constant_result
+def _has_several_chips() -> bool:
+    from torch_xla import runtime
+
+    return bool(runtime.is_spmd() and runtime.global_runtime_device_count() > 1)
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_no_sharding() -> bool:
+    warnings.warn(
+        "megattn's attention has no sharding for this SPMD mesh, so several chips may each compute all of it: pass "
+        "sharding=megattn.Sharding(mesh, batch=..., heads=...) to swap_attention or to SparseSelfAttention",
+        stacklevel=1,
+    )
+    return True
 
 
 def attend(backend: Callable[[Call], Result], call: Call, sharding: Sharding) -> Result:

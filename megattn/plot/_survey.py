@@ -10,6 +10,7 @@ from megattn.core.narrowing import KEY_BLOCK, allowed_by_values, key_ranges, sha
 from megattn.core.schedule import Axis, schedule
 from megattn.formulas.graph import NUMPY
 from megattn.masks.base import Mask, on_host
+from megattn.masks.by_document import array_ranks, by_document, counts_tokens, separate_runs
 from megattn.masks.queries import captured_by
 
 SKIPPED, PARTIAL, FULL = range(3)
@@ -27,23 +28,28 @@ def survey(
     mask: Mask, lengths: tuple[int, int], ids: tuple[np.ndarray, np.ndarray] | None, row: int, head: int, tile: int
 ) -> Survey:
     hosted, (q_len, k_len) = on_host(mask, row, head, *lengths), lengths
+    if ids is not None and counts_tokens(hosted.mask):
+        q_ids, k_ids = (x[None] for x in ids)
+        ranks = array_ranks(q_ids[:, None], k_ids[:, None], np)
+        mask, added = by_document(hosted.mask, q_ids, k_ids, ranks, len(hosted.captured))
+        hosted = hosted._replace(mask=mask, captured=hosted.captured + added)
     queries, keys = (np.arange(n + -n % size).clip(max=n - 1) for n, size in ((q_len, tile), (k_len, KEY_BLOCK)))
     axes = Axis.whole(q_len, tile), Axis.whole(k_len, KEY_BLOCK)
     key_blocks = np.arange(len(keys) // KEY_BLOCK)
     live, full = schedule(hosted.mask, *axes, k_len - q_len, range(head, head + 1)).grid(len(key_blocks))
 
-    narrowed = []
+    narrowed, count = [], 1
     if ids is not None:
         narrowed.append(shared_documents(ids[0][None, None, queries], ids[1][None, None, keys], tile, np))
     if captured_by(hosted.mask):
         indices = np.array([row]), queries.reshape(-1, tile), keys.reshape(-1, KEY_BLOCK)
         values = values_at(hosted.captured, queries, keys, k_len)
         narrowed.append(allowed_by_values(hosted.mask, indices, k_len - q_len, values, NUMPY))
-        full = live  # The captured values alone then say which tiles are full.
+        full, count = live, separate_runs(hosted.mask)  # The captured values alone then say which tiles are full.
     if narrowed:
-        start, stop, full_start, full_stop = key_ranges(narrowed)[:, 0, :, None]
-        live = live & (start <= key_blocks) & (key_blocks < stop)
-        full = full & (full_start <= key_blocks) & (key_blocks < full_stop)
+        start, stop, full_start, full_stop = key_ranges(narrowed, count)[:, 0, :, :, None]
+        live = live & ((start <= key_blocks) & (key_blocks < stop)).any(1)
+        full = full & ((full_start <= key_blocks) & (key_blocks < full_stop)).any(1)
     tiles = np.select([live & full, live], [np.int8(FULL), np.int8(PARTIAL)], np.int8(SKIPPED))
 
     queries, keys = _sample(q_len, 0), _sample(k_len, 1)

@@ -27,10 +27,10 @@ class Work(NamedTuple):
 
 
 def layer_reach(layer: AttentionConfig) -> float:
-    """Returns how many keys a query of this layer may look back at most. A mask_mod is not looked into."""
+    """Returns how many earlier keys a query of this layer may see at most. A mask_mod is not looked into."""
     if layer.selector is not None:  # On average, half of a query's own block is still to come.
         return layer.selector.keys - (layer.selector.block_size + 1) / 2
-    return reach(replace(layer, mask_mod=None).build_mask())
+    return reach(replace(layer, mask_mod=None, first_tokens=None).build_mask()) + (layer.first_tokens or 0)
 
 
 class Flops:

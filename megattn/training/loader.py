@@ -18,7 +18,6 @@ from omegaconf.errors import OmegaConfBaseException
 from megattn.common.errors import InputError, suggest
 from megattn.common.fields import hints
 from megattn.layers.config import AttentionConfig
-from megattn.training import speedups
 from megattn.training.interpolation import check_interpolations
 from megattn.training.merging import Overrider, merged
 from megattn.training.schema import FORMAT_VERSION, RunConfig
@@ -56,17 +55,27 @@ def read_keys(path: Path) -> dict[str, Any]:
 
 
 def _load(shipped: dict[str, Any], own: dict[str, Any], overrides: Sequence[str], may_resume: bool) -> RunConfig:
+    config = _with_origin(shipped, own, overrides, may_resume)
+    has_chunks = any(layer.chunk_size for layer in config.model.pattern())
+    if not may_resume or not (has_chunks or config.train.bfloat16_residual):
+        return config
+    from megattn.training.origins.inheritance import kept_on_resume  # This loads torch.
+
+    kept = kept_on_resume(config)
+    return _with_origin(shipped, merged(kept, own), overrides, may_resume) if kept else config
+
+
+def _with_origin(shipped: dict[str, Any], own: dict[str, Any], overrides: Sequence[str], may_resume: bool) -> RunConfig:
     # An override of one entry of layer_pattern has to wait until the pattern is known.
     early = [
         override for override in overrides if not override.startswith(("model.layer_pattern.", "model.layer_pattern["))
     ]
     draft = _tree(merged(shipped, own), early)
     given: Any = OmegaConf.to_container(OmegaConf.from_dotlist(early))
-    shipped, optional = speedups.set_aside(shipped, own, given)
     name = OmegaConf.select(draft, "model.init_from", throw_on_resolution_failure=False)
     if not isinstance(name, str) or not name.strip():
         config: RunConfig = _build(RunConfig, _resolved(_tree(merged(shipped, own), overrides)), "")
-        return speedups.applied(config, optional, may_resume)
+        return config
 
     from megattn.training.checkpoints.claim import location_of  # These load torch, which other configs do not need.
     from megattn.training.origins import inheritance, open_origin
@@ -86,7 +95,7 @@ def _load(shipped: dict[str, Any], own: dict[str, Any], overrides: Sequence[str]
     values = merged(merged(inheritance.without_architecture(shipped), inherited), own)
     config = _build(RunConfig, _resolved(_tree(values, overrides)), "")
     inheritance.check_weights_fit(keys, config.model)
-    return speedups.applied(config, optional, may_resume)
+    return config
 
 
 def _tree(values: dict[str, Any], overrides: Sequence[str]) -> DictConfig:
@@ -226,7 +235,9 @@ def _check_keys(cls: type, values: Any, prefix: str) -> None:
         return  # this may be an interpolation, and `_build` checks the value once it is resolved
     for key, value in values.items():
         if cls is AttentionConfig and key == "mask":
-            raise ValueError(f"{prefix}mask takes a Python object: in a config, use window_size and chunk_size")
+            raise ValueError(
+                f"{prefix}mask takes a Python object: in a config, use window_size, first_tokens and chunk_size"
+            )
         if key not in hints(cls):
             raise ValueError(f"unknown key {prefix}{key}; {_suggest_key(str(key), cls, prefix)}")
         if key in _sections(cls):

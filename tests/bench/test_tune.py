@@ -104,7 +104,10 @@ def test_latent_attention_is_measured_with_its_own_sizes():
     assert [x.shape[3] for x in (out, *gradients)] == [32, 48, 48, 32]
 
 
-def test_a_layer_that_it_would_measure_with_another_mask_is_refused(arguments, capsys):
-    chunks = ["model.attention.chunk_size=64", "model.attention.chunk_by_document=true", "model.layer_pattern=[]"]
-    assert main(["tune", *arguments, *chunks, "--chip", "v5e"]) == 1
-    assert "cannot measure a layer with chunk_by_document" in capsys.readouterr().err
+def test_chunks_are_measured_as_a_run_counts_them():
+    config = load_config("tiny", ["model.attention.chunk_size=64", "model.layer_pattern=[]"])
+    job = tuning.layer_job(config, config.model.attention, np.repeat(np.int32([[0, 1]]), [10, 246], 1), "v5e")
+    queries, keys = (x.ravel() for x in job.passes.captured)
+    assert np.flatnonzero(keys == queries[100]).tolist() == list(range(74, 138))
+    (function,) = functions.functions(job)
+    assert jax.eval_shape(function.fn, *function.args)[0][0].shape[2] == 256

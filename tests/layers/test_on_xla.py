@@ -10,7 +10,7 @@ import torch_xla
 import torch_xla.distributed.spmd as xs
 
 import megattn
-from megattn.layers.positions import Places, positions_from_segments
+from megattn.core.positions import Places, positions_from_segments
 from megattn.layers.rotary import angles_of, rotate_in_one_pass
 
 

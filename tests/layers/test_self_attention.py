@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megattn import AttentionConfig, SparseSelfAttention, masks
-from megattn.layers.positions import positions_from_segments
+from megattn.core.positions import positions_from_segments
 
 LENGTH = 21
 IDS = torch.tensor([[5] * 6 + [0] * 12 + [-1] * 3, [2] * 4 + [9] * 8 + [2] * 9])  # padding, and a split document

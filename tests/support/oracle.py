@@ -59,6 +59,14 @@ def dense_attention(q, k, v, visible, scale=None, softcap=None, sinks=None, kept
     return weights @ v, torch.where(sees, (logits - top).logsumexp(-1) + top[..., 0], -math.inf), max_logit
 
 
+class Index(np.ndarray):
+    """Positions in the row. `rank` has the same tokens' positions in their documents."""
+
+
+def rank(index):
+    return getattr(index, "rank", index)
+
+
 def random_mask(rng, heads, length, depth=2):
     """A mask and its predicate over (head, query position, key position)."""
     kinds = ["causal", "window", "chunked", "prefix", "blocks"] + ["and", "or", "or", "not", "heads"] * (depth > 0)
@@ -68,13 +76,16 @@ def random_mask(rng, heads, length, depth=2):
     if kind == "window":
         return masks.window(n - 1, m), lambda h, i, j: (i - j < n) & (j - i <= m)
     if kind == "chunked":
-        return masks.chunked(n), lambda h, i, j: i // n == j // n
+        return masks.chunked(n), lambda h, i, j: rank(i) // n == rank(j) // n
     if kind == "prefix":
-        return masks.prefix(n), lambda h, i, j: j < n
+        return masks.prefix(n), lambda h, i, j: rank(j) < n
     if kind == "blocks":
         size = rng.choice([1, 7, 64, 128, 200])
         layout = np.random.default_rng(n).random((math.ceil(length / size),) * 2) < 0.5
-        return masks.blocks(layout, size), lambda h, i, j: layout[np.maximum(i, 0) // size, j // size] & (i >= 0)
+        return (
+            masks.blocks(layout, size),
+            lambda h, i, j: layout[np.maximum(rank(i), 0) // size, rank(j) // size] & (i >= 0),
+        )
     (a, f), (b, g) = (random_mask(rng, heads, length, depth - 1) for _ in range(2))
     if kind == "and":
         return a & b, lambda *x: f(*x) & g(*x)
@@ -153,8 +164,14 @@ class Case:
 
     def visible(self):
         h, i, j = np.ogrid[: self.heads, : self.q_len, : self.k_len]
-        allowed = True if self.predicate is None else self.predicate(h, i + self.k_len - self.q_len, j)
-        visible = torch.tensor(np.broadcast_to(allowed, (1, self.heads, self.q_len, self.k_len)))
+        i, rows = i + self.k_len - self.q_len, 1
+        if self.ids is not None:
+            q_ids, k_ids = (np.asarray(x)[:, None] for x in self.ids)
+            earlier = [(ids[..., None] == k_ids[:, :, None]) & (j < at) for ids, at in ((q_ids, i), (k_ids, j.mT))]
+            i, j, rows = i.view(Index), j.view(Index), max(len(q_ids), len(k_ids))
+            i.rank, j.rank = earlier[0].sum(3, keepdims=True) + np.minimum(i, 0), earlier[1].sum(3)[:, :, None]
+        allowed = True if self.predicate is None else self.predicate(h, i, j)
+        visible = torch.tensor(np.broadcast_to(allowed, (rows, self.heads, self.q_len, self.k_len)))
         if self.selection is not None:
             visible = self.selection.join(self.selection.visible(self), visible)
         if self.ids is None:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from megattn.backends.blockwise.captured import captured_ranges
+from megattn.backends.blockwise.captured import VALUE_BLOCK, captured_bounds
 from megattn.backends.blockwise.documents import document_ranges
 from megattn.core.call import Call
 from megattn.core.schedule import Axis, schedule
+from megattn.masks import Bounds
 from megattn.masks.queries import captured_by, distinct_heads
 
 LAZY_DEVICES = ("xla", "tpu", "meta")  # their values cannot be read, and every block adds to a compiled graph
@@ -102,15 +103,20 @@ def strips(call: Call) -> Iterator[Strip]:
     """Yields strips that hold every query once. A strip with no spans sees no key."""
     (_, heads, q_len, _), (_, groups, k_len, _), sizes = call.q.shape, call.k.shape, _sizes(call)
     tiles, readable = range(0, q_len, sizes.queries), call.q.device.type not in LAZY_DEVICES
-    narrowed = captured_ranges(call) if readable and captured_by(call.settings.mask) else None
+    narrowed = captured_bounds(call) if readable and captured_by(call.settings.mask) else None
     for first, runs, reaches in zip(tiles, _mask_spans(call, sizes), _reaches(call, sizes), strict=True):
         tile = slice(first, min(first + sizes.queries, q_len))
         if narrowed is not None:  # which alone says what is full
-            runs = [Span(run.start, run.stop, run.start, run.stop) for run in runs]
-            reaches = [reach.within(Span(*own)) for reach, own in zip(reaches, narrowed(tile), strict=True)]
-        hull = Span(runs[0].start, runs[-1].stop, runs[0].start, runs[-1].stop) if runs else Span(0, 0, 0, 0)
-        for rows, queries, reach in _shape_tile(tile, hull, reaches, heads, sizes):
-            spans = [piece for run in runs for piece in _cut(run.within(reach), sizes)]
+            runs, live = [Span(run.start, run.stop, run.start, run.stop) for run in runs], narrowed(tile)
+            own = [_live_spans(Bounds(*row), x.whole) for *row, x in zip(*live, reaches, strict=True)]
+            reaches = [reach.within(_hull(spans)) for reach, spans in zip(reaches, own, strict=True)]
+        for rows, queries, reach in _shape_tile(tile, _hull(runs), reaches, heads, sizes):
+            parts = runs
+            if narrowed is not None:
+                shared = _live_spans(Bounds(live.some[rows].any(0), live.all[rows].all(0)), reach)
+                gap = sizes.overhead // ((rows.stop - rows.start) * heads * sizes.queries)
+                parts = [x for run in runs for x in map(run.within, _joined(shared, gap)) if x.width]
+            spans = [piece for run in parts for piece in _cut(run.within(reach), sizes)]
             if spans:  # a width that fills whole vectors is faster, and the added keys are masked
                 last = spans[-1]
                 spans[-1] = last._replace(stop=min(last.stop + -last.width % sizes.key_block, k_len))
@@ -118,6 +124,37 @@ def strips(call: Call) -> Iterator[Strip]:
             most = groups if rows.stop - rows.start > 1 else max(groups * sizes.scores // scores, 1)
             for part in _split(0, groups, most):
                 yield Strip(rows, slice(*part), queries, spans)
+
+
+def _live_spans(bounds: Bounds, reach: Span) -> list[Span]:
+    """Returns the runs of live blocks that meet `reach`, each with its longest stretch of full ones."""
+
+    def runs(hits: np.ndarray) -> list[list[int]]:
+        edges = np.flatnonzero(np.diff(hits, prepend=False, append=False)).reshape(-1, 2) * VALUE_BLOCK
+        return edges[(edges[:, 0] < reach.stop) & (edges[:, 1] > reach.start)].tolist()  # type: ignore[no-any-return]
+
+    def longest(start: int, stop: int) -> list[int]:
+        return max((x for x in full if start <= x[0] < stop), key=lambda x: x[1] - x[0], default=[start, start])
+
+    full = runs(bounds.all)
+    return [Span(*run, *longest(*run)) for run in runs(bounds.some)]
+
+
+def _hull(spans: list[Span]) -> Span:
+    start, stop = (spans[0].start, spans[-1].stop) if spans else (0, 0)
+    return Span(start, stop, start, stop)
+
+
+def _joined(runs: list[Span], gap: int) -> list[Span]:
+    """Joins two runs if their gap costs less than another block would."""
+    spans: list[Span] = []
+    for run in runs:
+        if spans and run.start - spans[-1].stop <= gap:
+            fuller = max(spans[-1], run, key=lambda span: span.full_width)
+            spans[-1] = fuller._replace(start=spans[-1].start, stop=run.stop)
+        else:
+            spans.append(run)
+    return spans
 
 
 def _shape_tile(
@@ -151,7 +188,7 @@ def _sizes(call: Call) -> _Sizes:
 
 
 def _mask_spans(call: Call, sizes: _Sizes) -> Iterator[list[Span]]:
-    """Yields each query tile's live keys. Two runs are joined if their gap costs less than another block would."""
+    """Yields each query tile's live keys."""
     mask, (batch, heads, q_len, _), k_len = call.settings.mask, call.q.shape, call.k.shape[2]
     shard = call.settings.placed(call.q.shape)
     own = distinct_heads(mask, range(shard.first_head, shard.first_head + heads))
@@ -160,14 +197,7 @@ def _mask_spans(call: Call, sizes: _Sizes) -> Iterator[list[Span]]:
     table = schedule(mask, queries, keys, call.keys.k_len - shard.q_len, own)
     gap = min(sizes.overhead // (batch * heads * sizes.queries), sizes.keys)
     for first, last in zip(table.offsets[:-1], table.offsets[1:], strict=True):
-        spans: list[Span] = []
-        for run in map(Span._make, np.minimum(table.runs[first:last] * sizes.key_block, k_len).tolist()):
-            if spans and run.start - spans[-1].stop <= gap:
-                fuller = max(spans[-1], run, key=lambda span: span.full_width)
-                spans[-1] = fuller._replace(start=spans[-1].start, stop=run.stop)
-            else:
-                spans.append(run)
-        yield spans
+        yield _joined(list(map(Span._make, np.minimum(table.runs[first:last] * sizes.key_block, k_len).tolist())), gap)
 
 
 def _reaches(call: Call, sizes: _Sizes) -> Iterator[list[_Reach]]:

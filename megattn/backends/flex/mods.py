@@ -131,8 +131,8 @@ class _Pairs(Pairs):
     def position(self) -> Array:
         return self.query if isinstance(self.offset, int) else self.query + self.offset
 
-    def lookup(self, mask: object, table: np.ndarray, row: Array, block_size: int) -> Array:
-        return self.layout(mask)[row, (self.key // block_size).clip(0, table.shape[1] - 1)]
+    def lookup(self, mask: object, table: np.ndarray, row: Array, key: Array, block_size: int) -> Array:
+        return self.layout(mask)[row, (key // block_size).clip(0, table.shape[1] - 1)]
 
 
 class _Reader:

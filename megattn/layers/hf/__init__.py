@@ -25,6 +25,11 @@ def convert(module: nn.Module, make: Callable[[AttentionConfig], Layer], changes
     """Returns the layer that `make` builds from the module's settings and the changes, with the module's weights."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an attention module, such as model.model.layers[0].self_attn, got {module!r}")
+    if overrides := set(getattr(vars(module).get("_megattn"), "overrides", ())) - {"backend", "sharding", "tiling"}:
+        raise ValueError(
+            f"this module is swapped, with the override {', '.join(sorted(overrides))}: call megattn.swap.restore on "
+            "its model, and pass the same as fields of the layer"
+        )
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
         try:
             with torch.autocast("cpu", enabled=False):

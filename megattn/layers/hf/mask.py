@@ -49,5 +49,5 @@ def mask_fields(function: Callable[..., Tensor], heads: int) -> dict[str, Any]:
 
     fields: dict[str, Any] = {} if right == 0 else {"causal": False}
     if is_chunked:
-        return fields | {"chunk_size": left + 1, "chunk_by_document": True}
+        return fields | {"chunk_size": left + 1}
     return fields | ({"window_size": (left, right)} if left >= 0 or right > 0 else {})

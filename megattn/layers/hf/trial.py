@@ -151,7 +151,7 @@ def _shrunk_run(module: nn.Module, case: _Case) -> Tensor:
 
 def _shrunk(config: AttentionConfig, case: _Case) -> AttentionConfig:
     """Returns the config with the changes of `_shrunk_run`. Where positions jump, the module still counts indices."""
-    changes: dict[str, Any] = {"softcap": config.softcap and _SOFTCAP, "chunk_by_document": False}
+    changes: dict[str, Any] = {"softcap": config.softcap and _SOFTCAP}
     if config.selector is not None:
         changes["selector"] = shrunk_selector(config.selector)
     if config.query_temperature_offset:

@@ -69,7 +69,7 @@ def fields(source: Any, layer_number: int | None, changes: Mapping[str, Any]) ->
     if changes.get("causal") is None and changes.get("mask") is None and not _is_causal(settings):
         found["causal"] = False
     if chunk_size := settings.get("attention_chunk_size"):
-        found |= {"chunk_size": chunk_size, "chunk_by_document": changes.get("chunk_size", True) is not None}
+        found["chunk_size"] = chunk_size
     found |= _norm_fields(settings, layer_number)
     found |= _latent_fields(settings) if settings.get("multi_latent_attention") else rope_fields(settings, layer_number)
     has_rope = found.get("rotary_percent") != 0

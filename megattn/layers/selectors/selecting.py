@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from megattn.layers.positions import is_in_pieces, run_firsts
+from megattn.core.positions import is_in_pieces, run_firsts
 from megattn.layers.selectors.choice import choose_blocks
 from megattn.layers.selectors.indexer import Index
 from megattn.layers.selectors.loss import summed_divergence

@@ -57,7 +57,7 @@ class MegattnForCausalLM(PreTrainedModel, GenerationMixin):
         return output.to_tuple() if return_dict is False else output
 
     def _without_padding(self, tokens: Tensor, is_real: Tensor, positions: Tensor | None) -> Tensor:
-        """Moves each row's padding to its end, because chunks and mods count tokens from the start of the row."""
+        """Moves each row's padding to its end, because windows and mods count tokens from the start of the row."""
         order = is_real.logical_not().argsort(dim=1, stable=True)
         if positions is not None:
             positions = positions.expand_as(tokens).gather(1, order)

@@ -180,7 +180,7 @@ class Launch:
         return Queries(
             self.by_queries(self.padded.q),
             None if ids is None else rows(ids, True),
-            tuple(rows(x[None], False) for x in words),
+            tuple(rows(x, len(x) > 1) for x in words),
             tuple(map(self.captured, self.plan.captured, self.problem.settings.captured)),
             tuple(map(self._selection, chosen_in(self.plan.mask))),
         )

@@ -73,21 +73,29 @@ def walk(
 
 
 def _runs_of(tile: Tile) -> tuple[Any, Any]:
-    """Returns the number of the tile's first run, and of the one after its last."""
-    tables, row = tile.tables, tile.row
+    """Returns the number of the tile's first run, and of the one after its last. A static run counts once per range."""
+    tables, row, count = tile.tables, tile.row, tile.launch.plan.ranges_per_tile
     if tables.schedule_of is not None:
         row += tables.schedule_of[lax.div(tile.first_head, tile.config.heads)] * _tiles_in_a_row(tile)
-    return tables.offsets[row], tables.offsets[row + 1]
+    first, stop = tables.offsets[row], tables.offsets[row + 1]
+    return (first, stop) if count == 1 else (first * count, stop * count)
 
 
 def _run(tile: Tile, number: Any) -> Run:
-    """Reads a static run, and narrows it to what the tile's batch row leaves."""
-    tables, batch, rows = tile.tables, tile.launch.grid[0], _tiles_in_a_row(tile)
-    run = Run(*(tables.runs[4 * number + field] for field in range(4)))
+    """Reads a static run, and narrows it to one of the ranges that the tile's batch row leaves."""
+    tables, batch, rows, count = (
+        tile.tables,
+        tile.launch.grid[0],
+        _tiles_in_a_row(tile),
+        tile.launch.plan.ranges_per_tile,
+    )
+    static = number if count == 1 else lax.div(number, count)
+    run = Run(*(tables.runs[4 * static + field] for field in range(4)))
     if tables.ranges is None:
         return run
     first = tile.grid_index.batch * rows + tile.row
-    return run.within(Run(*(tables.ranges[first + field * batch * rows] for field in range(4))))
+    first = first if count == 1 else first * count + lax.rem(number, count)
+    return run.within(Run(*(tables.ranges[first + field * batch * rows * count] for field in range(4))))
 
 
 def _tiles_in_a_row(tile: Tile) -> int:

@@ -14,6 +14,7 @@ from megattn import masks
 from megattn.core.narrowing import KEY_BLOCK, allowed_by_values, key_ranges, shared_documents
 from megattn.core.operands import Operands
 from megattn.core.schedule import Axis, Schedule, coarsened, schedule
+from megattn.masks.by_document import separate_runs
 from megattn.masks.mask_mod import first_queries
 from megattn.masks.queries import captured_by, varies_by_head
 from megattn.pallas.jax_formulas import OUTSIDE_THE_KERNEL, HeldTokens
@@ -23,6 +24,7 @@ from megattn.pallas.plan.tokens import TokenRanges
 from megattn.pallas.problem import Place, Problem
 
 SMEM_WORDS = 240 << 10  # of the 256 Ki that a core has
+_MOST_RANGES = SMEM_WORDS // 8  # of four words each, which leaves half for the other tables
 
 
 class Tables(NamedTuple):
@@ -34,7 +36,7 @@ class Tables(NamedTuple):
     offsets: jax.Array  # per (schedule, query tile): where its runs start, and one more entry for the end
     runs: jax.Array  # per run: start, stop, full_start, full_stop
     schedule_of: jax.Array | None  # per tile of heads, if the mask differs among them
-    ranges: jax.Array | None  # per (field of a run, batch row, query tile): what documents and captured inputs leave
+    ranges: jax.Array | None  # per (field, batch row, query tile, run): what documents and captured inputs leave
     padding: jax.Array | None  # with segment ids, the bits of `_padding_bits`
     origin: jax.Array | None  # for a shard: its first batch row and head, then the start of each piece of its Place
     scalars: dict[str, jax.Array]  # the small operands by name, such as the seed of dropout
@@ -47,6 +49,7 @@ class Plan(NamedTuple):
     place: Place  # of the first device; the others' pieces are as many and as long
     held: HeldTokens
     captured: list[jax.Array]  # this device's part of each
+    ranges_per_tile: int
 
 
 def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded: Operands) -> Plan:
@@ -62,7 +65,7 @@ def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded
         held.take(problem, x, kind.along, config.sheared) for x, kind in zip(padded.captured, kinds, strict=True)
     ]
 
-    narrowed = []
+    narrowed, count = [], 1
     if padded.q_ids is not None and padded.k_ids is not None:
         narrowed.append(shared_documents(padded.q_ids, padded.k_ids, config.tile, jnp))
     if mask is not None and captured_by(mask):
@@ -74,7 +77,8 @@ def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded
             return None if kinds[place].along == "diagonal" else parts[place]
 
         narrowed.append(allowed_by_values(mask, indices, problem.k_len - problem.q_len, values, OUTSIDE_THE_KERNEL))
-    ranges = key_ranges(narrowed).reshape(-1) if narrowed else None
+        count = max(min(separate_runs(mask), _MOST_RANGES // (batch * q_len // config.tile)), 1)
+    ranges = key_ranges(narrowed, count).reshape(-1) if narrowed else None
     clears = operands.q_ids is not None and "clearing" not in problem.settings.without
     padding = _padding_bits(operands, padded) if clears else None
 
@@ -94,8 +98,8 @@ def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded
 
     by_head = own(schedule_of) if varies_by_head(mask) else None
     tables = Tables(own(offsets), own(runs), by_head, ranges, padding, origin, padded.scalars())
-    slicing = choose_slicing(config, runs.reshape(-1, 4), ranges is not None, bool(np.diff(offsets).max() <= 1))
-    return Plan(tables, mask, slicing, places[0], held, captured)
+    slicing = choose_slicing(config, runs.reshape(-1, 4), ranges is not None, bool(np.diff(offsets).max() * count <= 1))
+    return Plan(tables, mask, slicing, places[0], held, captured, count)
 
 
 def _padding_bits(operands: Operands, padded: Operands) -> jax.Array:

@@ -11,6 +11,7 @@ from megattn.models.config import ModelConfig
 from megattn.models.keys import plain
 
 _MAPPINGS = (".rope_scaling", ".selector")
+_BY_DOCUMENT = ".chunk_by_document"  # It was false before it was a key, and means nothing without chunks.
 
 
 def first_change(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
@@ -21,6 +22,8 @@ def first_change(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
     saved, current = with_whole_mappings(saved), with_whole_mappings(current)
     added = {key: _default(key) for key in current if key.startswith("model.") and key not in saved}
     for key, then in (saved | added).items():
+        if key.endswith(_BY_DOCUMENT) and current.get(key.removesuffix(_BY_DOCUMENT) + ".chunk_size") is None:
+            continue
         if (now := current.get(key, then)) != then:
             return f"{key} was {json.dumps(then)}, not {json.dumps(now)}"
     return None
@@ -39,6 +42,8 @@ def with_whole_mappings(identity: dict[str, Any]) -> dict[str, Any]:
 
 
 def _default(key: str) -> Any:
+    if key.endswith(_BY_DOCUMENT):
+        return False
     owner, _, name = key.rpartition(".")
     fields = dataclasses.fields(ModelConfig if owner == "model" else AttentionConfig)
     return next((plain(x.default) for x in fields if x.name == name and x.default is not dataclasses.MISSING), None)

@@ -14,7 +14,9 @@ from megattn.layers.rope_scaling import FIELD_OF
 from megattn.models.config import ModelConfig
 from megattn.models.keys import NOT_ARCHITECTURE, differences, model_config
 from megattn.training.checkpoints import survey
+from megattn.training.checkpoints.claim import location_of
 from megattn.training.checkpoints.storage import Folder
+from megattn.training.schema import RunConfig
 from megattn.training.stores import open_store
 
 Keys = dict[str, Any]
@@ -44,6 +46,9 @@ def inherited(keys: Keys, given: Keys) -> Keys:
     tokenizer = _section(given, "data").get("tokenizer", data["tokenizer"])
     if tokenizer != data["tokenizer"]:
         data |= {"separator": None} | ({"add_special_tokens": False} if tokenizer is None else {})
+    layers = [attention, *keys["model"].get("layer_pattern", ())]
+    if not any(layer.get("chunk_size") for layer in layers):  # Chunks that the user adds get today's default.
+        attention.pop("chunk_by_document", None)
     for entry, field in FIELD_OF.items():
         if _section(given, "model", "attention", "rope_scaling").get(entry) is not None:
             attention.pop(field, None)
@@ -69,6 +74,17 @@ def recorded_keys(location: str, name: str) -> Keys | None:
         if saved.recipe is not None and saved.recipe.config["model"]["init_from"] == name:
             return saved.recipe.inherited
     return None
+
+
+def kept_on_resume(config: RunConfig) -> Keys:
+    """Returns the keys that keep a resumed run's numbers as they were, where an earlier release had other defaults."""
+    saved = saved_in(location_of(config.train.checkpoint_dir, config.output_dir))
+    kept: Keys = {}
+    if saved and not saved[-1].run.get("model.attention.chunk_by_document"):
+        kept["model"] = {"attention": {"chunk_by_document": False}}
+    if saved and not (saved[-1].recipe and saved[-1].recipe.config["train"].get("bfloat16_residual")):
+        kept["train"] = {"bfloat16_residual": False}
+    return kept
 
 
 def saved_in(location: str) -> list[survey.Finished]:

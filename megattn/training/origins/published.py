@@ -13,6 +13,7 @@ from megattn.models.hf import names, reading
 from megattn.models.hf.files import CONFIG, GENERATION_CONFIG, ModelFiles
 from megattn.models.hf.tensors import SafetensorsWeights
 from megattn.models.weights import StoredWeights, shapes_of
+from megattn.swap.as_keys import with_saved_swap
 from megattn.training.origins.base import Origin
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -24,7 +25,7 @@ class PublishedOrigin(Origin):
         self.name, self._files = name, ModelFiles(name)
         self._raw = self._read_config()
         try:
-            model = reading.model_keys(self._raw)
+            model = with_saved_swap(reading.model_keys(self._raw), self._raw)
         except InputError as error:
             raise InputError(f"{name} cannot be used: {error}") from None
         self.keys = {"model": model, "data": {"tokenizer": name, "separator": None, "add_special_tokens": True}}

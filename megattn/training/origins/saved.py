@@ -150,5 +150,5 @@ def _config_without_recipe(index: dict[str, Any], resolved: Path | None) -> dict
     if resolved is not None:
         config = read_keys(resolved)
     split = {key: run[f"data.{key}"] for key in ("seq_length", "validation_fraction")}
-    model = section("model.") | {"attention": attention, "layer_pattern": pattern}
+    model = section("model.") | {"attention": {"chunk_by_document": False} | attention, "layer_pattern": pattern}
     return config | {"model": model, "data": config["data"] | split}

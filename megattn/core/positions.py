@@ -10,6 +10,10 @@ from torch import Tensor
 
 _SPAN = 1 << 31  # Two numbers share one int64 as high * _SPAN + low, so that one sort carries both.
 _MOST_COMPARED, _COMPARED_AT_ONCE = 16384, 1024  # tokens of a row
+BRANCHES = (
+    "position_ids fall back, but not to the row's first position, so either a document starts there or the mask "
+    "decides what those tokens see: pass segment_ids too, with zeros to leave it to the mask"
+)
 
 
 class Places(NamedTuple):
@@ -18,12 +22,22 @@ class Places(NamedTuple):
     segment_ids: Tensor | None
     positions: Tensor  # within the document
     lengths: Tensor | None = None  # of each token's document, if RoPE needs them
+    ranks: Tensor | None = None  # the earlier tokens of its document, if a cache's mask needs them
 
 
 def segments_from_positions(positions: Tensor) -> Tensor:
     """Starts a new document wherever the position fails to rise."""
     restarts = (positions <= positions.roll(1, 1)).to(torch.int32)  # A slice would make torch.export refuse length 2.
     return restarts.cumsum(1, dtype=torch.int32) - restarts[:, :1]
+
+
+def branches(positions: Tensor, real: Tensor | None = None) -> Tensor:
+    """Says where a position falls back, but not to the row's first one, as it does for each completion of a prompt."""
+    falls = (positions <= positions.roll(1, 1)) & (torch.arange(positions.shape[1], device=positions.device) > 0)
+    if real is None:
+        return falls & (positions > positions[:, :1])
+    first = torch.where(real & (real.int().cumsum(1) == 1), positions, 0).sum(1, keepdim=True)
+    return falls & real & real.roll(1, 1) & (positions > first)
 
 
 def positions_from_segments(segment_ids: Tensor) -> Tensor:
@@ -36,6 +50,18 @@ def positions_from_segments(segment_ids: Tensor) -> Tensor:
         return _count_earlier(segment_ids)
     ids, order = segment_ids.sort(dim=1, stable=True)
     return _put_back(torch.arange(ids.shape[1], device=ids.device) - _run_starts(ids), order)
+
+
+def ranks_among_keys(q_ids: Tensor, k_ids: Tensor, places: Tensor) -> Tensor:
+    """For each query, how many keys before its place have its id. `places` [B or 1, Sq] must not fall along a row.
+
+    A place outside the keys counts on from the nearer end.
+    """
+    k_len, rows = k_ids.shape[1], torch.arange(len(k_ids), device=k_ids.device)[:, None]
+    keys = torch.arange(k_len, device=k_ids.device).expand(len(k_ids), -1)
+    order = torch.cat([2 * keys + 1, 2 * places.expand(len(k_ids), -1)], 1).sort(dim=1, stable=True).indices
+    merged = _put_back(positions_from_segments(torch.cat([k_ids, q_ids], 1)[rows, order]), order)
+    return merged[:, k_len:] - positions_from_segments(q_ids) + (places - places.clamp(0, k_len))
 
 
 def document_lengths(segment_ids: Tensor | None, positions: Tensor) -> Tensor:
