@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def is_pretrained(module: Any) -> bool:
     """Says whether this is one of transformers' models. Such a model may hold others, such as a vision tower."""
     cls = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     return cls is not None and issubclass(type(module), cls)
+
+
+def is_config(value: Any) -> bool:
+    cls = getattr(sys.modules.get("transformers.configuration_utils"), "PreTrainedConfig", None)
+    return cls is not None and isinstance(value, cls)
+
+
+def viewed(value: Any) -> Any:
+    """Returns the config behind the view that an unswapped layer has of it, and any other value as it is."""
+    return value.viewed if type(value).__name__ == "_StockView" else value
 
 
 def calls_the_interface(module: nn.Module) -> bool:
@@ -64,3 +75,15 @@ def reached_by_ids(model: nn.Module) -> set[nn.Module]:
 
 def inside(name: str, outer: str) -> bool:
     return name != outer and (not outer or name.startswith(outer + "."))
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])

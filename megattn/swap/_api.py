@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from megattn.swap import _overrides, _parity, _plan, _sites
+from megattn.swap import _anatomy, _overrides, _parity, _plan, _sites
 from megattn.swap._report import report
 from megattn.swap._sites import Layers, Site
 
@@ -35,14 +35,19 @@ def swap_attention(model: _Model, layers: Layers = None, *, check: Any = None, *
         )
     _overrides.merged({}, overrides)
     before, chosen = _plan.of(model, sites), _sites.choose(sites, layers)
-    after = before | {site.name: _overrides.merged(before.get(site.name, {}), overrides) for site in chosen}
+    # A window or a bias for text is not meant for a tower that reads images, unless `layers` names that.
+    text = _anatomy.reached_by_ids(model) if layers is None else set(model.modules())
+    neutral = {name: value for name, value in overrides.items() if name in _overrides.KEEP_THE_RESULT}
+    after = before | {
+        site.name: _overrides.merged(before.get(site.name, {}), overrides if site.module in text else neutral)
+        for site in chosen
+    }
     for site in chosen:
         site.family.check(site.label, site.module)
     if in_transformers := _plan.has_transformers(sites):
         from megattn.swap._hf import _stored, _trial
 
         _trial.rehearse(model, after)
-        _stored.warn_of_swap(model, sites, after)
     try:
         error = None if check is None else _parity_error(model, sites, after, check)
         _plan.apply(model, sites, after)
@@ -77,7 +82,7 @@ def _parity_error(model: nn.Module, sites: list[Site], plan: _plan.Plan, batch: 
     so that any error in them shows now.
     """
     neutral = {name: {k: v for k, v in each.items() if k in _overrides.KEEP_THE_RESULT} for name, each in plan.items()}
-    _plan.apply(model, sites, {})
+    _plan.apply(model, sites, {}, trial=False)
     want = _parity.outputs(model, batch)
     _plan.apply(model, sites, dict(neutral))
     error = _parity.compare(_parity.outputs(model, batch), want)

@@ -1,11 +1,10 @@
-"""Finds the parts of a model, other than its swapped attention, through which packed documents affect each other.
+"""The ways in which a model may let packed documents affect each other, and the refusal of the calls that they spoil.
 
-`_positions` parts the documents where that is possible. Any other crossing makes megattn refuse a packed call.
+`_leaks` finds most of them by a trial. Those that only long rows show are read from the model's settings here.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,13 +12,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from megattn.layers.positions import positions_from_segments
+from megattn.core.positions import positions_from_segments
 from megattn.swap import _anatomy, _documents
-
-_MIXES = re.compile(r"Mamba|Recurrent|DeltaNet|LinearAttention|ShortConv|Hyena|N[Gg]ram|Engram|TokenShift")
-_CACHE = {"cache", "past_key_values", "cache_params"}
-_ABSOLUTE = re.compile(r"^(wpe|pe)$|(^|_)pos(ition|itional)?s?(_|$|emb|enc)")
-_RELATIVE = re.compile(r"rel|rot|rope|bias|freq|alibi", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,75 +35,24 @@ class Crossing:
     token: int | None = None
 
 
-def find(model: nn.Module, hearing: Sequence[nn.Module], deaf: Mapping[str, nn.Module]) -> list[Crossing]:
-    """Returns the crossings among the model's own modules, whose attention modules are in `hearing` and `deaf`."""
-    modules, pretrained = dict(_anatomy.own_modules(model)), _anatomy.is_pretrained(model)
-    own = set(modules.values())
-    if own.isdisjoint(hearing) or (pretrained and not _anatomy.reads_text(model)):
-        return []
-    parameters, attention = _anatomy.parameters_of(model), {*hearing, *deaf.values()}
+def of_settings(model: nn.Module, deaf: Mapping[str, nn.Module]) -> list[Crossing]:
+    """Returns the crossings among the model's own modules. `deaf` has the attention modules that get no ids."""
+    modules = dict(_anatomy.own_modules(model))
     found = [
         Crossing("unswapped" if _anatomy.calls_the_interface(module) else "state", f"{name} is not swapped")
         for name, module in deaf.items()
-        if module in own
+        if module in modules.values()
     ]
-    if "segment_ids" in parameters:  # The model's own code is given the documents, and so answers for them.
-        return found
-    stacks = [name for name, x in modules.items() if isinstance(x, nn.ModuleList) and attention & set(x.modules())]
     for name, module in modules.items():
-        # Beside its stack of layers, a transformers model may have convolutions that serve only images or sound.
-        in_stack = not pretrained or any(_anatomy.inside(name, stack) for stack in stacks)
-        is_block = name.rpartition(".")[0] in stacks
-        if attention.isdisjoint(module.modules()) and _mixes_tokens(module, in_stack, pretrained and not is_block):
-            found.append(Crossing("state", f"{name} ({type(module).__name__}) carries state from token to token"))
         if type(capacity := getattr(module, "expert_capacity", None)) is int:
             found.append(Crossing("count", f"{name} shares its experts' capacity among a row's tokens", capacity))
-        if getattr(module, "trigram_input", False):
-            found.append(Crossing("state", f"{name} joins each token with its neighbours"))
         if getattr(module, "token_dropout", False) is True and hasattr(module, "mask_token_id"):
             token: Any = module.mask_token_id
             found.append(Crossing("count", f"token_dropout scales {name} by the row's masked tokens", token=token))
-    for name, table in position_tables(model, hearing).items():
-        if any("pos" in parameter for parameter in parameters):
-            found += [Crossing("positions", f"{name} counts positions from the start of the row")] * pretrained
-        elif pretrained or type(table) is not nn.Embedding:
-            found.append(Crossing("count", f"{name} counts positions from the start of the row"))
-    if pretrained:
+    if _anatomy.is_pretrained(model):
         found += _of_rope(model.config, getattr(model.config, "rope_parameters", None))
     # Crossings that differ only in their cause refuse the same calls, so the first of them is enough.
     return list({(x.kind, x.harmless, x.token): x for x in reversed(found)}.values())[::-1]
-
-
-def _mixes_tokens(module: nn.Module, in_stack: bool, cache_tells: bool) -> bool:
-    """A part that is not attention needs the cache only if its result depends on earlier tokens."""
-    if _MIXES.search(type(module).__name__) and next(module.parameters(), None) is not None:
-        return True
-    slides = isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1
-    recurs = isinstance(module, nn.RNNBase | nn.RNNCellBase)
-    return in_stack and (slides or recurs or (cache_tells and not _CACHE.isdisjoint(_anatomy.parameters_of(module))))
-
-
-def position_tables(model: nn.Module, attention: Sequence[nn.Module]) -> dict[str, nn.Module | Tensor]:
-    """Returns the model's own learned or sinusoidal embeddings of absolute positions, by name."""
-    within = {part for module in attention for part in module.modules()}
-    tables: dict[str, nn.Module | Tensor] = {}
-    for prefix, module in _anatomy.own_modules(model):
-        if module in within or re.search("vis|image|patch|audio", prefix) or prefix.rpartition(".")[0] in tables:
-            continue
-        parts: list[Any] = [*module.named_children(), *module.named_parameters(recurse=False)]
-        parts += [(name, x) for name, x in module.named_buffers(recurse=False) if x.is_floating_point()]
-        for name, part in parts:
-            described = f"{prefix.rpartition('.')[2]} {name} {type(part).__name__}"
-            if _ABSOLUTE.search(name) and not _RELATIVE.search(described) and _holds_table(part):
-                tables.setdefault(f"{prefix}.{name}" if prefix else name, part)
-    return {name: part for name, part in tables.items() if name.rpartition(".")[0] not in tables}
-
-
-def _holds_table(part: nn.Module | Tensor) -> bool:
-    if isinstance(part, Tensor):
-        return part.dim() > 1
-    held = [*part.named_parameters(), *part.named_buffers()]
-    return "Sinusoid" in type(part).__name__ or any(x.dim() > 1 and not _RELATIVE.search(name) for name, x in held)
 
 
 def _of_rope(config: Any, rope: Any) -> list[Crossing]:

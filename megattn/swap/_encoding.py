@@ -14,6 +14,7 @@ from megattn import masks, mods
 from megattn.core.tiling import Tiles, Tiling
 from megattn.layers.selectors.settings import read_selector
 from megattn.masks import bands, base, block_layout, heads
+from megattn.swap._overrides import Lost
 
 _JOINS = {"all": (base.Both, operator.and_), "any": (base.Either, operator.or_)}
 _BANDS = {
@@ -29,6 +30,8 @@ class NotStorableError(Exception):
 
 
 def encode(name: str, value: Any) -> Any:
+    if value is Lost.LOST:
+        raise NotStorableError
     if name == "mask":
         return _encode_mask(value)
     if name == "score_mod" and type(value) is mods.Alibi:

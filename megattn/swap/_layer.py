@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +14,11 @@ from megattn import masks
 from megattn.functional import attention
 from megattn.layers.selectors.selecting import Selecting
 from megattn.layers.selectors.settings import Selector
-from megattn.masks.queries import is_relative, reach
+from megattn.masks.queries import check_fits, is_relative, reach
 from megattn.parallel import Sharding
+from megattn.parallel.xla_mesh import found_sharding
 from megattn.swap import _dense
-from megattn.swap._overrides import KEEP_THE_RESULT, Overrides
+from megattn.swap._overrides import KEEP_THE_RESULT, Lost, Overrides
 from megattn.swap._request import Request, lined_up
 
 
@@ -24,10 +27,16 @@ class Layer:
     """Holds a swapped layer's overrides. It is no Module, so the model's parameters and state dict do not change."""
 
     overrides: Overrides = field(default_factory=dict)
+    probed: float = math.inf  # the longest input on which the module's own attention is known to be what is computed
 
     def attend(self, request: Request, training: bool) -> Tensor:
         """Returns the output, [B, H, Sq, Dv]."""
-        self._check(request)
+        if lost := [name for name, value in self.overrides.items() if value is Lost.LOST]:
+            raise ValueError(
+                f"this model was saved with the override {', '.join(lost)}, which its files could not hold: pass that "
+                f"to megattn.swap_attention again, or pass {lost[0]}=None to do without it"
+            )
+        self.check(request)
         request = self._overridden(request, training)
         absolute = request.score_mod is not None or not is_relative(request.mask)
         if (selector := self.overrides.get("selector")) is not None:
@@ -40,6 +49,8 @@ class Layer:
             if request.ids is not None:
                 q_ids, k_ids = (ids[:, sharding.token_order(ids.shape[1])] for ids in request.ids)
                 request = replace(request, ids=(q_ids, k_ids))
+        elif "sharding" not in options and request.q.device.type == "xla":
+            options["sharding"] = found_sharding(*request.q.shape[:2])
         selecting = None if selector is None else _selecting(selector, request, options.get("sharding"))
         mask = mask if selecting is None else selecting.narrowed(mask)
         out = attention(
@@ -60,25 +71,27 @@ class Layer:
 
     def _overridden(self, request: Request, training: bool) -> Request:
         get = self.overrides.get
-        softcap = get("softcap", request.softcap)
+        softcap, mask = get("softcap", request.softcap), get("mask", request.mask)
+        if request.blocks is not None:
+            mask = mask | masks.from_mod(functools.partial(_ahead_in_a_block, request.blocks))
         return replace(
             request,
-            mask=get("mask", request.mask),
+            mask=mask,
             scale=get("scale", request.scale),
             softcap=None if softcap == math.inf else softcap,
             dropout=get("dropout", request.dropout) if training else 0.0,
             score_mod=get("score_mod", request.score_mod),
         )
 
-    def _check(self, request: Request) -> None:
+    def check(self, request: Request) -> None:
         for name in ("mask", "score_mod", "selector"):
             if request.cross and name in self.overrides:
                 raise ValueError(f"the {name} override is for self-attention: leave cross-attention out of `layers`")
         if request.sharding is not None and "sharding" in self.overrides:
             raise ValueError("the model splits its sequences over ranks by itself: remove the sharding override")
-        if "mask" not in self.overrides:
+        if not isinstance(mask := self.overrides.get("mask"), masks.Mask):
             return
-        mask = self.overrides["mask"]
+        check_fits(mask, request.q.shape[1])
         if request.visible is not None:
             raise ValueError(f"the override {mask} cannot stand in for the model's own irregular mask: remove one")
         if request.dropped and reach(mask) > request.first_query:
@@ -86,6 +99,10 @@ class Layer:
                 f"the override {mask} looks back further than the {request.first_query} keys that this layer's "
                 "sliding cache keeps: pass a cache that keeps them all, such as transformers.DynamicCache()"
             )
+
+
+def _ahead_in_a_block(blocks: Tensor, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return (blocks[b, q_idx] == blocks[b, kv_idx]) & (blocks[b, q_idx] >= 0) & (kv_idx > q_idx)
 
 
 def _plainly_causal(request: Request) -> Request:

@@ -5,22 +5,29 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from megattn import masks
 from megattn.functional import attention
 from megattn.layers import direct
+from megattn.masks.base import MAX_LENGTH
 from megattn.parallel.layout import Layout
 from megattn.swap import _adapters
+from megattn.swap._family import Wanted
+from megattn.swap._layer import layer_of
 
 _HEADS = ("n_head", "n_heads", "num_heads")
 _ATTENTION_DROPOUT, _OUTPUT_DROPOUT = ("attn_dropout", "attn_drop"), ("resid_dropout", "resid_drop")
-_SHORT_PROBE, _LONGEST_PROBE = 96, 4096
+_SHORT_PROBE, _LONG_PROBE = 96, 1024
 
 
 class NanoGPT(_adapters.ByForward):
@@ -33,14 +40,23 @@ class NanoGPT(_adapters.ByForward):
     def check(self, label: str, module: Any) -> None:
         """Many models borrow these names and add RoPE, a window or another scale, so the names alone prove nothing."""
         super().check(label, module)
-        if fault := _structural_fault(module) or _numerical_fault(module):
+        if fault := _structural_fault(module) or _numerical_fault(module, _probe_length(module)):
             raise ValueError(f"{label} has c_attn and c_proj, but {fault}: {_fix(module)}")
+
+    def apply(self, model: nn.Module, wanted: Wanted) -> None:
+        super().apply(model, wanted)
+        for module in wanted:
+            if (layer := layer_of(module)) is not None:
+                length = _probe_length(module)
+                layer.probed = math.inf if length == _mask_length(module) or _is_fused(module) else length
 
 
 def forward(module: Any, attend: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if any(value is not None for value in (*args, *kwargs.values())):
         given = [name for name, value in kwargs.items() if value is not None] or "more positional arguments"
         raise TypeError(f"a swapped {type(module).__name__} takes only its input, got {given}: {_fix(module)}")
+    if (layer := layer_of(module)) is not None and x.shape[1] > layer.probed:
+        _probe_further(module, x.shape[1])
     heads = _first(module, _HEADS)
     if direct.suits(module.c_attn, x):
         q, k, v = (each.transpose(1, 2) for each in direct.to_heads(module.c_attn, Layout(), x, 1, [heads] * 3))
@@ -51,6 +67,49 @@ def forward(module: Any, attend: Callable[..., Tensor], x: Tensor, *args: Any, *
     )
     output_dropout = _first(module, _OUTPUT_DROPOUT)
     return y if output_dropout is None else output_dropout(y)  # type: ignore[no-any-return]
+
+
+@torch.compiler.disable(reason="the swap must try a module at this length: call the model once without torch.compile")
+def _probe_further(module: nn.Module, length: int) -> None:
+    """A module's own pattern may show only on long inputs. The probe's length doubles, so that it is seldom needed."""
+    layer, length = layer_of(module), max(min(1 << (length - 1).bit_length(), _limit(module)), length)
+    assert layer is not None
+    with ThreadPoolExecutor(1) as pool:  # The thread is free of whatever traces this call.
+        if fault := pool.submit(_numerical_fault, module, length).result():
+            raise ValueError(
+                f"on {length} tokens, a {type(module).__name__} cannot be swapped: {fault}; {_fix(module)}"
+            )
+    layer.probed = math.inf if length == _mask_length(module) else length
+
+
+class _Calls(TorchFunctionMode):
+    """Notes the functions that are called, and whether attention is torch's own causal kind, over all the tokens."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.length, self.names, self.is_causal = length, list[Any](), False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.append(function)
+        if function is F.scaled_dot_product_attention:
+            given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
+            given |= kwargs or {}
+            is_whole = given["query"].shape[-2] == given["key"].shape[-2] == self.length
+            self.is_causal = is_whole and given.get("is_causal", False) and given.get("attn_mask") is None
+        return function(*args, **(kwargs or {}))
+
+
+def _is_fused(module: nn.Module) -> bool:
+    """Says whether the module makes the same calls on a short input and on the longest, with torch's own mask."""
+    seen = [_Calls(min(_SHORT_PROBE, _limit(module))), _Calls(MAX_LENGTH)]
+    try:
+        for calls in seen:
+            x, stand_in = torch.empty(1, calls.length, _width(module), device="meta"), _stand_in(module)
+            with torch.no_grad(), torch.device("meta"), calls:
+                type(module).forward(stand_in, x)
+    except Exception:  # the user's code, which can fail in any way on tensors that have no values
+        return False
+    return seen[0].is_causal and seen[1].is_causal and seen[0].names == seen[1].names
 
 
 def _fix(module: nn.Module) -> str:
@@ -96,12 +155,12 @@ def _is_triangle(x: Tensor) -> bool:
     return torch.equal(x, torch.ones_like(x).tril())
 
 
-def _numerical_fault(module: nn.Module) -> str | None:
+def _numerical_fault(module: nn.Module, length: int) -> str | None:
     """Runs both forwards on the CPU, with stand-ins for the projections, whose weights may be zero or far away."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         try:
             width, stand_in = _width(module), _stand_in(module)
-            x = torch.randn(1, _probe_length(module, width), width, generator=torch.Generator().manual_seed(0))
+            x = torch.randn(1, length, width, generator=torch.Generator().manual_seed(0))
             want = type(module).forward(stand_in, x)
         except Exception as error:  # the user's code, which can fail in any way
             return f"a trial of its forward on [batch, length, width] failed ({error!r})"
@@ -119,13 +178,18 @@ def _width(module: Any) -> int:
     return int(width)
 
 
-def _probe_length(module: nn.Module, width: int) -> int:
-    """Long enough to cross a window whose size the module keeps, and no longer than its mask."""
-    sizes = {name: value for name, value in vars(module).items() if type(value) is int}
-    windows = [size + 8 for name, size in sizes.items() if size != width or "win" in name]
-    limits = [x.shape[-1] for x in _square_buffers(module).values()]
-    limits += [size for name, size in sizes.items() if name == "block_size" or name.startswith("max_")]
-    return min(max([_SHORT_PROBE, *windows]), _LONGEST_PROBE, *limits)
+def _mask_length(module: nn.Module) -> int | None:
+    return min((x.shape[-1] for x in _square_buffers(module).values()), default=None)
+
+
+def _limit(module: nn.Module) -> int:
+    """Returns the longest input that the module says it takes. A longer one is probed too, when it comes."""
+    sizes = [x for name, x in vars(module).items() if type(x) is int and (name == "block_size" or name[:4] == "max_")]
+    return min(_mask_length(module) or MAX_LENGTH, *sizes, MAX_LENGTH)
+
+
+def _probe_length(module: nn.Module) -> int:
+    return min(_SHORT_PROBE if _is_fused(module) else _LONG_PROBE, _limit(module))
 
 
 def _stand_in(module: nn.Module) -> nn.Module:
@@ -139,5 +203,5 @@ def _stand_in(module: nn.Module) -> nn.Module:
     parts["c_proj"] = lambda y: y.flip(-1)
     buffers = {name: on_cpu(x) for name, x in module.named_buffers(recurse=False)}
     stand_in = copy.copy(module)
-    vars(stand_in).update(training=False, _modules=parts, _buffers=buffers)
+    vars(stand_in).update(training=False, _modules=parts, _buffers=buffers, _megattn=None)
     return stand_in

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,19 @@ KEEP_THE_RESULT = ("backend", "sharding", "tiling")
 _NAMES = ("mask", "scale", "softcap", "dropout", "score_mod", "selector", *KEEP_THE_RESULT)
 
 
+class Lost(enum.Enum):
+    """Stands for an override that a model was saved with, and that its files could not hold."""
+
+    LOST = "lost in saving"
+
+    def __str__(self) -> str:
+        return f"<{self.value}>"
+
+
+def changes_the_result(overrides: Any) -> bool:
+    return isinstance(overrides, Mapping) and not overrides.keys() <= set(KEEP_THE_RESULT)
+
+
 def merged(old: Overrides, new: Overrides) -> dict[str, Any]:
     """Checks the new overrides and lays them over the old ones. None gives a setting back to the model."""
     for name in new:
@@ -26,7 +40,7 @@ def merged(old: Overrides, new: Overrides) -> dict[str, Any]:
     overrides = {name: value for name, value in {**old, **new}.items() if value is not None}
     if isinstance(overrides.get("selector"), Mapping):
         overrides["selector"] = read_selector(overrides["selector"])
-    _check(**overrides)
+    _check(**{name: value for name, value in overrides.items() if value is not Lost.LOST})
     return overrides
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from megattn.hardware.precision import full_float32, to_host
-from megattn.swap._segments import tensors_in
+from megattn.swap._anatomy import tensors_in
 
 # These tolerances are fractions of the largest output. Rounding errors in a deep model stay well below them.
 _FULL_PRECISION, _HALF_PRECISION = 2e-4, 5e-2

@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from megattn.layers.positions import positions_from_segments
+from megattn.core.positions import positions_from_segments
 from megattn.swap import _documents
-
-
-def first_position(model: nn.Module) -> int:
-    """RoBERTa and its relatives keep the positions up to their padding token's id for padding."""
-    for module in model.modules():
-        homes = module, sys.modules.get(type(module).__module__)
-        if hasattr(module, "padding_idx") and any(hasattr(x, "create_position_ids_from_input_ids") for x in homes):
-            return int(module.padding_idx) + 1  # type: ignore[arg-type]
-    return 0
 
 
 def restarting(given: Mapping[str, Any], arguments: Mapping[str, Any], first: int) -> Tensor | None:
@@ -61,6 +51,8 @@ def restarted(index: Tensor, ids: Any, name: str) -> Tensor:
     # The table may keep its first rows for another purpose. `index` then starts above the number of cached tokens.
     first = index[..., :1] - (ids.shape[1] - length)
     positions = within[:, ids.shape[1] - length :] + first
+    counts_on = (index - index[..., :1] == torch.arange(length, device=index.device)).all(-1, keepdim=True)
+    positions = torch.where(counts_on, positions, index)  # Any other positions are the caller's own.
     return positions[0] if index.dim() == 1 and ids.shape[0] == 1 else positions
 
 

@@ -34,6 +34,8 @@ class Request:
     visible: Tensor | None = None  # a boolean mask of that shape, which `mask` and `ids` cannot express
     slot: int | Tensor | None = None  # the first query's index among the keys; None puts the last at the last key
     dropped: int = 0  # keys before the first, which a sliding cache has forgotten
+    dropped_ids: Tensor | None = None  # [B, dropped], the ids that they had, if the mask counts tokens
+    blocks: Tensor | None = None  # [B, dropped + Sk]: tokens with one number from 0 up, as of an image, also look ahead
     cross: bool = False  # the queries have no place among the keys
     sharding: Sharding | None = None  # the model's own; q, k and v are then in its token order, and the rest is not
 
@@ -100,7 +102,10 @@ def _squared(request: Request) -> tuple[Request, Tensor]:
             x = F.pad(x, (dropped, 0))
         return x if x is None or x.shape[2] == 1 else spread(x, 2, 0)
 
-    k_ids = F.pad(k_ids, (dropped, 0), value=-1)
+    if request.dropped_ids is None:
+        k_ids = F.pad(k_ids, (dropped, 0), value=-1)
+    else:  # The mask cannot reach these keys, but has to count them.
+        k_ids = torch.cat([request.dropped_ids.to(k_ids.dtype), k_ids.expand(len(request.dropped_ids), -1)], 1)
     ids = spread(q_ids, 1, -1), torch.where(torch.arange(length, device=rows.device) <= rows[-1], k_ids, -1)
     k, v = (F.pad(x, (0, 0, dropped, 0)) if dropped else x for x in (request.k, request.v))
     bias, visible = dense(request.bias), dense(request.visible)

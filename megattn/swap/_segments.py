@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megattn.hardware import xla_compat
-from megattn.swap import _anatomy, _crossings, _positions
+from megattn.swap import _anatomy, _crossings, _leaks, _positions
+from megattn.swap._layer import layer_of
+from megattn.swap._overrides import KEEP_THE_RESULT
 
 _Given = dict[str, Any]
 # Some transformers models pass none of these down to attention.
 _CARRIED = ("segment_ids", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 _CURED = ("positions", "length", "switch")  # the crossings that depend on position_ids
+_UNTRIED = "the model could not be tried for leaks, which takes a call outside torch.compile and without a cache"
 
 
 class _Slot:
@@ -40,6 +42,8 @@ class _Inbox:
     has_tables = False
     came_late = False  # The hooks were added while the current call ran, so `release` will not run for it.
     first_position: int | None = None  # None if this inbox does not fill in missing position_ids
+    was_read_uncompiled = False
+    is_untried = False  # No copy of the model could run, so the first call with ids tries the model itself.
 
     def __init__(self, model: nn.Module, hearing: list[nn.Module], deaf: dict[str, nn.Module], passes_on: bool) -> None:
         # A transformers model that has swapped layers finds its other layers among its crossings, and so takes ids
@@ -54,7 +58,7 @@ class _Inbox:
             self.deaf = [name for name in self.deaf if any(part.isdigit() for part in name.split("."))]
         self.passes_on, self.layer = passes_on, hearing[0]
         self.parameters, self.of_transformers = _anatomy.parameters_of(model), _anatomy.is_pretrained(model)
-        self.crossings = _crossings.find(model, hearing, deaf)
+        self.crossings = _crossings.of_settings(model, deaf) if answers_for(model, hearing) else []
         self.by_thread: dict[int, _Given] = {}
         # This is the fallback for compiled code, which cannot tell threads apart, and for backward passes, which may
         # run on threads of their own.
@@ -64,16 +68,45 @@ class _Inbox:
             model.register_forward_hook(self.release, always_call=True),
         ]
 
-    def restart_positions(self, model: nn.Module, hearing: list[nn.Module]) -> None:
-        """Makes the model count positions within each document, if it would count them along the whole row."""
-        if self.of_transformers:
-            if "position_ids" in self.parameters and any(x.kind in _CURED for x in self.crossings):
-                self.first_position = _positions.first_position(model)
-        elif not any(name == "segment_ids" or "pos" in name for name in self.parameters):
-            for name, table in _crossings.position_tables(model, hearing).items():
-                if type(table) is nn.Embedding:
-                    self.has_tables = True
-                    self.handles.append(table.register_forward_pre_hook(functools.partial(self._restart, name)))
+    def learn(self, model: nn.Module, leaks: _leaks.Leaks, restart_positions: bool = True) -> None:
+        """Takes a trial's findings, and makes the model count positions within each document where that helps."""
+        self.crossings = [*self.crossings, *leaks.crossings]
+        if leaks.failure is not None:
+            self.crossings.append(_crossings.Crossing("state", f"{_UNTRIED} ({leaks.failure})"))
+        takes_positions = self.of_transformers and "position_ids" in self.parameters
+        if restart_positions and takes_positions and any(x.kind in _CURED for x in self.crossings):
+            self.first_position = leaks.first_position
+        for name in leaks.tables:
+            self.has_tables = True
+            hook = functools.partial(self._restart, name)
+            self.handles.append(model.get_submodule(name).register_forward_pre_hook(hook))
+
+    def _try_itself(self, model: nn.Module, args: Any, kwargs: _Given) -> None:
+        """The trial's own calls pass through this inbox too, so it must refuse nothing meanwhile."""
+        tokens = next(_anatomy.tensors_in((args, kwargs)))
+        plain = all(x is None or isinstance(x, Tensor | int | float | str) for x in (*args, *kwargs.values()))
+        if not self.of_transformers and not (plain and tokens.dim() > 1 and tokens.shape[1] > 2):
+            return  # A cache would grow. A later call may serve.
+        own = args, {name: x for name, x in kwargs.items() if name != "segment_ids"}
+        call = _leaks.made_up_call(model, tokens.device) if self.of_transformers else own
+        known, self.crossings, self.is_untried = self.crossings, [], False
+        modes = {module: module.training for module in model.modules()}
+        overrides = {layer: layer.overrides for module in modes if (layer := layer_of(module)) is not None}
+        try:
+            for layer, each in overrides.items():
+                layer.overrides = {name: x for name, x in each.items() if name in KEEP_THE_RESULT and call is own}
+            with torch.no_grad():
+                leaks = _leaks.try_model(model.eval(), call)
+        except Exception as error:  # the user's code, which can fail in any way
+            leaks = _leaks.Leaks(failure=repr(error))
+        finally:
+            self.crossings = known  # An interrupted trial leaves the refusal in place.
+            for module, training in modes.items():
+                module.training = training
+            for layer, each in overrides.items():
+                layer.overrides = each
+        self.crossings = [x for x in known if not x.cause.startswith(_UNTRIED)]
+        self.learn(model, leaks)
 
     def _restart(self, name: str, table: nn.Module, args: Any) -> Any:
         given = _for_tables.given if torch.compiler.is_dynamo_compiling() else self.read()
@@ -91,6 +124,8 @@ class _Inbox:
         given = self.ids_in(args, kwargs)
         if "segment_ids" in given and self.deaf:
             raise ValueError(f"segment_ids would not reach {', '.join(self.deaf)}: swap those layers too")
+        if self.is_untried and given and not torch.compiler.is_compiling():
+            self._try_itself(model, args, kwargs)
         self.keep(given, (*args, *kwargs.values()))
         if self.first_position is not None and "position_ids" not in given:
             positions = _positions.restarting(received(self.layer), self._by_name(args, kwargs), self.first_position)
@@ -103,7 +138,7 @@ class _Inbox:
         return args, kwargs if self.passes_on else {name: x for name, x in kwargs.items() if name != "segment_ids"}
 
     def keep(self, given: _Given, inputs: Sequence[Any], came_late: bool = False) -> None:
-        self.latest, self.came_late = given, came_late
+        self.latest, self.came_late, self.was_read_uncompiled = given, came_late, False
         if self.has_tables:
             _for_tables.given = given
         if not torch.compiler.is_compiling():
@@ -115,25 +150,44 @@ class _Inbox:
     def release(self, model: nn.Module, args: Any, output: Any) -> None:
         """Clears the ids after the forward pass, and arranges to restore them when this call's backward pass starts.
 
-        The backward pass needs the ids because activation checkpointing runs the layers again.
+        The backward pass needs the ids because activation checkpointing runs the layers again. A compiled graph holds
+        its own, and can set no hook. But if some layer ran outside it, the graph is broken already.
         """
         if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():
             self.latest = {}  # torch.export is tracing, and its fake tensors must not stay in the model
-        if torch.compiler.is_compiling():
-            return  # no hook can be set here, so the ids stay until the next call
+        elif not torch.compiler.is_compiling():
+            self._keep_for_backward(output)
+        elif self.was_read_uncompiled:
+            _uncompiled(self._keep_for_backward, output)
+
+    def _keep_for_backward(self, output: Any) -> None:
         recall = functools.partial(self._recall, self.by_thread.pop(threading.get_ident(), self.latest))
-        for x in tensors_in(output):
+        for x in _anatomy.tensors_in(output):
             if x.grad_fn is not None:
                 x.grad_fn.register_prehook(recall)
         self.latest = {}
 
     def read(self) -> _Given:
-        return self.latest if torch.compiler.is_compiling() else self.by_thread.get(threading.get_ident(), self.latest)
+        if torch.compiler.is_compiling():
+            return self.latest
+        self.was_read_uncompiled = True
+        return self.by_thread.get(threading.get_ident(), self.latest)
 
     def _recall(self, given: _Given, gradients: Any) -> None:
         self.latest = given
         # torch has no public way to run code after a backward pass; its own DDP and FSDP use this one.
         torch.autograd.Variable._execution_engine.queue_callback(lambda: setattr(self, "latest", {}))
+
+
+@torch.compiler.disable
+def _uncompiled(function: Any, *args: Any) -> None:
+    function(*args)
+
+
+def answers_for(model: nn.Module, hearing: Sequence[nn.Module]) -> bool:
+    """Says whether the model has swapped layers for text that belong to no transformers model inside it."""
+    has_own = not {module for _, module in _anatomy.own_modules(model)}.isdisjoint(hearing)
+    return has_own and (not _anatomy.is_pretrained(model) or _anatomy.reads_text(model))
 
 
 def inboxes_of(module: nn.Module) -> Sequence[_Inbox]:
@@ -191,15 +245,3 @@ def listen(model: nn.Module, hearing: list[nn.Module], deaf: dict[str, nn.Module
     for module in hearing:
         vars(module)["_megattn_inboxes"] = [*inboxes_of(module), inbox]
     return inbox
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])

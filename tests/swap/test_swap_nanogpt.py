@@ -143,10 +143,42 @@ def test_torch_compile_restarts_positions_in_two_graphs_for_all_lengths():
 def test_documents_that_cannot_be_parted_are_refused():
     convolved = GPT()
     convolved.wte = nn.Sequential(convolved.wte, nn.Conv1d(12, 12, 3, padding=1))
-    for stock, words in ((Positioned(table=False), "wpe counts positions"), (convolved, r"wte\.1 \(Conv1d\) carries")):
+    for stock, words in (
+        (Positioned(table=False), r"\(Positioned\) counts positions"),
+        (convolved, r"wte\.1 \(Conv1d\) carries"),
+    ):
         with pytest.raises(ValueError, match=words):
             swapped(stock)(TOKENS, segment_ids=IDS)
         assert_same(swapped(stock)(TOKENS, segment_ids=IDS * 0)[0], stock(TOKENS)[0])
+
+
+class Mixer(nn.Module):
+    """Neither its name nor its parts show that it mixes tokens, and it starts out doing nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.zeros(16))
+
+    def forward(self, x):
+        return x.cumsum(1) * self.gain
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_any_part_that_mixes_tokens_is_found_by_trying_it(place):
+    stock = GPT()
+    stock.h.insert(place, Mixer())
+    with pytest.raises(ValueError, match=rf"h\.{place} \(Mixer\) carries state"):
+        swapped(stock)(TOKENS, segment_ids=IDS)
+
+
+def test_a_table_of_positions_is_found_whatever_it_is_called():
+    class Renamed(GPT):
+        def forward(self, idx):
+            return self.h[0](self.wte(idx) + self.clock(torch.arange(idx.shape[1]) + 2)) + self.h[1](self.wte(idx))
+
+    stock = Renamed()
+    stock.clock = nn.Embedding(14, 16)
+    assert_same(swapped(stock)(TOKENS, segment_ids=IDS), torch.cat([stock(x) for x in TOKENS.split([5, 7], 1)], 1))
 
 
 def test_a_copy_uses_its_own_weights():
@@ -172,6 +204,8 @@ def test_checkpointed_layers_that_torch_compile_leaves_out_still_get_the_ids():
     model.compile(backend="eager")
     for call in ({"segment_ids": IDS}, {}, {"segment_ids": IDS.flip(1)}):
         assert_same(results(model, call), results(swapped(GPT()), call))
+    calls = [{"segment_ids": IDS}, {}, {"segment_ids": IDS.flip(1)}]
+    assert_same(results(model, *calls), results(swapped(GPT()), *calls))
 
 
 def test_a_call_sees_no_ids_of_another_thread_or_of_an_interrupted_call():
@@ -239,6 +273,23 @@ def test_a_look_alike_is_refused_even_while_its_output_weights_are_zero(attentio
     with pytest.raises(ValueError, match=rf"h\.0 has c_attn and c_proj, but.*{words}.*register\({attention.__name__}"):
         megattn.swap_attention(model)
     assert not any(layer.swapped for layer in megattn.swap.report(model).layers)
+
+
+class LateWindow(CausalSelfAttention):
+    def mix(self, q, k, v):
+        if (length := q.shape[2]) <= 1500:
+            return super().mix(q, k, v)
+        return F.scaled_dot_product_attention(q, k, v, torch.ones(length, length).tril().triu(-1500) > 0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_pattern_that_shows_only_on_long_inputs_is_refused_when_one_comes(compiled):
+    torch.compiler.reset()
+    model = swapped(GPT(LateWindow))
+    run = torch.compile(model, backend="eager") if compiled else model
+    assert_same(run(TOKENS)[0], GPT()(TOKENS)[0])
+    with pytest.raises(ValueError, match="a LateWindow cannot be swapped: it computes more than causal"):
+        run(torch.zeros(1, 2000, dtype=torch.long))
 
 
 def test_a_model_on_the_meta_device_can_be_swapped():

@@ -6,6 +6,8 @@ import transformers
 from tiny_models import GROUPED, PADDING, POSITIONS, TOKENS, assert_same, build, differ, generate, swapped
 
 import megattn
+from megattn import masks
+from megattn.swap._segments import inbox_in
 
 ONES = torch.ones_like(TOKENS)
 IDS = torch.tensor([[0] * 4 + [1] * 6])
@@ -16,6 +18,7 @@ PACKED = {
     "positions": {"position_ids": POSITIONS, "use_cache": False},
     "positions and a mask": {"position_ids": POSITIONS, "attention_mask": ONES},
 }
+STREAMING = masks.window(1) | (masks.causal() & masks.prefix(2))
 SMALL = {"intermediate_size": 32}
 TUNED = {"no_rope_layers": [1, 0], "floor_scale": 2, "attn_scale": 1.0, "attention_chunk_size": 3}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 3}
@@ -73,7 +76,7 @@ def test_an_encoder_that_hands_no_positions_down_parts_its_documents(family, cha
 
 
 def test_embeddings_that_look_at_other_tokens_are_refused():
-    with pytest.raises(ValueError, match="joins each token with its neighbours"):
+    with pytest.raises(ValueError, match=r"MobileBertEmbeddings\) carries state"):
         swapped(encoder("mobilebert", embedding_size=16, intra_bottleneck_size=16))(TOKENS, segment_ids=IDS)
     eager = encoder("esm", token_dropout=True, mask_token_id=2)
     assert_same(swapped(eager)(TOKENS, segment_ids=IDS).logits, alone(eager))
@@ -129,7 +132,11 @@ def test_checkpointing_recomputes_the_first_call_of_a_loaded_model_with_its_own_
         ("qwen3_next", {}, r"layers\.0\.linear_attn \(Qwen3NextGatedDeltaNet\) carries state"),
         ("falcon_h1", GROUPED | MAMBA, r"layers\.0\.mamba .* carries state"),
         ("lfm2", {**GROUPED, "full_attn_idxs": [1]}, r"layers\.0\.conv .* carries state"),
-        ("bart", {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 8}, "embed_positions counts"),
+        (
+            "bart",
+            {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 8},
+            r"embed_positions \(.*\) counts",
+        ),
     ],
 )
 @pytest.mark.parametrize("how", ["swapped", "loaded"])
@@ -191,3 +198,58 @@ def test_rope_that_depends_on_the_length_is_refused_only_where_the_documents_dis
         assert differ(eager(TOKENS, **PACKED["positions"]).logits, want)
         with pytest.raises(ValueError, match=f"rope_type '{kind}'.*over {limit} tokens"):
             model(TOKENS, segment_ids=IDS)
+
+
+def test_a_model_without_attention_cannot_be_loaded_as_megattn():
+    with pytest.raises(ValueError, match="MambaModel has no attention for megattn"):
+        build("mamba", "megattn")
+
+
+@pytest.mark.parametrize("mask", [STREAMING, masks.causal() & masks.chunked(3)], ids=str)
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_override_counts_from_the_start_of_each_document(family, mask):
+    model = swapped(build(family), mask=mask)
+    for inputs in PACKED.values():
+        assert_same(model(TOKENS, **inputs).logits, alone(model))
+    assert_same(generate(model)[:1], generate(model, TOKENS[:1, 3:], ONES[:1, 3:]))
+
+
+@pytest.mark.parametrize("given", ["segment_ids", "position_ids", "attention_mask"])
+def test_chunks_count_the_keys_that_a_sliding_cache_has_dropped(given):
+    model, ids = swapped(build("mistral"), mask=masks.causal() & masks.chunked(3)), torch.tensor([[0] * 2 + [1] * 8])
+    cache, pieces = transformers.DynamicCache(config=model.config), []
+    for start, stop in ((0, 5), (5, 7), (7, 8), (8, 9), (9, 10)):
+        inputs = {"segment_ids": ids[:, :stop], "attention_mask": ids[:, :stop].expand(3, -1)}
+        inputs["position_ids"] = torch.tensor([[0, 1, *range(8)]])[:, start:stop]
+        pieces.append(model(TOKENS[:, start:stop], cache=cache, **{given: inputs[given]}).logits)
+    assert_same(torch.cat(pieces, 1)[:, 2:], model(TOKENS[:, 2:]).logits)
+
+
+def test_positions_that_branch_off_a_prompt_do_not_overrule_the_mask():
+    def shared(b, h, q_idx, kv_idx):
+        return (kv_idx <= q_idx) & ((kv_idx < 4) | ((kv_idx < 7) == (q_idx < 7)))
+
+    eager, positions = build("llama"), torch.tensor([[0, 1, 2, 3, 4, 5, 6, 4, 5, 6]])
+    model = swapped(eager, mask=masks.from_mod(shared))
+    layer = megattn.SparseSelfAttention(megattn.AttentionConfig(8, 2, mask=masks.from_mod(shared)))
+    for call in (lambda: model(TOKENS, position_ids=positions), lambda: layer(torch.ones(1, 10, 8), None, positions)):
+        with pytest.raises(ValueError, match=r"position_ids fall back.*pass segment_ids"):
+            call()
+    got = model(TOKENS, position_ids=positions, segment_ids=IDS * 0).logits
+    assert_same(got[:, 7:], eager(TOKENS[:, [0, 1, 2, 3, 7, 8, 9]]).logits[:, 4:])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_a_model_of_real_size_is_tried_without_its_weights(family):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))
+    inbox = inbox_in(megattn.swap_attention(model).base_model)
+    assert [x.kind for x in inbox.crossings] == ["positions"] * (family == "gpt2")
+
+
+def test_a_model_whose_copy_cannot_run_is_tried_itself(monkeypatch):
+    monkeypatch.setattr("megattn.swap._twin._copied", None)
+    for family in ("llama", "gpt2"):
+        assert_same(swapped(build(family))(TOKENS, segment_ids=IDS).logits, alone(build(family)))
+    with pytest.raises(ValueError, match="carries state"):
+        swapped(build("qwen3_next"))(TOKENS, segment_ids=IDS)

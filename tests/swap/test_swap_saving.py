@@ -1,8 +1,10 @@
-"""A swap goes through `save_pretrained`, and comes back with `attn_implementation="megattn"`."""
+"""A swap goes through `save_pretrained`, and comes back with `from_pretrained`."""
 
 import copy
 import json
 import math
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -23,7 +25,7 @@ EVERY_MASK = masks.per_head(
 
 
 def load(folder, auto=AutoModelForCausalLM):
-    return auto.from_pretrained(folder, attn_implementation="megattn")
+    return auto.from_pretrained(folder)
 
 
 def files(folder):
@@ -106,20 +108,43 @@ def test_an_override_that_cannot_be_stored_is_named_on_saving_and_on_loading(ove
     model = swapped(eager, softcap=1.0, **overrides)
     with pytest.warns(UserWarning, match=f"cannot hold the override {name}"):
         copy.deepcopy(model).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match=f"was saved with the override {name}"):
-        assert_same(load(tmp_path)(TOKENS).logits, swapped(eager, softcap=1.0)(TOKENS).logits)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        assert_same(megattn.swap_attention(load(tmp_path), **overrides)(TOKENS).logits, model(TOKENS).logits)
+    with pytest.raises(ValueError, match=f"give its {name} again"):
+        load(tmp_path)
+
+    def named():
+        return AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="megattn")
+
+    with pytest.raises(ValueError, match=f"was saved with the override {name}"):
+        named()(TOKENS)
+    assert_same(megattn.swap_attention(named(), **overrides)(TOKENS).logits, model(TOKENS).logits)
+    assert_same(
+        megattn.swap_attention(named(), **{name: None})(TOKENS).logits, swapped(eager, softcap=1.0)(TOKENS).logits
+    )
 
 
-def test_a_swap_that_would_lose_overrides_warns(tmp_path):
+def test_a_part_that_was_swapped_alone_is_saved_with_the_whole(tmp_path):
     model = build("llama")
-    with pytest.warns(UserWarning, match="part of a LlamaForCausalLM, whose save_pretrained will not store"):
-        megattn.swap_attention(model.model, mask=NARROW)
+    megattn.swap_attention(model.model, mask=NARROW)
+    model.save_pretrained(tmp_path)
+    assert_same(load(tmp_path)(TOKENS).logits, swapped(build("llama"), mask=NARROW)(TOKENS).logits)
+
+
+def test_another_implementation_and_a_program_without_megattn_are_refused(tmp_path):
     swapped(build("llama"), mask=NARROW).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="drops the one that the model was saved with"):
-        megattn.swap_attention(AutoModelForCausalLM.from_pretrained(tmp_path))
+    with pytest.raises(ValueError, match="attn_implementation='sdpa' would drop"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="sdpa")
+    script = f"import transformers; transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode and "megattn" in done.stderr.splitlines()[-1]
+
+
+def test_a_folder_of_09052f5_names_no_implementation_and_gets_its_swap_too(tmp_path):
+    model = swapped(build("llama"), [1], mask=NARROW)
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["attn_implementation"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same(load(tmp_path)(TOKENS).logits, model(TOKENS).logits)
 
 
 def entry(layer):

@@ -48,9 +48,10 @@ def test_logits_and_gradients_match_eager(family, backend):
 @pytest.mark.parametrize("layer", [0, 1])
 def test_the_other_layers_keep_their_attention_and_their_masks(family, own, layer, monkeypatch):
     stock, calls, attend = build(family, own), [], megattn.attention
+    model = swapped(stock, [layer])
     monkeypatch.setattr("megattn.swap._layer.attention", lambda *a, **k: calls.append(1) or attend(*a, **k))
     for real in (PADDING, ONES):
-        assert_same(logits_and_gradients(swapped(stock, [layer]), real), logits_and_gradients(stock, real))
+        assert_same(logits_and_gradients(model, real), logits_and_gradients(stock, real))
     assert len(calls) == 2
 
 
@@ -223,7 +224,7 @@ def test_overrides_see_true_positions_while_generating(name, family, cache):
 
 def test_a_mask_override_replaces_the_pattern_and_keeps_the_padding():
     eager = build("mistral")
-    visible = ((COLUMNS <= ROWS) | (COLUMNS < 5)) & PADDING.bool()[:, None, None]
+    visible = ((COLUMNS <= ROWS) | (PADDING.cumsum(1) <= 5)[:, None, None]) & PADDING.bool()[:, None, None]
     got = logits_and_gradients(swapped(eager, mask=masks.causal() | masks.prefix(5)))
     assert_same(got, logits_and_gradients(eager, attention_mask=additive(visible)))
 

@@ -1,5 +1,7 @@
 """A swapped model trains on a real torch_xla SPMD mesh. The function without `test_` runs in that process."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -144,3 +146,35 @@ def check_with_a_tpus_rounding():
 
 def test_the_check_multiplies_float32_in_full_and_restores_the_setting(spmd):
     assert spmd(check_with_a_tpus_rounding) == "default"
+
+
+def without_a_sharding():
+    import peft
+
+    from megattn.backends import dispatch
+
+    mesh, tokens, seen = xs.Mesh(np.arange(8), (4, 2), ("fsdp", "tensor")), batch(0)[0]["input_ids"], []
+    layer, model = megattn.SparseSelfAttention(megattn.AttentionConfig(32, 4)), swapped(build("llama"))
+    hidden = torch.randn(4, 32, 32)
+    want = layer(hidden), model(tokens).logits
+    layer, model = layer.to("xla"), model.to("xla")
+    calls = [lambda: layer(hidden.to("xla")), lambda: model(tokens.to("xla")).logits]
+    for call in calls:
+        with pytest.warns(UserWarning, match="has no sharding for this SPMD mesh"):
+            call()
+    xs.set_global_mesh(mesh)
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.filterwarnings("error", "megattn")
+        patch.setattr(dispatch, "attend", lambda *x, attend=dispatch.attend: seen.append(x[2]) or attend(*x))
+        for call, wanted in zip(calls, want, strict=True):
+            assert_same(call().cpu(), wanted)
+    xs.set_global_mesh(None)
+    assert {(x.batch, x.heads) for x in seen} == {(("fsdp",), ("tensor",))}
+
+    layer = megattn.SparseSelfAttention(megattn.AttentionConfig(32, 4), megattn.Sharding(mesh, "fsdp", "tensor"))
+    peft.get_peft_model(layer, peft.LoraConfig(target_modules=["linear_qkv"])).to("xla")
+    assert "devices=[2,1" in torch_xla._XLAC._get_xla_sharding_spec(layer.linear_qkv.base_layer.weight)
+
+
+def test_attention_finds_the_global_mesh_or_says_that_it_has_none(spmd):
+    spmd(without_a_sharding)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from megattn.swap import _anatomy, _plan, _segments, _sites
-from megattn.swap._hf import _stored, _trial
+from megattn.swap._hf import _trial
 from megattn.swap._transformers import IMPLEMENTATION
 
 _Call = tuple[Any, tuple[Any, ...], dict[str, Any]]  # a model, and the arguments with which it was called
@@ -53,7 +53,7 @@ def _calls_in_progress() -> Iterator[_Call]:
 def _adopt(models: list[Any], part: int, calls: list[_Call]) -> bool:
     waiting = [model for model in models if not _is_adopted(model) and _holds(model, part)]
     outermost = [x for x in dict.fromkeys(waiting) if not any(x in y.modules() for y in waiting if y is not x)]
-    if not [model for model in outermost if _complete(model)]:
+    if not [model for model in outermost if complete(model, is_running=True)]:
         return False
     given: dict[str, Any] = {}
     listening = [(found, args, kwargs) for model, args, kwargs in calls if (found := _segments.inbox_in(model))]
@@ -72,7 +72,7 @@ def _holds(model: Any, part: int) -> bool:
     return any(part in (id(module), id(vars(module).get("config"))) for module in _anatomy.reached_by_ids(model))
 
 
-def _complete(model: Any) -> bool:
+def complete(model: Any, is_running: bool) -> bool:
     """Applies the model's plan, and returns whether there was anything to apply."""
     sites = _sites.find(model)
     if not _plan.has_transformers(sites):
@@ -86,12 +86,11 @@ def _complete(model: Any) -> bool:
     if not torch.compiler.is_compiling():
         _trial.rehearse(model, plan)
     stored = _plan.stored(model, sites)
-    _stored.warn_of_lost(stored, plan)
     # A config with no swapped layer is changed in place, because the running call has already read which one it has.
     ours = {id(getattr(site.module, "config", None)) for site in sites if site.name in plan}
     for site in sites:
         if isinstance(stored.get(site.name), str) and id(site.module.config) not in ours:
             site.module.config._attn_implementation_internal = stored[site.name]
     # The running call may have embedded its positions already, and later calls must behave as the first does.
-    _plan.apply(model, sites, plan, restart_positions=False)
+    _plan.apply(model, sites, plan, restart_positions=not is_running)
     return bool(plan or stored)

@@ -11,8 +11,12 @@ from torch import Tensor, nn
 from transformers.masking_utils import sdpa_mask
 from transformers.utils.output_capturing import _active_collector
 
+from megattn.core.positions import BRANCHES, branches
+from megattn.masks import Mask
+from megattn.masks.by_document import counts_tokens
+from megattn.masks.queries import is_relative
 from megattn.swap import _crossings, _dense, _documents, _segments
-from megattn.swap._hf import _adoption, _ids, _temperature
+from megattn.swap._hf import _adoption, _ids, _rules, _temperature
 from megattn.swap._hf._call import NEVER_SKIP, frame_of, is_cross, refuse_crossings, remembered, with_received
 from megattn.swap._hf._mask import Description, description_of
 from megattn.swap._hf._rules import Rules
@@ -69,7 +73,7 @@ def attention_forward(
         _dense.check_shape("position_bias", position_bias, request)
 
     if description is not None:
-        request = _described(request, module, description, given, "mask" in layer.overrides)
+        request = _described(request, module, description, given, layer.overrides.get("mask"))
     elif attention_mask is None:
         request = _unmasked(request, module, is_causal, sliding_window, given)
     else:
@@ -93,10 +97,15 @@ def _check_keywords(module: nn.Module, given: dict[str, Any]) -> None:
 
 
 def _described(
-    request: Request, module: nn.Module, description: Description, given: dict[str, Any], overridden: bool
+    request: Request, module: nn.Module, description: Description, given: dict[str, Any], override: Any
 ) -> Request:
     """Applies the mask that a Description stands for. If its rules could not be read, a dense mask is built."""
-    frame, rules = frame_of(description, module, request.q.device), description.rules or Rules()
+    overridden, counts = override is not None, counts_tokens(override)
+    if overridden and description.rules is None:
+        description = replace(description, rules=_rules.read(description.arguments["mask_function"], overridden))
+    frame, rules = frame_of(description, module, request.q.device, counts), description.rules or Rules()
+    if isinstance(override, Mask) and not is_relative(override):
+        _refuse_branches(module, frame, given)
     if (description.rows or frame.q_len, frame.k_len) != (request.q.shape[2], request.k.shape[2]):
         if rules.banded or frame.real is not None or description.rules is None:
             raise ValueError(
@@ -116,12 +125,26 @@ def _described(
     if description.rows is not None:
         ids, slot = ids and (ids[0][:, -description.rows :], ids[1]), slot + (frame.q_len - description.rows)
     request = replace(request, q=q, mask=rules.mask(), ids=ids, slot=slot, dropped=frame.dropped, cross=frame.cross)
+    if counts and frame.dropped:
+        request = replace(request, dropped_ids=_ids.of_dropped_keys(frame, ids, given))
+    if rules.blocks is not None:
+        request = replace(request, blocks=rules.blocks.to(frame.device).expand(frame.batch, -1))
     if description.rules is not None:
         return request
     dense = remembered(description, "dense", {}, lambda: sdpa_mask(**{**description.arguments, **NEVER_SKIP}))
     if description.rows is not None:
         dense = dense[:, :, -description.rows :]
     return _dense.with_dense_mask(request, dense.to(frame.device))
+
+
+def _refuse_branches(module: nn.Module, frame: _ids.Frame, given: dict[str, Any]) -> None:
+    """Only the caller's own positions are looked at, since on XLA that reads a value back."""
+    positions = _segments.received(module).get("position_ids")
+    if _ids.counts_queries(positions, frame) and all(given.get(name) is None for name in _ids.EXPLICIT):
+        assert positions is not None
+        real = None if frame.real is None else frame.of_queries(frame.real)
+        found = branches(positions.to(frame.device), real)
+        _documents.refuse_if(found, BRANCHES)
 
 
 def _bare_frame(request: Request, cross: bool) -> _ids.Frame:

@@ -43,7 +43,7 @@ def is_cross(module: nn.Module) -> bool:
     return bool(getattr(module, "is_cross_attention", False) or in_decoder or "CrossAtt" in type(module).__name__)
 
 
-def frame_of(description: Description, module: nn.Module, device: torch.device) -> _ids.Frame:
+def frame_of(description: Description, module: nn.Module, device: torch.device, counts: bool = False) -> _ids.Frame:
     batch, q_len, k_len = (description.arguments[name] for name in ("batch_size", "q_length", "kv_length"))
     rules, slot, real = description.rules, description.slot, description.real
     if isinstance(slot, Tensor):
@@ -52,7 +52,11 @@ def frame_of(description: Description, module: nn.Module, device: torch.device) 
         apart = slot + q_len != k_len
     cross = is_cross(module) if rules is None else not rules.banded and (apart or is_cross(module))
     # The whole mask grows with each token. Reading it where it is not needed would make torch.compile trace again.
-    whole = description.arguments["attention_mask"] if rules and rules.chunk_size and description.dropped else None
+    whole = (
+        description.arguments["attention_mask"]
+        if description.dropped and (counts or (rules and rules.chunk_size))
+        else None
+    )
     real, whole = (x if x is None else x.to(device).bool() for x in (real, whole))
     return _ids.Frame(batch, q_len, k_len, device, slot, description.dropped, real, cross, whole)
 

@@ -8,10 +8,7 @@ from typing import Any
 from torch import nn
 from transformers.configuration_utils import PreTrainedConfig
 
-
-def viewed(value: Any) -> Any:
-    """Returns the config behind the view that an unswapped layer has of it, and any other value as it is."""
-    return value.viewed if type(value).__name__ == "_StockView" else value
+from megattn.swap._anatomy import viewed
 
 
 def copy_configs(model: nn.Module) -> None:

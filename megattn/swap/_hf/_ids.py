@@ -54,7 +54,7 @@ def documents(frame: Frame, rules: Rules, given: Mapping[str, Any]) -> Ids | Non
     if rules.documents is not None and not frame.cross:
         return rules.documents.to(frame.device, torch.int32), rules.documents.to(frame.device, torch.int32)
     positions = given.get("position_ids")
-    if frame.cross or not _counts_tokens(positions, frame):
+    if frame.cross or not counts_queries(positions, frame):
         return None
     return _documents.unless_uniform(_from_positions(frame, positions.to(frame.device, torch.int32)))  # type: ignore[union-attr]
 
@@ -95,7 +95,7 @@ def _start_before_cache(frame: Frame, given: Mapping[str, Any]) -> Tensor:
     if ids is not None:
         ids, index = ids[:, : frame.dropped + 1].to(frame.device), torch.arange(frame.dropped + 1, device=frame.device)
         return torch.where(ids != ids.roll(1, 1), index, 0).amax(1, keepdim=True)
-    if not _counts_tokens(given.get("position_ids"), frame):
+    if not counts_queries(given.get("position_ids"), frame):
         return frame.keys()[:, :1]
     start = frame.dropped + frame.slot - given["position_ids"][:, :1].to(frame.device)
     if frame.whole is not None:  # Padding after a real token also makes positions lag, and starts no document.
@@ -103,7 +103,23 @@ def _start_before_cache(frame: Frame, given: Mapping[str, Any]) -> Tensor:
     return start  # type: ignore[no-any-return]
 
 
-def _counts_tokens(positions: Any, frame: Frame) -> bool:
+def of_dropped_keys(frame: Frame, ids: Ids | None, given: Mapping[str, Any]) -> Tensor:
+    """Returns ids [B, dropped] for the keys that a sliding cache has dropped, to go before those in `ids`."""
+    real = torch.ones(frame.batch, frame.dropped, dtype=torch.bool, device=frame.device)
+    real = real if frame.whole is None else frame.whole[:, : frame.dropped]
+    own = real.new_zeros(1, 1, dtype=torch.int32) if ids is None else ids[0][:, :1]
+    explicit = given.get("seq_idx") if given.get("segment_ids") is None else given["segment_ids"]
+    if explicit is not None:
+        explicit = explicit.to(frame.device)
+        real = real & (explicit[:, : frame.dropped] == explicit[:, -frame.q_len, None])
+    elif counts_queries(given.get("position_ids"), frame):  # The first query's position counts its document's tokens.
+        kept = (frame.keys() < frame.slot) if frame.real is None else frame.real & (frame.keys() < frame.slot)
+        missing = given["position_ids"][:, :1].to(frame.device) - kept.sum(1, keepdim=True)
+        real = real & (real.flip(1).int().cumsum(1).flip(1) <= missing)
+    return torch.where(real, own, -1)
+
+
+def counts_queries(positions: Any, frame: Frame) -> bool:
     """Returns whether `positions` holds one integer for each query token.
 
     Images and audio have positions of other shapes and dtypes, which say nothing about documents.

@@ -23,6 +23,7 @@ class Rules:
     chunk_size: int | None = None
     chunk_start: Tensor | None = None  # [B]: where each row's first chunk begins
     positions: Tensor | None = None  # [B, S]: in a packed batch, the mask uses these in place of the token indices
+    blocks: Tensor | None = None  # [B, S]: tokens with one number from 0 up, as of an image, see each other both ways
 
     @property
     def banded(self) -> bool:
@@ -46,12 +47,16 @@ class _Symbol:
 
     __le__, __gt__, __ge__, __eq__ = _records("<="), _records(">"), _records(">="), _records("==")
     __and__, __sub__, __floordiv__, __abs__ = _records("&"), _records("-"), _records("//"), _records("abs")
+    __or__ = _records("|")
 
     def __bool__(self) -> bool:
         raise TypeError("a symbol has no truth value")
 
     def new_ones(self, *args: Any, **kwargs: Any) -> _Symbol:
         return _Symbol("true")
+
+    def new_zeros(self, *args: Any, **kwargs: Any) -> _Symbol:
+        return _Symbol("false")
 
     def to(self, device: None) -> _Symbol:
         return self if device is None else _Symbol("cast", self)
@@ -71,15 +76,18 @@ class _RecordLookups(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def read(mask_function: Callable[..., Any]) -> Rules | None:
-    """Returns the rules that a mask function applies, or None if any part of the function is not recognised."""
+def read(mask_function: Callable[..., Any], overridden: bool = False) -> Rules | None:
+    """Returns the rules that a mask function applies, or None if any part of the function is not recognised.
+
+    Rules do not say how `blocks` and a window combine. So those count as recognised only if the window is `overridden`.
+    """
     try:
         with _RecordLookups():
             result = mask_function(_Symbol("b"), _Symbol("h"), _Symbol("q"), _Symbol("k"))
     except Exception:  # a model's or a user's own function can fail in any way when it is given symbols
         return None
     rules = Rules()
-    if not isinstance(result, _Symbol) or not _add(rules, result):
+    if not isinstance(result, _Symbol) or not _add(rules, result) or (rules.blocks is not None and not overridden):
         return None
     return rules if rules.positions is None or rules.documents is not None else None
 
@@ -89,6 +97,18 @@ def _add(rules: Rules, term: Any) -> bool:
     if isinstance(term, _Symbol) and term.operation == "&":
         return _add(rules, term.operands[0]) and _add(rules, term.operands[1])
     values: list[Any] = []
+    if isinstance(term, _Symbol) and term.operation == "|":
+        if _as_text(term.operands[0], []) == "false":
+            return _add(rules, term.operands[1])
+        text = _as_text(term.operands[1], values)
+        if (
+            text != "&(==(lookup(T,b,q),lookup(T,b,k)),>=(lookup(T,b,q),N))"
+            or values[3] != 0
+            or rules.blocks is not None
+        ):
+            return False
+        rules.blocks = values[0]
+        return values[0] is values[1] is values[2] and _add(rules, term.operands[0])
     text = _as_text(term, values)
     if text == "==(lookup(T,b,q),lookup(T,b,k))" and values[0] is values[1] and rules.documents is None:
         rules.documents = values[0]

@@ -3,6 +3,8 @@
 The entry `megattn` is `{"format": 1, "layers": {name: layer}}`. A name leaves out the base model's prefix, so that it
 holds under any head. A layer is "eager" or "sdpa" if it is not swapped, and otherwise a mapping of its overrides as
 `_encoding` writes them. An override that cannot be stored is null.
+
+Where an override changes the result, the config also names the `attn_implementation`. So only megattn can load it.
 """
 
 from __future__ import annotations
@@ -13,17 +15,41 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import yaml
 from torch import nn
 
 from megattn.swap import _anatomy, _encoding, _overrides
 from megattn.swap._hf._configs import copy_configs
-from megattn.swap._overrides import KEEP_THE_RESULT, Overrides
+from megattn.swap._overrides import KEEP_THE_RESULT, Lost, Overrides
 from megattn.swap._sites import Site
 from megattn.swap._transformers import IMPLEMENTATION, Transformers
 
 KEY, FORMAT = "megattn", 1
 _OWN = ("eager", "sdpa")  # Any other name could make transformers fetch and run a kernel.
+_NAMED = "attn_implementation"
+_NEEDS = ", which you must name when loading, and then give its {} again with megattn.swap_attention"
 _Plan = dict[str, Overrides]
+
+
+class SwappedName(str):
+    """A swapped model's `config.name_or_path`. Libraries such as TRL load that name to get the same model again."""
+
+    entry: dict[str, Any]
+
+    @classmethod
+    def of(cls, name: str, entry: dict[str, Any]) -> SwappedName:
+        named = cls(name)
+        named.entry = entry
+        return named
+
+
+for _dumper in (yaml.Dumper, yaml.SafeDumper):  # Model cards hold the name.
+    _dumper.add_representer(SwappedName, lambda dumper, name: dumper.represent_str(str(name)))
+
+
+def changes_the_result(entry: Any) -> bool:
+    layers = entry.get("layers") if isinstance(entry, dict) else None
+    return isinstance(layers, dict) and any(map(_overrides.changes_the_result, layers.values()))
 
 
 def _holders(module: Any, prefix: str = "", outer: Any = None) -> Iterator[tuple[str, Any]]:
@@ -54,12 +80,17 @@ def write(model: nn.Module, sites: list[Site], plan: _Plan) -> None:
         copy_configs(model)
     for holder, entry in entries.items():
         vars(holder.config).pop(KEY, None)
+        if str(vars(holder.config).get(_NAMED)).startswith(IMPLEMENTATION):
+            del vars(holder.config)[_NAMED]
+        vars(holder.config)["_name_or_path"] = str(holder.config.name_or_path)
         if entry is not None:
             vars(holder.config)[KEY] = entry
+        if entry is not None and changes_the_result(entry):
+            lost = [name for name in _lost(entry) if name not in KEEP_THE_RESULT]
+            vars(holder.config)[_NAMED] = IMPLEMENTATION + _NEEDS.format(" and ".join(lost)) * bool(lost)
+            vars(holder.config)["_name_or_path"] = SwappedName.of(holder.config.name_or_path, entry)
         if isinstance(vars(holder).get("save_pretrained"), _Saving):
             del vars(holder)["save_pretrained"]
-        if _lost(entry):
-            vars(holder).setdefault("save_pretrained", _Saving(_save, holder))
 
 
 def _encoded(site: Site, overrides: Overrides | None) -> Any:
@@ -79,43 +110,47 @@ def _lost(entry: Any) -> list[str]:
 
 
 class _Saving(functools.partial[Any]):
-    """A `save_pretrained` bound to its model, which copies and pickles along with it."""
+    """Older pickles hold this, around `_save`, as their model's `save_pretrained`."""
 
 
 def _save(model: Any, *args: Any, **kwargs: Any) -> Any:
-    if lost := _lost(vars(model.config).get(KEY)):
-        warnings.warn(
-            f"config.json cannot hold the override {', '.join(lost)}, because it holds no code, weights or devices: "
-            "after loading the model, pass that to megattn.swap_attention again",
-            stacklevel=2,
-        )
     return type(model).save_pretrained(model, *args, **kwargs)
 
 
 def read(model: nn.Module, sites: list[Site]) -> dict[str, Any]:
     """Returns what the configs hold for each layer that was loaded as "megattn", and has not yet been given it.
 
-    That is the name of the layer's own attention, or its overrides with None for each one that was not stored.
+    That is the name of the layer's own attention, or its overrides.
     """
     waiting = [site.name for site in sites if isinstance(site.family, Transformers) and _is_waiting(site.module)]
     found: dict[str, Any] = {}
     for prefix, holder in _holders(model):
         if (names := _keyed(holder, prefix, waiting)) and KEY in vars(holder.config):
-            layers = _decoded(vars(holder.config)[KEY])
-            if names.keys().isdisjoint(layers) and not found.keys() >= set(names.values()):
-                raise ValueError(
-                    f"the entry {KEY!r} in the config describes layers such as {next(iter(layers), None)}, but this "
-                    f"model's are named like {next(iter(names))}: load it with the class that saved it"
-                )
-            found = {names[key]: layer for key, layer in layers.items() if key in names} | found
+            found = _matched(vars(holder.config)[KEY], names, found.keys() >= set(names.values())) | found
     return found
+
+
+def plan_in(entry: Any, model: nn.Module, sites: list[Site]) -> _Plan:
+    """Returns the plan that an entry describes, for a transformers model whose config need not hold it."""
+    layers = _matched(entry, _keyed(model, "", [site.name for site in sites]))
+    return {name: layer for name, layer in layers.items() if isinstance(layer, dict)}
+
+
+def _matched(entry: Any, names: dict[str, str], may_differ: bool = False) -> dict[str, Any]:
+    layers = decoded(entry)
+    if names.keys().isdisjoint(layers) and not may_differ:
+        raise ValueError(
+            f"the entry {KEY!r} in the config describes layers such as {next(iter(layers), None)}, but this "
+            f"model's are named like {next(iter(names), None)}: load it with the class that saved it"
+        )
+    return {names[key]: layer for key, layer in layers.items() if key in names}
 
 
 def _is_waiting(module: Any) -> bool:
     return module.config._attn_implementation == IMPLEMENTATION and "_megattn_stock" not in vars(module)
 
 
-def _decoded(entry: Any) -> dict[str, Any]:
+def decoded(entry: Any) -> dict[str, Any]:
     version = entry.get("format") if isinstance(entry, dict) else None
     if type(version) is int and version > FORMAT:
         raise ValueError(
@@ -134,48 +169,20 @@ def _decoded(entry: Any) -> dict[str, Any]:
 
 def _decoded_layer(layer: Any) -> Any:
     if isinstance(layer, dict):
-        overrides = {name: value if value is None else _encoding.decode(name, value) for name, value in layer.items()}
+        overrides = {name: Lost.LOST if x is None else _encoding.decode(name, x) for name, x in layer.items()}
         _overrides.merged({}, overrides)
-        return overrides
+        return {name: x for name, x in overrides.items() if x is not Lost.LOST or name not in KEEP_THE_RESULT}
     if layer not in _OWN:
         raise ValueError(f"a layer must be {' or '.join(_OWN)} or a mapping of overrides, got {layer!r}")
     return layer
 
 
-def warn_of_swap(model: nn.Module, sites: list[Site], plan: _Plan) -> None:
-    """Warns of what a swap to this plan would lose, now or when the model is saved."""
-    warn_of_lost(read(model, sites), plan)
-    is_stock = all(site.overrides() is None for site in sites)
-    if is_stock and not any(plan.values()) and any(KEY in vars(holder.config) for _, holder in _holders(model)):
+def write_before_saving(model: nn.Module, sites: list[Site], plan: _Plan) -> None:
+    """Brings the entry up to date, since a part of the model may have been swapped alone. Warns of what it lacks."""
+    write(model, sites, plan)
+    if lost := _lost(vars(model.config).get(KEY)):
         warnings.warn(
-            'this swap drops the one that the model was saved with: load it with attn_implementation="megattn" to '
-            "keep that",
+            f"config.json cannot hold the override {', '.join(lost)}, because it holds no code, weights or devices: "
+            "after loading the model, pass that to megattn.swap_attention again",
             stacklevel=3,
-        )
-    # Only a model with no head can be a part of another, and the search for that other model is slow.
-    if any(plan.values()) and getattr(model, "base_model", model) is model:
-        for outer in _anatomy.models_in_memory():
-            if outer is not model and any(module is model for module in outer.modules()):
-                warnings.warn(
-                    f"this is a part of a {type(outer).__name__}, whose save_pretrained will not store the overrides: "
-                    "swap the whole model, and name the part in `layers`",
-                    stacklevel=3,
-                )
-                return
-
-
-def warn_of_lost(stored: dict[str, Any], plan: _Plan) -> None:
-    """Warns if the model is about to run without an override that it had when it was saved."""
-    lost = {
-        name
-        for layer, overrides in stored.items()
-        if isinstance(overrides, dict) and layer in plan
-        for name, value in overrides.items()
-        if value is None and name not in KEEP_THE_RESULT and name not in plan[layer]
-    }
-    if lost:
-        warnings.warn(
-            f"this model was saved with the override {', '.join(sorted(lost))}, which config.json could not hold, so "
-            "its results will differ: pass that to megattn.swap_attention again",
-            stacklevel=2,
         )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megattn.layers.positions import positions_from_segments
+from megattn.core.positions import positions_from_segments
 from megattn.swap import _documents
 from megattn.swap._crossings import Crossing
 from megattn.swap._hf._ids import Frame
