@@ -18,6 +18,13 @@ export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} TORCHINDUCTOR_COMPILE_THREADS=${TOR
 # Inductor would start a process for each vector extension to try it, and large tensors would fault in page by page.
 export TORCHINDUCTOR_VEC_ISA_OK=${TORCHINDUCTOR_VEC_ISA_OK:-1} GLIBC_TUNABLES=${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1}
 
+# Exports must also load in transformers 4, which one test puts in front of release 5 on its path.
+export MEGATTN_TRANSFORMERS_4=$venv-transformers-4
+if [ ! -d "$MEGATTN_TRANSFORMERS_4" ]; then
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps --target "$MEGATTN_TRANSFORMERS_4" \
+    "transformers==4.57.*" "huggingface_hub<1" "tokenizers==0.22.*" requests
+fi
+
 others=()
 if [ $# -eq 0 ] && has_xla_wheels "$venv/bin/python"; then
   others=(call-jax torch-tpu)

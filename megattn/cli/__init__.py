@@ -15,6 +15,7 @@ from megattn.hardware.environment import use_offline_tpu
 _COMMANDS = {
     "doctor": ("megattn.cli.doctor", "check the installation, and test attention on the device present"),
     "train": ("megattn.cli.train", "train a GPT from a YAML config"),
+    "data": ("megattn.cli.data", "count a config's data, and show examples with their loss marked"),
     "eval": ("megattn.cli.eval", "measure the validation loss of a run or a checkpoint"),
     "generate": ("megattn.cli.generate", "continue a text with a run or a checkpoint"),
     "export": ("megattn.cli.export", "write a run or a checkpoint as a folder that transformers loads"),

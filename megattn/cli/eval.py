@@ -18,29 +18,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with on_the_device():
-        from megattn.training.checkpoints.state import SPLIT_KEY, identity_of
+        from megattn.training.checkpoints.state import identity_of, versions_in
         from megattn.training.data import load_data
-        from megattn.training.data_schema import MAIN
+        from megattn.training.data_schema import MAIN, READING_VERSION
         from megattn.training.origins.reuse import config_of, running
         from megattn.training.origins.start import describe
-        from megattn.training.step import validation_losses
+        from megattn.training.overview import data_lines
+        from megattn.training.step import evaluate, rows_measured
 
         with running(config_of(arguments.model, arguments.overrides)) as (runtime, config):
             origin = runtime.origin
             assert origin is not None
             then = origin.identity
-            data = load_data(config, then.get(SPLIT_KEY, 1)) if then else load_data(config)
+            keys = {each.partition("=")[0] for each in arguments.overrides}
+            names_files = any(key.startswith(("data.path", "data.mix", "data.validation.")) for key in keys)
+            split, reading = versions_in(then) if then else (None, READING_VERSION)
+            data = load_data(config, split, READING_VERSION if names_files else reading)
             if not data.validation:
                 raise InputError(
                     f"no tokens are held out of data.path {config.data.path} with data.validation_fraction "
                     f"{config.data.validation_fraction}: raise that, or name a set in data.validation"
                 )
             lines, now = describe(origin, runtime.config, "Evaluating"), identity_of(config, data)
-            if any(now[key] != then.get(key, now[key]) for key in ("data.path", "data.validation_fraction")):
+            own_keys = ["data.path", "data.validation_fraction", *(key for key in now if "of the tokens" in key)]
+            if any(now[key] != then.get(key, now[key]) for key in own_keys):
                 lines.append("This is not the run's own validation data, so the run may have trained on some of it")
+            lines, counts = [*lines, *data_lines(data, config)], {}
+            for name, rows in data.validation.items():
+                # The run's own sets are measured as it measured them, and those that the command names are whole.
+                own = f"{data.sets[name].key}." if data.sets[name].key != "data" else "data.path."
+                is_limited = "train.eval_batches" in keys or (then and not any(f"{x}.".startswith(own) for x in keys))
+                counts[name] = count = rows_measured(rows, runtime, None if is_limited else rows.per_epoch)
+                done, total = rows.count_targets(0, count), rows.count_targets(0, rows.per_epoch)
+                lines.append(
+                    f"Measuring all {total:,} targets of {name}"
+                    if done == total
+                    else f"Measuring {done:,} of the {total:,} targets of {name}. For all of them, set "
+                    f"train.eval_batches={-(-rows.per_epoch // config.train.batch_size)}"
+                )
             if runtime.hosts.is_first:
                 print(*lines, sep="\n", file=sys.stderr)
-            losses = validation_losses(runtime.build_model(data.vocab_size), data, runtime)
+            model = runtime.build_model(data.vocab_size)
+            losses = {name: evaluate(model, rows, runtime, counts[name]) for name, rows in data.validation.items()}
             if not math.isfinite(loss := statistics.fmean(losses.values())):
                 raise InputError(f"the validation loss of {origin.name} is {loss}: name an earlier checkpoint")
             if runtime.hosts.is_first:

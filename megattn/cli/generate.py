@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import re
 import sys
 
 from megattn.cli.arguments import add_model_arguments
-from megattn.cli.running import on_the_device
+from megattn.cli.running import CONTROL, on_the_device
 from megattn.common.errors import InputError
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +40,10 @@ def run(arguments: argparse.Namespace) -> int:
             if runtime.hosts.is_first:
                 print(*describe(runtime.origin, runtime.config, "Generating with"), sep="\n", file=sys.stderr)
             tokenizer = load_tokenizer(config.data.tokenizer, config.data.add_special_tokens)
-            prompt = prompt_of(runtime.config, tokenizer)
+            is_given = any(each.startswith("data.seq_length=") for each in arguments.overrides)
+            limit = config.data.seq_length if is_given else runtime.origin.published()["max_position_embeddings"]
+            prompt = prompt_of(runtime.config, tokenizer, limit)
             text = generate(runtime.build_model(vocab_size(config, tokenizer)), prompt, tokenizer, runtime)
             if runtime.hosts.is_first:
-                print(_CONTROL.sub("?", text) if sys.stdout.isatty() else text)
+                print(CONTROL.sub("?", text) if sys.stdout.isatty() else text)
     return 0

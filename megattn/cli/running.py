@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from megattn.common.errors import InputError
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|RESOURCE_EXHAUSTED", re.I)
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
 _LESS_AT_ONCE = "raise train.accumulation_steps, set model.recompute=true, or lower data.seq_length or the model's size"
 _SMALLER_TILES = "set smaller blocks in model.attention.tiling, or leave it unset"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import signal
 
 from megattn.cli.arguments import add_config_arguments
 from megattn.cli.running import on_the_device
@@ -21,6 +20,6 @@ def run(arguments: argparse.Namespace) -> int:
         from megattn.training.runtimes import start_runtime
 
         runtime = start_runtime(config)
-        finished = train(runtime)
+        stopped_by = train(runtime)
     runtime.hosts.leave()
-    return 0 if finished else 128 + signal.SIGTERM
+    return stopped_by and 128 + stopped_by

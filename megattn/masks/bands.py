@@ -6,7 +6,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from megattn.formulas.graph import Array
-from megattn.masks.base import MAX_LENGTH, Mask, whole_number
+from megattn.masks.base import MAX_LENGTH, CountsTokens, Mask, whole_number
 from megattn.masks.pairs import Bounds, Pairs, Rectangles
 
 
@@ -51,7 +51,7 @@ class Window(_Band):
 
 
 @dataclass(frozen=True, repr=False)
-class Chunked(_Band):
+class Chunked(_Band, CountsTokens):
     size: int
 
     def _range(self, position: Array) -> tuple[Array, Array]:
@@ -60,6 +60,9 @@ class Chunked(_Band):
 
     def __repr__(self) -> str:
         return f"chunked({self.size})"
+
+    def _by_row(self) -> type:
+        return RowChunks
 
 
 class RowChunks(Chunked):
@@ -70,7 +73,7 @@ class RowChunks(Chunked):
 
 
 @dataclass(frozen=True, repr=False)
-class Prefix(_Band):
+class Prefix(_Band, CountsTokens):
     length: int
 
     def _range(self, position: Array) -> tuple[None, int]:
@@ -78,6 +81,14 @@ class Prefix(_Band):
 
     def __repr__(self) -> str:
         return f"prefix({self.length})"
+
+    def _by_row(self) -> type:
+        return RowPrefix
+
+
+class RowPrefix(Prefix):
+    def __repr__(self) -> str:
+        return f"prefix({self.length}) by row"
 
 
 def causal() -> Mask:

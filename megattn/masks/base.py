@@ -232,3 +232,18 @@ def whole_number(name: str, value: Any, least: int, hint: str = "") -> int:
     if (number := operator.index(value)) < least:
         raise ValueError(f"{name} must be at least {least}, got {number}{hint}")
     return min(number, MAX_LENGTH)
+
+
+class CountsTokens:
+    """A mask that counts from a document's start. Version 1 of its pickle counted from the row's, and still does."""
+
+    def _by_row(self) -> type:
+        return type(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"pickle_version": 2}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if vars(self).pop("pickle_version", 1) == 1:
+            object.__setattr__(self, "__class__", self._by_row())

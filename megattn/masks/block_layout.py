@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from megattn.formulas.graph import Array
-from megattn.masks.base import Mask, whole_number
+from megattn.masks.base import CountsTokens, Mask, whole_number
 from megattn.masks.pairs import Bounds, Pairs, Rectangles
 
 
 @dataclass(frozen=True, repr=False)
-class Blocks(Mask):
+class Blocks(Mask, CountsTokens):
     bits: str  # the layout, packed and in hexadecimal, so that it hashes and is written like any other field
     shape: tuple[int, int]
     block_size: int
@@ -63,6 +63,13 @@ class Blocks(Mask):
 
     def __repr__(self) -> str:
         return f"blocks(<{self.shape[0]} x {self.shape[1]}>, {self.block_size})"
+
+    def _by_row(self) -> type:
+        return RowBlocks if type(self) is Blocks else type(self)
+
+
+class RowBlocks(Blocks):
+    """A layout that counts from the start of the row, whatever its documents are."""
 
 
 def blocks(layout: Any, block_size: int) -> Mask:

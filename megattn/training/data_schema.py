@@ -14,6 +14,8 @@ MAIN = "held_out"  # the name of the set that `data.path` gives, under which its
 _Length = Annotated[int, Rule(lambda x: 1 <= x <= MAX_LENGTH, f"an integer from 1 to {MAX_LENGTH}")]
 _Names = Annotated[tuple[Name, ...], Rule(bool, "a non-empty list of them")]
 _COLUMN_KEYS = ("text_key", "messages_key", "prompt_key", "completion_key")
+_SET_KEYS = ("split", "subset", "control_tokens", "ignore_columns")
+READING_VERSION = 2  # A checkpoint records it. It must rise if the same files ever give other tokens.
 _SET_NAME = re.compile(r"[\w-]+")
 
 
@@ -27,6 +29,11 @@ class DataSet(Checked):
     prompt_key: Name | _Names | None = None
     completion_key: Name | None = None
     weight: Positive = 1.0
+    split: Name | None = None
+    subset: Name | None = None
+    control_tokens: bool = False
+    ignore_columns: tuple[Name, ...] = ()
+    reading: int = READING_VERSION  # This is no key. A resumed run keeps the version that it began with.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,6 +44,8 @@ class DataSet(Checked):
         given = [key for key in _COLUMN_KEYS[:3] if getattr(self, key) != getattr(DataSet, key)]
         if len(given) > 1:
             raise ValueError(f"{given[0]} and {given[1]} both say what a document is: remove one")
+        if self.path is None and (self.split or self.subset):
+            raise ValueError(f"{'split' if self.split else 'subset'} is set, but no path is: name the data set")
         if self.has_conversations and self.path is None:
             raise ValueError(f"{given[0]} is set, but no path is: name the files that hold the conversations")
 
@@ -48,6 +57,11 @@ class DataSet(Checked):
     def has_conversations(self) -> bool:
         """Whether the documents are conversations or prompt-completion pairs."""
         return self.messages_key is not None or self.prompt_key is not None
+
+    @property
+    def has_control_tokens(self) -> bool:
+        """Whether the characters of a control token in a text stand for that token."""
+        return self.control_tokens or self.reading == 1
 
     @property
     def columns(self) -> dict[str, str]:
@@ -74,11 +88,18 @@ class DataConfig(Checked):
     mix: dict[str, Any] | None = None  # data sets by name, each with a weight
     validation: dict[str, Any] | None = None  # data sets by name
     cache_dir: Name | None = None  # a folder or an fsspec URL for the tokens; None is the user's cache folder
+    split: Name | None = None  # of a data set that has several; None is train
+    subset: Name | None = None  # what `datasets` calls a configuration
+    control_tokens: bool = False  # The texts are rendered already, so a control token's characters stand for it.
+    ignore_columns: tuple[Name, ...] = ()  # that would otherwise be used or refused, such as system
+    cache_size_gb: Positive = 100.0  # of the tokens that no run is using
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.is_mixed and self.path is not None:
             raise ValueError(f"path is {self.path}, but data.mix also names the training data: set data.path=null")
+        if self.is_mixed and (self.split or self.subset):
+            raise ValueError(f"{'split' if self.split else 'subset'} is for data.path: give it to a set of data.mix")
         if both := sorted(self.training_sets().keys() & self.validation_sets().keys()):
             raise ValueError(f"validation.{both[0]} has the name of a training set's held-out part: rename it")
 
@@ -97,20 +118,20 @@ class DataConfig(Checked):
 
     def training_sets(self) -> dict[str, DataSet]:
         if self.is_mixed:
-            return self._sets("mix", ("path", "weight", *_COLUMN_KEYS))
-        return {MAIN: DataSet(self.path, **self._column_keys())}
+            return self._sets("mix", ("path", "weight", *_COLUMN_KEYS, *_SET_KEYS))
+        return {MAIN: DataSet(self.path, **self._values(*_COLUMN_KEYS, *_SET_KEYS))}
 
     def validation_sets(self) -> dict[str, DataSet]:
-        return self._sets("validation", ("path", *_COLUMN_KEYS))
+        return self._sets("validation", ("path", *_COLUMN_KEYS, *_SET_KEYS))
 
-    def _column_keys(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in _COLUMN_KEYS}
+    def _values(self, *keys: str) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in keys}
 
     def _sets(self, section: str, keys: tuple[str, ...]) -> dict[str, DataSet]:
         """Returns the sets in the order of their names, so that their order in the config makes no difference."""
         sets = {}
         for name, entry in (getattr(self, section) or {}).items():
-            if not isinstance(name, str) or not _SET_NAME.fullmatch(name) or name in keys:
+            if not isinstance(name, str) or not _SET_NAME.fullmatch(name) or name in keys[: -len(_SET_KEYS)]:
                 raise ValueError(
                     f"{section} has an entry called {name!r}: give each set a name of letters, digits, _ and -, "
                     f"as in data.{section}.books.path=books/"
@@ -124,7 +145,8 @@ class DataConfig(Checked):
                 if key in keys and entry.get(key) is None:
                     raise ValueError(f"{section}.{name}.{key} is required: set it")
             try:
-                sets[name] = DataSet(**(entry if entry.keys() & _COLUMN_KEYS else self._column_keys() | entry))
+                inherited = self._values(*(() if entry.keys() & _COLUMN_KEYS else _COLUMN_KEYS), *_SET_KEYS[2:])
+                sets[name] = DataSet(**inherited | entry)
             except ValueError as error:
                 raise ValueError(f"{section}.{name}.{error}") from None
         return dict(sorted(sets.items()))

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
 import signal
-import threading
-from collections.abc import Iterator
 
 import numpy as np
 from torch import Tensor
@@ -16,7 +15,7 @@ from megattn.training.ahead import read_ahead
 from megattn.training.checkpoints import Checkpoints, Progress
 from megattn.training.checkpoints.claim import Claim
 from megattn.training.checkpoints.health import Diverged
-from megattn.training.checkpoints.state import SPLIT_KEY, identity_of, tensors_of
+from megattn.training.checkpoints.state import identity_of, tensors_of, versions_in
 from megattn.training.data import load_data
 from megattn.training.data.rows import Batch
 from megattn.training.flops import Meter, Work
@@ -27,7 +26,9 @@ from megattn.training.profiling import Profile
 from megattn.training.report import Report
 from megattn.training.runtimes.base import Runtime
 from megattn.training.sample import generate, prompt_of
+from megattn.training.signals import noting_signals
 from megattn.training.step import (
+    check_validation_rows,
     make_optimizer,
     prepare_update,
     read_parts,
@@ -39,8 +40,8 @@ from megattn.training.step import (
 _BATCHES_HELD = 3  # the one in use, and those that are read meanwhile
 
 
-def train(runtime: Runtime) -> bool:
-    """Trains the model. Returns True if the run reached its last step, and False if SIGTERM stopped it."""
+def train(runtime: Runtime) -> int:
+    """Trains the model. Returns 0 if the run reached its last step, and else the signal that stopped it."""
     with contextlib.ExitStack() as locks:
         report = Report(runtime.config, runtime.hosts)
         report.lock_folder(locks)
@@ -54,10 +55,11 @@ def train(runtime: Runtime) -> bool:
             raise InputError(f"{error}: lower train.lr, or warm up for longer. {checkpoints.way_back()}") from None
 
 
-def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, origin: Start) -> bool:
+def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, origin: Start) -> int:
     config, settings, saved = runtime.config, runtime.config.train, checkpoints.newest
-    data = load_data(origin.config) if saved is None else load_data(origin.config, saved.run.get(SPLIT_KEY, 1))
-    prompt = None if data.tokenizer is None else prompt_of(config, data.tokenizer)
+    data = load_data(origin.config) if saved is None else load_data(origin.config, *versions_in(saved.run))
+    prompt = None if data.tokenizer is None else prompt_of(config, data.tokenizer, config.data.seq_length)
+    check_validation_rows(data, runtime)
     origin.keep_recipe()
     model = runtime.build_model(data.vocab_size, from_origin=saved is None)
     optimizer = make_optimizer(model, runtime)
@@ -75,6 +77,8 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, origin: S
 
     meter, steps = Meter(model, data, runtime), range(start.step + 1, settings.steps + 1)
 
+    resumes = settings.checkpoint_every or settings.checkpoint_dir or saved or config.model.init_from
+
     def read_batch(step: int) -> tuple[list[Batch[np.ndarray]], Work, int]:
         first = start.rows + (step - steps.start) * settings.batch_size
         return read_parts(data.rows, first, runtime), meter.work(first), first + settings.batch_size
@@ -82,13 +86,15 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, origin: S
     with (
         report.running(start.step, start.loss),
         in_step(runtime.hosts.gather, report.say),
-        _noting_sigterm() as sigterm,
+        noting_signals() as signals,
         read_ahead(read_batch, steps, threads=1, room=_BATCHES_HELD) as batches,
         Profile(runtime, start.step, report.say) as profile,
     ):
+        batch, unreadable = next(batches, None), None
         for step in steps:
             profile.before(step)
-            parts, work, rows_read = next(batches)
+            assert batch is not None
+            parts, work, rows_read = batch
             lr = prepare_update(optimizer, step, runtime)
             metrics: dict[str, Tensor] = {}
             loss, grad_norm = train_step(model, optimizer, parts, work.targets, runtime, metrics)
@@ -100,41 +106,50 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, origin: S
             last = step == settings.steps
             if data.validation and (step % settings.eval_every == 0 or last):
                 report.add_validation(lambda: validation_losses(model, data, runtime))
+            try:  # The next batch is taken now, so that this step is saved if that cannot be read.
+                batch = next(batches, None)
+            except (InputError, OSError) as error:
+                unreadable = str(error)
             # A failed save also stops all hosts at one step, where `wait` raises its error.
-            stopping, every = runtime.hosts.any(sigterm.is_set() or checkpoints.has_failed), settings.checkpoint_every
-            if stopping or (every and step % every == 0) or (last and (every or saved or config.model.init_from)):
-                checkpoints.wait()
-                report.flush()  # raises if the loss is not finite
-                health = monitor.measure_quickly(step, loss) if stopping else monitor.measure(step)
+            stopping = runtime.hosts.any(bool(signals or unreadable or checkpoints.has_failed))
+            received, fault = _causes(signals, unreadable, runtime) if stopping else (0, None)
+            every = settings.checkpoint_every
+            if not (stopping or last or (every and step % every == 0)):
+                continue
+            checkpoints.wait()
+            report.flush()  # raises if the loss is not finite
+            health = monitor.measure_quickly(step, loss) if stopping else monitor.measure(step)
+            progress, tensors = Progress(step, rows_read, loss.item()), tensors_of(model, optimizer)
+            if resumes or received not in (0, signal.SIGINT):
                 if health.is_ruined and checkpoints.last_good is None:
                     checkpoints.save(Progress(), _initial_tensors(runtime, data.vocab_size), monitor.untrained())
-                progress = Progress(step, rows_read, loss.item())
                 background = settings.save_in_background and not (stopping or last)
-                checkpoints.save(progress, tensors_of(model, optimizer), health, background=background)
+                checkpoints.save(progress, tensors, health, background=background)
+                kept, how = f"saved step {step}", "The same command resumes."
+            else:
+                folder = checkpoints.save_last(progress, tensors, health)
+                kept = f"saved step {step} as {folder}"
+                how = f"To resume, add train.checkpoint_dir={posixpath.dirname(str(folder))} to the command."
+                if not stopping:
+                    report.say(f"Saved the last step as {folder}")
+            if fault is not None:
+                raise InputError(f"{fault}. The run {kept}, and model.init_from={config.output_dir} starts from that")
             if stopping:
-                report.say(f"Stopped by SIGTERM, and saved step {step}. The same command resumes.")
-                return False
+                report.say(f"Stopped by {signal.Signals(received).name}, and {kept}. {how}")
+                return received
     report.summarize()
     if config.sample.tokens and prompt is not None and data.tokenizer is not None:
         report.add_sample(generate(model, prompt, data.tokenizer, runtime))
-    return True
+    return 0
+
+
+def _causes(signals: list[int], unreadable: str | None, runtime: Runtime) -> tuple[int, str | None]:
+    """Returns the signal and the fault in the data for which all hosts stop. Only one host may have met each."""
+    every = runtime.hosts.to_first(lambda: (max(signals, default=0), unreadable))
+    return runtime.hosts.from_first(lambda: (max(x[0] for x in every), next((x[1] for x in every if x[1]), None)))
 
 
 def _initial_tensors(runtime: Runtime, vocab_size: int) -> dict[str, Tensor]:
     """Draws the state of step 0 again. It is the only good one of a run that diverged before its first save."""
     model = runtime.build_model(vocab_size)
     return tensors_of(model, make_optimizer(model, runtime))
-
-
-@contextlib.contextmanager
-def _noting_sigterm() -> Iterator[threading.Event]:
-    """Yields an event that SIGTERM sets instead of killing the process.
-
-    This lets the step in progress finish, so that the checkpoint holds a consistent state.
-    """
-    received = threading.Event()
-    before = signal.signal(signal.SIGTERM, lambda *_: received.set())
-    try:
-        yield received
-    finally:
-        signal.signal(signal.SIGTERM, before)

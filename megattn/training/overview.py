@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from megattn.backends import choice
@@ -18,6 +19,7 @@ from megattn.models.gpt import GPT
 from megattn.parallel import split_of
 from megattn.training.data import Data, LoadedSet
 from megattn.training.runtimes.base import Runtime
+from megattn.training.schema import RunConfig
 
 _FILES_SHOWN = 20  # This limits only the files that were read. Every file that was left out is named.
 
@@ -30,7 +32,10 @@ def overview(model: GPT, data: Data, runtime: Runtime) -> Iterator[str]:
         yield f"Compiler flags: {os.environ.get(VARIABLE) or 'none'}"
     elif runtime.config.train.compiler_flags:
         yield "train.compiler_flags are for the TPU compiler, which this run does not use"
+    yield from data_lines(data, runtime.config)
 
+
+def data_lines(data: Data, config: RunConfig) -> Iterator[str]:
     read = data.ledger.read
     yield from (f"Read {path}: {contents}" for path, contents in read[:_FILES_SHOWN])
     if len(read) > _FILES_SHOWN:
@@ -38,15 +43,15 @@ def overview(model: GPT, data: Data, runtime: Runtime) -> Iterator[str]:
     was_read = {path for path, _ in read}  # A file that its folder leaves out may also be named by itself.
     yield from (f"Left out {path}: {why}" for path, why in data.ledger.left_out.items() if path not in was_read)
 
-    weights = {name: each.weight for name, each in runtime.config.data.training_sets().items()}
+    weights = {name: each.weight for name, each in config.data.training_sets().items()}
     for name, each in data.sets.items():
         lines = list(_describe(each))
-        if name in weights and runtime.config.data.is_mixed and each.training is not None:
-            share, settings = weights[name] / sum(weights.values()), runtime.config.train
+        if name in weights and config.data.is_mixed and each.training is not None:
+            share, settings = weights[name] / sum(weights.values()), config.train
             epochs = _epochs(data, weights, name, settings.steps * settings.batch_size)
             lines.insert(1, f"{share:.1%} of the mix's tokens, which makes {epochs:,.2f} epochs in this run")
         yield from (line if each.key == "data" else f"{each.key}: {line}" for line in lines)
-    if runtime.config.data.has_conversations and data.tokenizer is not None and data.tokenizer.template is None:
+    if config.data.has_conversations and data.tokenizer is not None and data.tokenizer.template is None:
         yield "The tokenizer has no chat template, so each completion follows its prompt directly"
 
 
@@ -65,6 +70,11 @@ def _describe(loaded: LoadedSet) -> Iterator[str]:
         yield (
             f"{rows.store.answers.sum():,} tokens are answers, which have a loss. "
             f"The conversations fill {rows.per_epoch:,} rows, with {padding:.1%} padding"
+        )
+    if (groups := rows.store.groups) is not None:
+        yield (
+            "The chat template writes an answer differently once others follow it, so such an answer counts as a "
+            f"conversation of its own. They come from {len(np.unique(groups)):,} records"
         )
     if len(loaded.too_long):
         yield (

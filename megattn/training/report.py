@@ -18,6 +18,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from megattn.common.errors import InputError
+from megattn.training.checkpoints.claim import LAST
 from megattn.training.checkpoints.health import Diverged
 from megattn.training.data_schema import MAIN
 from megattn.training.flops import Work
@@ -166,7 +167,9 @@ class Report:
                 self._shelve(shutil.copyfile, "Copied", _FILES)
             _replace(self._folder / _METRICS, metrics)
         else:
-            self._shelve(os.rename, "Moved", (*_FILES, *TRACKER_FILES))
+            own = Path(self._config.train.checkpoint_dir or "").expanduser().resolve()
+            last = [] if own == (self._folder / LAST).resolve() else [LAST]
+            self._shelve(os.rename, "Moved", (*_FILES, *TRACKER_FILES, *last))
         _replace(self._folder / _CONFIG, config)
 
     def _stored(self, name: str) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,9 +23,10 @@ class Prompt(NamedTuple):
     tokens: list[int]
     shown: list[int]  # the tokens that the sample's text starts with
     stops: frozenset[int]
+    limit: int  # the most tokens that the model sees at once
 
 
-def prompt_of(config: RunConfig, tokenizer: Tokenizer) -> Prompt:
+def prompt_of(config: RunConfig, tokenizer: Tokenizer, limit: int) -> Prompt:
     """Frames `sample.prompt` as the run framed its data: as the start of a document, or as a user's message."""
     text, chat = config.sample.prompt, config.sample.chat
     if chat and tokenizer.template is None:
@@ -32,9 +34,18 @@ def prompt_of(config: RunConfig, tokenizer: Tokenizer) -> Prompt:
             f"sample.chat is true, but data.tokenizer {config.data.tokenizer} has no chat template: "
             "set sample.chat=null"
         )
+    as_text = not config.data.control_tokens
     if tokenizer.template is not None and (config.data.has_conversations if chat is None else chat):
-        return Prompt(tokenizer.prompt(text, chat=True), [], tokenizer.stop_tokens)
-    return Prompt(tokenizer.prompt(text), tokenizer.encode([text])[0].tolist(), frozenset({tokenizer.separator}))
+        prompt = Prompt(tokenizer.prompt(text, True, as_text), [], tokenizer.stop_tokens, limit)
+    else:
+        shown = tokenizer.encode([text], as_text=as_text)[0].tolist()
+        prompt = Prompt(tokenizer.prompt(text, False, as_text), shown, frozenset({tokenizer.separator}), limit)
+    if config.sample.tokens and len(prompt.tokens) > limit:
+        raise InputError(
+            f"sample.prompt takes {len(prompt.tokens):,} tokens, but the model sees at most {limit:,}: shorten it, or "
+            f"set data.seq_length={len(prompt.tokens) + config.sample.tokens} to run the model on longer texts"
+        )
+    return prompt
 
 
 @torch.no_grad()
@@ -43,7 +54,7 @@ def generate(model: GPT, prompt: Prompt, tokenizer: Tokenizer, runtime: Runtime)
     model.eval()
     config, tokens = runtime.config, list(prompt.tokens)
     temperature, random = config.sample.temperature, torch.Generator().manual_seed(config.seed)
-    for logits in _next_logits(model, tokens, config.sample.tokens, runtime):
+    for logits in _next_logits(model, tokens, config.sample.tokens, prompt.limit, runtime):
         known = logits[: tokenizer.vocab_size]
         token = int(
             torch.multinomial((known / temperature).softmax(0), 1, generator=random) if temperature else known.argmax()
@@ -51,17 +62,23 @@ def generate(model: GPT, prompt: Prompt, tokenizer: Tokenizer, runtime: Runtime)
         if token in prompt.stops:
             break
         tokens.append(token)
+    if len(tokens) > prompt.limit + 1 and runtime.hosts.is_first:
+        print(
+            f"The text outgrew data.seq_length, so each of its last {len(tokens) - prompt.limit - 1:,} tokens was "
+            f"chosen from the {prompt.limit:,} before it",
+            file=sys.stderr,
+        )
     return tokenizer.decode(prompt.shown + tokens[len(prompt.tokens) :])
 
 
-def _next_logits(model: GPT, tokens: list[int], count: int, runtime: Runtime) -> Iterator[Tensor]:
+def _next_logits(model: GPT, tokens: list[int], count: int, limit: int, runtime: Runtime) -> Iterator[Tensor]:
     """Yields the logits of the token after `tokens`, `count` times. The caller appends its choice each time.
 
-    The model never sees more than `data.seq_length` tokens. Past that length every token's position changes with each
+    The model never sees more than `limit` tokens. Past that length every token's position changes with each
     step, so the caches are of no use. They are also filled anew whenever the text's length changes RoPE's frequencies,
     since each later layer's keys came from the earlier layers' old outputs.
     """
-    limit, cached = runtime.config.data.seq_length, 0
+    cached = 0
     caches: list[KVCache] | None = None
     for _ in range(count):
         fits = len(tokens) <= limit

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from megattn.common.errors import InputError
 
+MOST_CHARACTERS = 1 << 28  # in a line, a cell or a record, each of which is held in memory
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that did not decode
 
 
@@ -23,12 +24,18 @@ def read_text(path: Path) -> str:
     return "".join(read_lines(path))
 
 
+def too_long(what: str) -> str:
+    return f"{what} has more than {MOST_CHARACTERS:,} characters; cut it into parts, or save it as a plain .txt file"
+
+
 def decoded(raw: io.BufferedReader, name: object, newline: str | None = None, limit: int = -1) -> Iterator[str]:
     """Yields the lines of an open file, in pieces of at most `limit` characters. `newline` is that of `open`."""
     encoding, number = json.detect_encoding(raw.peek(4)[:4]), 1
     file = io.TextIOWrapper(raw, encoding, "surrogateescape", newline)
     try:
-        while line := file.readline(limit):
+        while line := file.readline(limit if limit > 0 else MOST_CHARACTERS + 1):
+            if len(line) > MOST_CHARACTERS:
+                raise InputError(f"{name}, line {number}: {too_long('it')}")
             if ("\0" in line or not line.isascii()) and (found := _NOT_TEXT.search(line)):
                 fix = "remove its NUL characters" if found[0] == "\0" else "save the file as UTF-8"
                 raise InputError(f"{name}, line {number}: not {encoding} text; {fix}")

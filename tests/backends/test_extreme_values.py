@@ -59,11 +59,26 @@ def test_a_sink_as_low_as_the_keys_counts_as_one_more_key(backend):
     torch.testing.assert_close(out, v * 3 / 4)
 
 
-@pytest.mark.parametrize("backend", ["reference", "blockwise", "pallas"])
-def test_huge_equal_products_share_their_gradient(backend):
-    q, v = torch.full((1, 1, 4, 16), 1e4), torch.ones(1, 1, 4, 16, requires_grad=True)
-    out = megattn.attention(q, q, v, masks.window(9, 9), backend=backend)
+@pytest.mark.parametrize("mask", [None, masks.window(9, 9)], ids=str)
+@pytest.mark.parametrize("size", [500.0, 1e4])
+def test_huge_equal_products_share_their_gradient(backend, mask, size):
+    q, v = torch.full((1, 1, 4, 16), size), torch.ones(1, 1, 4, 16, requires_grad=True)
+    out = megattn.attention(q, q, v, mask, backend=backend)
     torch.testing.assert_close(torch.autograd.grad(out.sum(), v)[0], v)
+
+
+@pytest.mark.parametrize("function", [torch.log1p, torch.sqrt])
+def test_nan_at_a_hidden_distance_reaches_no_trained_table(backend, function):
+    (q, k, v), table = torch.randn(3, 1, 1, 32, 16), torch.ones(65, requires_grad=True)
+
+    def gradient(least):
+        def mod(s, b, h, i, j):
+            return s - table[i - j + 32] * function((i - j).clamp(min=least).float())
+
+        out = megattn.attention(q, k, v, masks.causal(), score_mod=mod, backend=backend if least else "reference")
+        return torch.autograd.grad(out.square().sum(), table)
+
+    torch.testing.assert_close(gradient(-99), gradient(0), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("value", [math.nan, "max"])

@@ -115,7 +115,7 @@ def test_a_cache_that_is_copied_with_its_layer_belongs_to_the_copy():
 @pytest.mark.parametrize("seed", range(3))
 @torch.no_grad()
 def test_random_documents_forks_and_reorderings_equal_whole_passes(kind, seed):
-    """Documents resume, also after all their tokens have left a window. A selector takes only whole ones."""
+    """Documents resume, also after all their tokens have left a window. Selectors and chunks take only whole ones."""
     layer, rng = make_layer(kind).double(), random.Random(seed)
     cache, hidden, ids = layer.new_cache(2, 80), HIDDEN[:2, :0], IDS[:2, :0]
     for step in range(8):
@@ -124,7 +124,10 @@ def test_random_documents_forks_and_reorderings_equal_whole_passes(kind, seed):
             cache = rng.choice(list(FORKS.values()))(cache)
             cache.reorder(rng.choice([list, torch.tensor])(rows))
             hidden, ids = hidden[rows], ids[rows]
-        count, names = rng.choice([1, 2, 9]), [step] if layer.config.selector else [0, 0, 1, 2]
+        count, names = (
+            rng.choice([1, 2, 9]),
+            [step] if layer.config.selector or layer.config.chunk_size else [0, 0, 1, 2],
+        )
         new = torch.tensor([[rng.choice([*names, *names, -1])] * count for _ in ids])
         hidden, ids = torch.cat([hidden, torch.randn(len(ids), count, 32).double()], 1), torch.cat([ids, new], 1)
         got = layer(hidden[:, -count:], new, cache=cache)

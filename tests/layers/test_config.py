@@ -54,7 +54,6 @@ def test_a_scaling_cannot_change_behind_the_configs_back():
         (LATENT | {"kv_channels": 8}, "kv_channels is 8"),
         ({"qk_norm_after_rope": True}, "needs qk_layernorm or qk_l2_norm"),
         ({"qk_layernorm": True, "qk_l2_norm": True}, "both true"),
-        ({"chunk_by_document": True}, "needs chunk_size"),
         ({"query_temperature_offset": 0}, "needs query_temperature"),
     ],
 )

@@ -40,7 +40,7 @@ def test_rope_in_one_pass_rounds_once_in_each_direction(settings, interleaved, s
     places = Places(None, torch.randint(5000, (2, 40)), torch.randint(1, 20, (2, 40)))
     x, cotangent = torch.randn(2, 2, 40, 3, 16).bfloat16()
     on_xla, exact = x.to("xla").requires_grad_(), x.double().requires_grad_()
-    angles = angles_of(Places(None, *(each.to("xla") for each in places[1:])), config, x.dtype)
+    angles = angles_of(Places(None, *(each.to("xla") for each in places[1:3])), config, x.dtype)
     got = rotate_in_one_pass(on_xla, angles, interleaved, start)
     got = got, *torch.autograd.grad(got, on_xla, cotangent.to("xla"))
     assert not re.search(r"\[2,(40,3|3,40),[\d,]+\]\S* (slice|concatenate|pad)\(", hlo(*got))

@@ -51,7 +51,9 @@ def reference_row(layer, settings, sees, hidden, ids, positions):
     if settings.get("add_qkv_bias") or settings.get("add_bias_linear"):
         fused = fused + layer.linear_qkv.bias
     slots = fused.split(size, dim=1)
-    visible = torch.tensor([[bool(sees(i, j) and ids[i] == ids[j] >= 0) for j in range(length)] for i in range(length)])
+    at = counted([ids])[0] if settings.keys() & {"chunk_size", "mask"} and "causal" not in settings else range(length)
+    pairs = list(zip(at, ids, strict=True))
+    visible = torch.tensor([[bool(sees(i, j) and a == b >= 0) for j, b in pairs] for i, a in pairs])
     heads = []
     for head in range(4):
         first = head // per_group * (per_group + 2)

@@ -112,7 +112,7 @@ def test_tiles_are_still_skipped(mask):
     assert (tiles != SKIPPED).sum(1).mean() < 7
     q, ids = torch.zeros(1, 8, 8192, 8), torch.tensor(ids)[None]
     call = within_documents(Call(Settings(mask), Operands(q, q, q, ids, ids)), (ids, ids))
-    assert sum(strip.height * span.width for strip in strips(call) for span in strip.spans) / 8192 < 400
+    assert sum(strip.height * span.width for strip in strips(call) for span in strip.spans) / 8192 < 6 * 128
 
 
 @pytest.mark.parametrize("changes", [{"window_size": (5, 0), "first_tokens": 2}, {"chunk_size": 6}])

@@ -231,7 +231,9 @@ def test_tables_that_outgrow_scalar_memory_are_coarsened(monkeypatch):
 
 def test_tiles_across_documents_are_skipped_in_each_row():
     ids = np.stack([np.arange(8192) // 512, np.zeros(8192)]).astype(np.int32)[:, None]
-    start, stop = narrowing.key_ranges([narrowing.shared_documents(ids, ids, 512, np)])[:2] // 4  # in tiles of 512
+    start, stop = (
+        narrowing.key_ranges([narrowing.shared_documents(ids, ids, 512, np)])[:2, ..., 0] // 4
+    )  # in tiles of 512
     assert (np.minimum(stop, np.arange(1, 17)) - start).sum(1).tolist() == [16, 136]
 
 

@@ -55,7 +55,7 @@ def check_kernels():
     layout = torch.rand(40, 40, generator=torch.Generator().manual_seed(0)).numpy() < 0.7
     mask = masks.causal() & masks.blocks(layout, 4)
     case = every_lookup(batch=1, heads=2, kv_heads=1, q_len=90, k_len=150, mask=mask)
-    case.predicate = lambda h, i, j: (j <= i) & layout[i // 4, j // 4]
+    case.predicate = lambda h, i, j: (j <= i) & layout[oracle.rank(i) // 4, oracle.rank(j) // 4]
     oracle.check(case, sharding=ring, **pallas)
     case.stats = False  # FlexAttention has no row maxima on a CPU.
     oracle.check(case, sharding=ring, backend="flex")

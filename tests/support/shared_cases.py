@@ -44,17 +44,17 @@ def every_lookup(batch=2, heads=4, kv_heads=2, q_len=200, k_len=330, **fields):
 
 
 def odd_lengths_and_every_mask():
-    layout = np.random.default_rng(0).random((15, 15)) < 0.5
+    layout, rank = np.random.default_rng(0).random((15, 15)) < 0.5, oracle.rank
     kinds = [
-        (masks.causal() | masks.prefix(40), lambda i, j: (j <= i) | (j < 40)),
-        (masks.blocks(layout, 48), lambda i, j: layout[i // 48, j // 48]),
-        (~masks.chunked(100), lambda i, j: i // 100 != j // 100),
+        (masks.causal() | masks.prefix(40), lambda i, j: (j <= i) | (rank(j) < 40)),
+        (masks.blocks(layout, 48), lambda i, j: layout[rank(i) // 48, rank(j) // 48]),
+        (~masks.chunked(100), lambda i, j: rank(i) // 100 != rank(j) // 100),
         (masks.window(5, 300), lambda i, j: (i - j <= 5) & (j - i <= 300)),
     ]
     ids = oracle.random_ids(random.Random(3), 2, 701)
     case = oracle.Case(q_len=577, k_len=701, head_size=16, value_size=8, ids=(ids[:, -577:], ids))
     case.mask, case.sinks = masks.per_head([mask for mask, _ in kinds]), torch.linspace(-1, 1, 4)
-    case.predicate = lambda h, i, j: np.stack([predicate(i[0], j[0]) for _, predicate in kinds])
+    case.predicate = lambda h, i, j: sum((h == n) & sees(i, j) for n, (_, sees) in enumerate(kinds)) > 0
     return case
 
 

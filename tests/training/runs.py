@@ -2,8 +2,10 @@
 
 import json
 import multiprocessing
+import struct
 import threading
 
+import numpy as np
 import pytest
 
 SENTENCE = "the quick brown fox jumps"
@@ -81,3 +83,15 @@ def contents(folder):
 def write_records(path, texts, key="text"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps({key: text}) + "\n" for text in texts))
+
+
+def write_megatron(prefix, documents, dtype=np.uint16):
+    """As Megatron's IndexedDatasetBuilder does. Each document is a list of sequences."""
+    sequences = [np.array(sequence, dtype) for document in documents for sequence in document]
+    count, code = len(sequences), {np.uint16: 8, np.int32: 4}[dtype]
+    offsets = np.cumsum([0, *(sequence.nbytes for sequence in sequences)])[:-1]
+    edges = np.cumsum([0, *map(len, documents)])
+    index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, count, len(edges))
+    index += struct.pack(f"<{count}i{count}q{len(edges)}q", *map(len, sequences), *offsets, *edges)
+    prefix.with_name(f"{prefix.name}.idx").write_bytes(index)
+    prefix.with_name(f"{prefix.name}.bin").write_bytes(b"".join(sequence.tobytes() for sequence in sequences))

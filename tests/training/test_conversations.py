@@ -23,8 +23,7 @@ from megattn.training.loader import load_config
 from megattn.training.runtimes.base import Runtime
 
 from .chats import TURNS, chat, learnt, load, save_tokenizer, segments, write_lines
-from .runs import FIXED, column, write_records
-from .test_megatron_data import write
+from .runs import FIXED, column, write_megatron, write_records
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = ["data.path=a.jsonl", "data.tokenizer=tokenizer", "data.messages_key=messages"]
@@ -69,12 +68,12 @@ def test_a_published_template_gives_transformers_tokens_and_assistant_mask():
         (TURNS, "<think>a</think>one<end><think>b</think>two<end>"),
         (  # Only the last answer keeps its reasoning.
             TURNS.replace("m.content | trim", "m.content if loop.last else m.content.split('</think>')[-1]"),
-            "one<end><think>b</think>two<end>",
+            "<think>a</think>one<end>|<think>b</think>two<end>",
         ),
         (  # The last question is written differently, and there is no generation prompt.
             "{% for m in messages %}{% if m.role == 'user' %}[{{ 'Last: ' if loop.revindex < 3 }}{{ m.content }}]"
             "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}",
-            "<think>a</think>one</s><think>b</think>two</s>",
+            "<think>a</think>one</s>|<think>b</think>two</s>",
         ),
         (  # The generation prompt has more than a finished turn.
             TURNS.replace("assistant\n", "assistant\nLet me think."),
@@ -86,7 +85,7 @@ def test_a_published_template_gives_transformers_tokens_and_assistant_mask():
 def test_answers_are_found_in_templates_that_rewrite_earlier_turns(template, answers):
     save_tokenizer("tokenizer", template)
     write_lines("a.jsonl", [{"messages": chat("one", "<think>a</think>one", "two", "<think>b</think>two")}])
-    assert learnt(load(*CHAT)) == [answers]
+    assert learnt(load(*CHAT)) == answers.split("|")  # Each answer follows the prompt that it would be given.
 
 
 def test_every_way_to_store_a_conversation_gives_the_same_rows():
@@ -222,8 +221,8 @@ def test_with_special_tokens_the_first_loss_is_that_of_transformers_tokens(run, 
     assert run(*keys, "train.steps=1", "model.init_std=0.5") == 0
     assert column(tmp_path / "out", "loss") == pytest.approx([first_loss([(x, x) for x in documents])], rel=1e-5)
 
-    write(Path("whole"), [[tokens] for tokens in documents])
-    write(Path("bare"), [[[token for token in tokens if token != 256]] for tokens in documents])
+    write_megatron(Path("whole"), [[tokens] for tokens in documents])
+    write_megatron(Path("bare"), [[[token for token in tokens if token != 256]] for tokens in documents])
     for prefix in ("whole", "bare"):
         assert sorted(segments(load(*keys, f"data.path={prefix}").rows)) == sorted((x[:-1], x[1:]) for x in documents)
 

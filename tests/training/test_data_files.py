@@ -13,8 +13,7 @@ from megattn.common.errors import InputError
 from megattn.training.data import load_data
 from megattn.training.loader import load_config
 
-from .runs import write_records
-from .test_megatron_data import write
+from .runs import write_megatron, write_records
 
 RECORDS = '{"text": "one"}\n{"text": "two"}\n'
 BODIES = RECORDS.replace("text", "body")
@@ -32,7 +31,7 @@ def make(files):
         if isinstance(content, Path):
             path.symlink_to(content)
         elif isinstance(content, list):
-            write(path, [[[*text.encode(), 256]] for text in content])
+            write_megatron(path, [[[*text.encode(), 256]] for text in content])
         else:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
 
@@ -59,7 +58,7 @@ def load(*overrides):
         ("data-00000.arrow", b"\xff\xff"),
         ("book.pdf", b"%PDF"),
         ("train.json", json.dumps([{"text": "one"}], indent=1)[:-1]),
-        ("train.json", json.dumps({"data": [{"text": "one"}]})),
+        ("train.json", json.dumps({"train": [{"text": "one"}], "test": [{"text": "two"}]})),
         ("train.json", BODIES),
         ("part-00000", BODIES),
         ("train.jsonl", Path("gone.jsonl")),
@@ -84,12 +83,10 @@ def test_a_table_or_archive_is_not_taken_for_text_when_it_is_named(name):
         load(f"data.path=data/{name}")
 
 
-@pytest.mark.parametrize(
-    ("name", "content"), [("wiki.tokens", "words"), ("corpus", "words"), ("train.bin", b"\1\0"), ("train.jsonl", "")]
-)
+@pytest.mark.parametrize(("name", "content"), [("wiki.tokens", "words"), ("corpus", "words"), ("train.bin", b"\1\0")])
 def test_a_readme_never_stands_in_for_the_corpus(name, content):
     make({"README.md": "about", "LICENSE.txt": "terms", name: content})
-    with pytest.raises(InputError, match=f"no text but LICENSE.txt. data/{name} is left out"):
+    with pytest.raises(InputError, match=f"no text and no table. data/{name} is left out"):
         load()
 
 
@@ -115,7 +112,7 @@ def test_whatever_else_lies_beside_a_corpus_is_named_and_stops_nothing():
     }
     make({"a.txt": "first", "README.md": "about", "sub/deep/B.TXT": "second", ".git/x.txt": "no", **others})
     os.mkfifo("data/pipe.txt")
-    assert load() == (["about", "first", "second"], sorted([*others, ".git", "pipe.txt"]))
+    assert load() == (["first", "second"], sorted([*others, ".git", "README.md", "pipe.txt"]))
 
 
 def test_linked_folders_are_read_once_and_loops_are_named():
@@ -199,7 +196,7 @@ def test_a_run_starts_by_naming_its_back_end_files_documents_and_tokens(run, cap
     pictures = {f"{n}.png": b"" for n in range(30)}
     make({"a.jsonl": RECORDS, "b.txt": BODIES, os.fsdecode(b"c\xe9\x1b.txt"): "three", **pictures})
     assert run("data.path=data", "data.validation_fraction=0", "train.steps=1", *settings) == 0
-    assert capsys.readouterr().out.splitlines()[1:-1] == [
+    assert capsys.readouterr().out.splitlines()[1:-2] == [
         *(f"Attention back end: {line}" for line in lines),
         "Read data/a.jsonl: 2 documents from the key 'text'",
         "Read data/b.txt: one document of raw JSON; for records, set data.text_key to one of ['body']",

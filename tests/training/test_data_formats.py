@@ -154,7 +154,7 @@ def root(request, tmp_path):
 
 def test_files_folders_and_globs(root):
     shards = ["shard 0", "shard 1", "shard 2"]
-    assert read(root) == read(f"{root}/en/*") == ["test", *shards]
+    assert read(root) == read(f"{root}/en/*") == shards
     assert read(f"{root}/**/train-*.parquet") == shards
     assert read(f"{root}/en/train-0000[02]-*.parquet") == shards[::2]
     assert read(f"{root}/en/train-00001-of-00003.parquet") == ["shard 1"]

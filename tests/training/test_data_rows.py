@@ -95,7 +95,7 @@ def test_files_read_the_same_however_they_were_saved(encoding, tmp_path):
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "a.jsonl, line 3: Unterminated"),
         ("a.jsonl", b'{"body": "a"}', r"line 1: no key 'text'; set data.text_key to one of \['body'\]"),
-        ("a.jsonl", b'{"text": null}', "must hold a string, got null"),
+        ("a.jsonl", b'{"text": 7}', "must hold a string, got 7"),
         ("a.jsonl", b'{"text": "a", "text": "b"}', "stands 2 times"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
         ("a.json", b'["a"]', "item 1: each item of the array must be one JSON object"),

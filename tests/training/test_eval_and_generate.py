@@ -25,7 +25,7 @@ def test_eval_gives_the_runs_own_validation_losses_and_changes_nothing(run, tmp_
     before, (_, second, third) = contents(tmp_path / "out"), column(tmp_path / "out", "val_loss")
     assert printed_loss(capsys, "out/checkpoints/step-00000002")[0] == pytest.approx(second, abs=1e-6)
     loss, remarks = printed_loss(capsys, "out")
-    assert loss == pytest.approx(third, abs=1e-6) and remarks.endswith("step-00000003\n")
+    assert loss == pytest.approx(third, abs=1e-6) and "step-00000003\n" in remarks and "may have" not in remarks
     loss, remarks = printed_loss(capsys, "out", "data.validation_fraction=0.3")
     assert loss != pytest.approx(third, abs=1e-4) and "may have trained on some of it" in remarks
     for override, message in (("data.validation_fraction=0", "no tokens are held out"), ("model.num_layers=1", "fit")):

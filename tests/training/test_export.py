@@ -1,8 +1,11 @@
 """`megattn export`, against transformers' own models and against the trainer's."""
 
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -127,7 +130,7 @@ def test_a_model_from_scratch_takes_the_class_that_computes_it(kind, keys, run, 
         {"attention_output_gate": True},
         {"qk_layernorm": True, "qk_norm_after_rope": True},
         {"query_temperature": 0.1},  # It starts at position 8,191, so the export's test row cannot show it.
-        {"chunk_size": 4096, "chunk_by_document": True},
+        {"chunk_size": 4096},
     ],
 )
 def test_a_setting_that_no_stock_class_has_is_named(changes):
@@ -190,3 +193,31 @@ def test_a_function_in_a_loose_file_is_refused(run, capsys):
     assert run(*SAVED, "model.attention.mask_mod=near.py:near") == 0
     assert main(["export", "out", "hf"]) == 1
     assert "mask_mod is near.py:near" in capsys.readouterr().err and not Path("hf").exists()
+
+
+LOADING = """
+import sys, torch, transformers
+assert transformers.__version__.startswith("4.57")
+for folder in sys.argv[1:]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    inputs = tokenizer("It's 12 o'clock in Hull.", return_tensors="pt")
+    model.generate(**inputs, max_new_tokens=2)
+    torch.save((inputs.input_ids, model(**inputs).logits.detach()), f"{folder}.pt")
+"""
+
+
+@pytest.mark.skipif("MEGATTN_TRANSFORMERS_4" not in os.environ, reason="scripts/test.sh installs transformers 4")
+def test_exports_load_in_transformers_4(run, tune):
+    for case in CASES:
+        publish("base", case)
+        assert tune("train.steps=1", f"output_dir=runs/{case}") == main(["export", f"runs/{case}", case]) == 0
+    assert run() == main(["export", "out", "own"]) == 0
+    paths = os.pathsep.join(filter(None, [os.environ["MEGATTN_TRANSFORMERS_4"], os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "HF_MODULES_CACHE": "modules"}
+    subprocess.run([sys.executable, "-c", LOADING, *CASES, "own"], env=environment, check=True)
+    for folder in (*CASES, "own"):
+        tokens, got = torch.load(f"{folder}.pt")
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        assert tokens[0].tolist() == tokenizer("It's 12 o'clock in Hull.").input_ids
+        torch.testing.assert_close(got, logits(started_from(folder), tokens), atol=1e-4, rtol=0, msg=folder)

@@ -26,7 +26,7 @@ def train_with_small_files(limit, *overrides):
         (1000, [], "scratch", "data.cache_dir"),
         (1000, ["data.path=short.txt"], "out/resolved.yaml", "output_dir"),
         (4000, ["data.path=short.txt", "train.steps=40"], "out/metrics.jsonl", "output_dir"),
-        (4000, ["data.path=short.txt"], "out/loss.png", "output_dir"),
+        (4000, ["data.path=short.txt", "train.checkpoint_dir=memory://full"], "out/loss.png", "output_dir"),
     ],
 )
 def test_a_full_disk(run, limit, overrides, path, setting):

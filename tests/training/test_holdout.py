@@ -16,8 +16,7 @@ from megattn.training.data.holdout import hold_out
 from megattn.training.data.store import TokenStore
 from megattn.training.loader import load_config
 
-from .runs import column, write_records
-from .test_megatron_data import write
+from .runs import column, write_megatron, write_records
 
 TEXTS = [f"{n:03} is a document, {'and it goes on ' * (n % 5)}until {n:03}" for n in range(120)]
 STORED = Path(__file__).with_name("split_1")
@@ -56,7 +55,7 @@ def test_no_copy_of_a_validation_document_is_trained_on(tmp_path, monkeypatch, p
         write_records(Path(f"{name}.jsonl"), texts)
     Path("link.jsonl").symlink_to("a/x.jsonl")
     for name, dtype in {"narrow": np.uint16, "wide": np.int32}.items():
-        write(Path(name), [[[*text.encode(), 256]] for text in TEXTS], dtype)
+        write_megatron(Path(name), [[[*text.encode(), 256]] for text in TEXTS], dtype)
     data = load_data(load_config("tiny", [f"data.path={path}", "data.validation_fraction=0.1"]))
     training, validation = texts_in(data.rows.store), texts_in(data.held_out.store)
     assert set(validation) <= set(TEXTS) and 6 <= len(set(validation)) <= 14
@@ -129,6 +128,7 @@ def test_an_earlier_run_resumes_twice_with_the_same_numbers(stored):
 
 
 def test_a_new_run_on_clean_data_trains_as_the_earlier_one_did(stored):
+    Path("texts/README.md").rename("texts/R.md")  # That release trained on a README.
     assert main(["train", "run.yaml"]) == 0
     assert column(Path("out"), "loss") == pytest.approx(stored["clean"]["loss"], rel=1e-5)
 

@@ -152,7 +152,8 @@ def test_a_checkpoint_of_the_first_release_is_an_origin():
 
 def test_an_unfit_checkpoint_is_refused_and_never_replaced_by_an_older_one(run, tmp_path):
     assert run("output_dir=unsaved", "train.steps=1") == run("train.checkpoint_every=1") == 0
-    with pytest.raises(InputError, match=r"holds no finished checkpoint.*train\.checkpoint_every"):
+    (tmp_path / "unsaved/last").rename(tmp_path / "moved")
+    with pytest.raises(InputError, match="holds no finished checkpoint"):
         started_from("unsaved")
     newest = tmp_path / "out/checkpoints/step-00000003"
     content = (newest / "shard-00000.bin").read_bytes()

@@ -9,19 +9,7 @@ from megattn.common.errors import InputError
 from megattn.training.data import load_data
 from megattn.training.loader import load_config
 
-from .runs import SENTENCE, column
-
-
-def write(prefix, documents, dtype=np.uint16):
-    """As Megatron's IndexedDatasetBuilder does. Each document is a list of sequences."""
-    sequences = [np.array(sequence, dtype) for document in documents for sequence in document]
-    count, code = len(sequences), {np.uint16: 8, np.int32: 4}[dtype]
-    offsets = np.cumsum([0, *(sequence.nbytes for sequence in sequences)])[:-1]
-    edges = np.cumsum([0, *map(len, documents)])
-    index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, count, len(edges))
-    index += struct.pack(f"<{count}i{count}q{len(edges)}q", *map(len, sequences), *offsets, *edges)
-    prefix.with_name(f"{prefix.name}.idx").write_bytes(index)
-    prefix.with_name(f"{prefix.name}.bin").write_bytes(b"".join(sequence.tobytes() for sequence in sequences))
+from .runs import SENTENCE, column, write_megatron
 
 
 def documents_in(path):
@@ -32,8 +20,8 @@ def documents_in(path):
 
 
 def test_files_are_named_by_prefix_suffix_list_or_folder(tmp_path):
-    write(tmp_path / "a.v1", [[[1, 2], [3, 0]], [], [[4, 0]]])
-    write(tmp_path / "b", [[[70_000, 5, 0]]], np.int32)
+    write_megatron(tmp_path / "a.v1", [[[1, 2], [3, 0]], [], [[4, 0]]])
+    write_megatron(tmp_path / "b", [[[70_000, 5, 0]]], np.int32)
     first = [[1, 2, 3, 0], [4, 0]]
     assert documents_in(tmp_path / "a.v1") == documents_in(tmp_path / "a.v1.bin") == first
     assert documents_in(f"[{tmp_path}/a.v1.bin,{tmp_path}/a.v1.idx]") == first
@@ -41,7 +29,7 @@ def test_files_are_named_by_prefix_suffix_list_or_folder(tmp_path):
 
 
 def test_a_run_on_tokens_equals_the_run_on_their_text(run, tmp_path):
-    write(tmp_path / "tokens", [[[*SENTENCE.encode(), 256]]] * 100)
+    write_megatron(tmp_path / "tokens", [[[*SENTENCE.encode(), 256]]] * 100)
     assert run("output_dir=text") == run("data.path=tokens") == 0
     assert column(tmp_path / "out", "loss") == column(tmp_path / "text", "loss")
 
@@ -61,7 +49,7 @@ def test_a_run_on_tokens_equals_the_run_on_their_text(run, tmp_path):
     ],
 )
 def test_a_bad_file_is_named(name, change, message, tmp_path):
-    write(tmp_path / "a", [[[1, 2, 0]], [[3, 0]]], np.int32)
+    write_megatron(tmp_path / "a", [[[1, 2, 0]], [[3, 0]]], np.int32)
     path = tmp_path / name
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with pytest.raises(InputError, match=message):
@@ -70,7 +58,7 @@ def test_a_bad_file_is_named(name, change, message, tmp_path):
 
 def test_a_folder_may_hold_more_files_than_a_process_may_open(tmp_path):
     for number in range(250):
-        write(tmp_path / f"part{number}", [[[number + 1]]])
+        write_megatron(tmp_path / f"part{number}", [[[number + 1]]])
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 200, limits[1]))
     try:

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("no_chart")
 
 
 @pytest.mark.parametrize(
-    ("text", "passes"), [("ab", [3] + [1] * 7), ("abcdefgh", [9, 1, 1, 1] + [12] * 4), ("abcdefghijklmn", [12] * 8)]
+    ("text", "passes"), [("ab", [3] + [1] * 7), ("abcdefgh", [9, 1, 1, 1] + [12] * 4), ("abcdefghijk", [12] * 8)]
 )
 def test_a_sample_takes_each_token_once_and_equals_whole_passes(text, passes):
     keys = [
@@ -42,7 +42,7 @@ def test_a_sample_takes_each_token_once_and_equals_whole_passes(text, passes):
         want.append(int(model(torch.tensor([want[-12:]]), None, None)[0, -1].argmax()))
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
     tokenizer.decode = list
-    assert generate(model, prompt_of(config, tokenizer), tokenizer, runtime) == want[1:]
+    assert generate(model, prompt_of(config, tokenizer, config.data.seq_length), tokenizer, runtime) == want[1:]
     assert seen == passes and len(set(want[-8:])) > 3
 
 
@@ -60,7 +60,7 @@ def test_a_text_whose_length_changes_the_frequencies_still_gets_the_logits_of_wh
     runtime, tokens, seen = Runtime(torch.device("cpu"), config), [256, 1, 2, 3], []
     model = runtime.build_model(257).eval().requires_grad_(False)
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
-    for logits in _next_logits(model, tokens, 6, runtime):
+    for logits in _next_logits(model, tokens, 6, runtime.config.data.seq_length, runtime):
         whole = model.forward(torch.tensor([tokens]), None, None)[0, -1]
         torch.testing.assert_close(logits.float(), whole, atol=1e-4, rtol=0)
         tokens.append(int(logits.argmax()))

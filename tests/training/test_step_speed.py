@@ -31,7 +31,7 @@ def test_keeping_attention_halves_its_forward_passes_and_changes_no_bit(run, tmp
         assert run(*shared, *settings, f"output_dir={name}") == 0
         counts.append(len(calls))
         calls.clear()
-    assert counts == [6, 12, 6]  # three steps of two layers
+    assert counts == [8, 14, 8]  # three steps of two layers, and the check of the last weights
     assert losses(tmp_path / "kept") == losses(tmp_path / "plain")
 
 
@@ -168,18 +168,10 @@ def test_a_run_without_a_tpu_says_that_it_uses_no_flags(run, capsys):
     assert "which this run does not use" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("name", "changes", "want"),
-    [
-        ("gemma2_9b", [], (True, True, True)),
-        ("gemma2_9b", ["model.recompute=false", "train.precision=float32"], (False, False, False)),
-        ("gemma2_9b", ["model.attention.backend=reference", "model.scan_layers=false"], (False, True, False)),
-        ("llama3_8b", ["device=cuda"], (False, True, False)),
-    ],
-)
-def test_a_shipped_configs_speedups_give_way_to_the_users_changes(name, changes, want):
-    config = load_config(name, changes)
-    assert (config.model.keep_attention, config.train.bfloat16_residual, config.model.keep_outputs) == want
+@pytest.mark.parametrize("change", ["model.recompute=false", "model.scan_layers=false", "train.precision=float32"])
+def test_a_key_that_conflicts_with_a_shipped_one_is_refused(change):
+    with pytest.raises(InputError, match=r"keep_attention|keep_outputs|bfloat16_residual"):
+        load_config("gemma2_9b", [change])
 
 
 def test_a_speedup_that_the_user_names_is_still_refused():
@@ -187,14 +179,10 @@ def test_a_speedup_that_the_user_names_is_still_refused():
         load_config("llama3_8b", ["model.recompute=false", "model.keep_attention=true"])
 
 
-def test_a_file_that_extends_a_shipped_config_keeps_its_numbers_and_its_heads(tmp_path):
-    (path := tmp_path / "own.yaml").write_text(
-        "extends: llama3_8b_128k\nmodel: {attention: {num_attention_heads: 8}}\n"
-    )
-    config = load_config(str(path))
-    assert (config.train.bfloat16_residual, config.mesh.context_strategy) == (False, "ring")
-    config = load_config(str(path), ["train.bfloat16_residual=true", "model.attention.num_attention_heads=16"])
-    assert (config.train.bfloat16_residual, config.mesh.context_strategy) == (True, "ulysses")
+def test_a_key_means_the_same_in_a_file_and_on_the_command_line(tmp_path):
+    (path := tmp_path / "own.yaml").write_text("extends: llama3_8b_128k\nseed: 3\n")
+    assert load_config(str(path)) == load_config("llama3_8b_128k", ["seed=3"])
+    assert load_config(str(path)).train.bfloat16_residual
     assert load_config("sparse_8b_128k").mesh.context_strategy == "all_gather"
 
 

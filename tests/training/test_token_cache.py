@@ -1,5 +1,6 @@
 """A corpus is tokenized once, and the cache never gives tokens that the files would not."""
 
+import gc
 import multiprocessing
 import os
 import shutil
@@ -134,7 +135,34 @@ def test_hosts_share_a_cache_in_a_bucket(made, monkeypatch):
 
 
 def test_version_1_of_an_entry_opens():
-    footer = b'{"version": 1, "dtype": "<u2", "documents": 1, "conversations": 0, "tokens_crc32": 0, '
+    footer = b'{"version": 1, "dtype": "<u2", "documents": 1, "conversations": 0, "tokens_crc32": 3587801068, '
     footer += b'"index_crc32": 654825492, "contents": ["one document of plain text"]}'
     Path("entry").write_bytes(b"a\0\0\1" + (2).to_bytes(8, "little") + footer + len(footer).to_bytes(4, "little"))
     assert open_tokens(Path("entry")).sizes.tolist() == [2]
+
+
+def test_one_changed_token_in_an_entry_is_noticed(made):
+    read()
+    entry = min(Path("cache").glob("*.tokens"))
+    entry.write_bytes(b"F" + entry.read_bytes()[1:])
+    assert read() == TEXTS and len(made) == 5
+
+
+def test_the_cache_is_private_and_keeps_no_copy_of_what_was_edited_away():
+    for word in ("one", "two", "three"):
+        write_records(Path("data/0.jsonl"), [word])
+        assert read()[0] == word
+        gc.collect()
+    entries = list(Path("cache").glob("*.tokens"))
+    assert len(entries) == 4 and not any(path.stat().st_mode & 0o077 for path in (Path("cache"), *entries))
+
+
+def test_past_its_size_the_cache_drops_only_what_no_run_uses():
+    def open_one(number):
+        return load(f"data.path=data/{number}.jsonl", "data.cache_dir=cache", "data.cache_size_gb=1e-9")
+
+    in_use = open_one(0)
+    for number in (1, 2, 3):
+        gc.collect()
+        open_one(number)
+    assert len(list(Path("cache").glob("*.tokens"))) == 2 and stored_texts(in_use.rows) == FILES[0]

@@ -83,7 +83,13 @@ def test_the_gemma_config_is_hugging_faces_gemma_2():
     transformers = pytest.importorskip("transformers")
     sizes = ["num_layers=2", "ffn_hidden_size=24", "attention.hidden_size=16", "attention.num_attention_heads=2"]
     sizes += ["attention.num_query_groups=1", "attention.kv_channels=8", "attention.softmax_scale=0.25"]
-    sizes += ["layer_pattern.0.window_size=[4,0]", "init_std=1", "scan_layers=false", "vocab_size=50"]
+    sizes += [
+        "layer_pattern.0.window_size=[4,0]",
+        "init_std=1",
+        "scan_layers=false",
+        "keep_outputs=false",
+        "vocab_size=50",
+    ]
     config = load_config("gemma2_9b", [f"model.{size}" for size in sizes])
     ours = Runtime(torch.device("cpu"), config).build_model(50)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 50, "head_dim": 8}
@@ -124,7 +130,7 @@ def test_schedules(schedule, decay):
 
 def test_a_bad_run_gives_one_message_and_leaves_earlier_output_alone(run, tmp_path, capsys, monkeypatch):
     def files():
-        return {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+        return {path: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
 
     def check_refusal(override, message):
         capsys.readouterr()

@@ -121,7 +121,9 @@ def sample_on_a_mesh():
         model = runtime.build_model(257)
         runtime.launch()
         metrics.clear_all()
-        samples.append(generate(model, prompt_of(runtime.config, tokenizer), tokenizer, runtime))
+        samples.append(
+            generate(model, prompt_of(runtime.config, tokenizer, runtime.config.data.seq_length), tokenizer, runtime)
+        )
     return samples, metrics.metric_data("CompileTime")[0]
 
 

@@ -39,7 +39,8 @@ def attend(call: Call) -> Result:
 
 def _attend(call: Call) -> Result:
     settings, tables = call.settings, tiles.tables(call)
-    if settings.score_mod is None or not (settings.needs_lse or call.needs_gradient()):
+    may_be_large = settings.score_mod is not None or (call.q.dtype == torch.float32 and settings.softcap is None)
+    if not may_be_large or not (settings.needs_lse or call.needs_gradient()):
         return _run(call, tables, "only", {})
     with torch.no_grad():  # Only lse is wanted, so the values can be as narrow as the kernel allows.
         narrow = call.v[..., :_LEAST_HEAD_SIZE].contiguous()

@@ -159,7 +159,7 @@ class _Reader:
         if self.settings.softcap is not None:
             score = torch.tanh(score * (1 / self.settings.softcap)) * self.settings.softcap
         if self.settings.score_mod is None:
-            return score
+            return score if self.form.stage == "only" else self._in_range(score)
         visible = self.visible() if self.settings.trained() else None
 
         def captured(place: int) -> Array:

@@ -20,7 +20,7 @@ import filelock
 import torch
 
 from megattn.backends.self_check.outline import Outline, kernel_sizes
-from megattn.common.cache_folder import cache_folder
+from megattn.common.cache_folder import cache_folder, make_private, remove_unused
 from megattn.core.serialization import serialize
 from megattn.core.tiling import TUNED_PATHS, Tiles, Tiling
 from megattn.hardware import compiler_flags, devices, versions
@@ -154,7 +154,10 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _write(path: Path, **fields: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.exists():  # Each installation has a folder, so this is when others may have become useless.
+        make_private(path.parent.parent)
+        remove_unused(path.parent.parent)
+        path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps({"format": FORMAT, "name": path.stem, **fields}, indent=1) + "\n")
 
 

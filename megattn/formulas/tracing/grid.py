@@ -14,6 +14,8 @@ from megattn.formulas.graph import INDICES, Node, is_input, needed
 from megattn.formulas.tensors import torch_library
 from megattn.formulas.tracing.record import Line, Record, refusal
 
+_GENTLE = ("add", "sub", "neg", "where", "cast")  # Their slopes are always finite.
+
 
 class Checks:
     """Collects checks on the values of tensors.
@@ -58,7 +60,12 @@ class Grid:
         nodes, values = self.record.nodes, self._values
         for index in needed(nodes, [result]):
             if index not in values:
-                value = self._compute(nodes[index], [values[arg] for arg in nodes[index].args])
+                value = self._compute(node := nodes[index], args := [values[arg] for arg in node.args])
+                if node.op not in _GENTLE and value.requires_grad and any(arg.requires_grad for arg in args):
+                    # A hidden pair has a cotangent of 0, which a slope that is not finite would turn into NaN.
+                    is_tame = value.isfinite() & (args[0] != 0) if node.op == "sqrt" else value.isfinite()
+                    args = [torch.where(is_tame, arg, arg.detach()) if arg.requires_grad else arg for arg in args]
+                    value = self._compute(node, args)
                 values[index] = value if value.ndim == 4 else value.reshape(1, 1, 1, 1)
         return values[result]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -18,7 +18,7 @@ from megattn.models.hf.reading import OWN_TYPE, own_keys
 from megattn.models.keys import model_config
 
 
-class MegattnConfig(PreTrainedConfig):
+class MegattnConfig(PretrainedConfig):
     """Its attribute `gpt` holds the keys under `model` of a training config."""
 
     model_type = OWN_TYPE

@@ -131,7 +131,8 @@ def _stock_settings(config: ModelConfig, kind: str, length: int) -> dict[str, An
         settings["final_logit_softcapping"] = config.logit_softcap
         settings["attn_logit_softcapping"] = first.softcap if kind == "gemma2" else None
     if settings.get("attn_logit_softcapping"):
-        settings["attn_implementation"] = "eager"  # transformers' default, sdpa, leaves the softcap out.
+        # transformers' default, sdpa, leaves the softcap out. Release 5 reads the first key, and release 4 the second.
+        settings["attn_implementation"] = settings["_attn_implementation"] = "eager"
     return settings
 
 

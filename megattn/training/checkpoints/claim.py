@@ -18,6 +18,7 @@ from megattn.training.stores import open_store
 from megattn.training.writing import remedy
 
 SETTING = "train.checkpoint_dir"
+LAST = "last"  # the folder in output_dir for the last state of a run that is not meant to be resumed
 
 
 def location_of(checkpoint_dir: str | None, output_dir: str) -> str:
@@ -35,8 +36,7 @@ class Claim:
         except (ValueError, ImportError, OSError) as error:
             raise InputError(f"{SETTING} {self.location} cannot be opened: {error}") from None
         hosts.from_first(lambda: self._hold(stack))
-        if config.train.checkpoint_every or config.train.checkpoint_dir or config.model.init_from:
-            self._check_shared(hosts)
+        self._check_shared(hosts)
 
     def confirm(self) -> None:
         """Raises if the folder is no longer this run's."""

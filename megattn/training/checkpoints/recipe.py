@@ -16,6 +16,7 @@ class Recipe(NamedTuple):
     inherited: dict[str, Any] | None  # the keys that model.init_from supplied, before the user's own overrode them
     published: dict[str, Any]  # what an export passes on from the Hugging Face model that the weights descend from
     tokenizer_crc32: int | None  # the checksum of the tokenizer's files, or None if it needs no files
+    sources: dict[str, int] | None = None  # the checksums of the local folders that the run began from, by their keys
 
     def stored(self) -> dict[str, Any]:
         return {"version": RECIPE_VERSION, **self._asdict()}
@@ -42,4 +43,4 @@ def recipe_in(index: dict[str, Any], folder: Folder) -> Recipe | None:
             f"{folder} has recipe version {stored['version']}, but this megattn reads up to {RECIPE_VERSION}: "
             "upgrade it"
         )
-    return Recipe(*(stored[name] for name in Recipe._fields))
+    return Recipe(*map(stored.get, Recipe._fields))

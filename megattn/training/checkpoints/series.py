@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from megattn.common.errors import InputError
 from megattn.training.checkpoints import survey
-from megattn.training.checkpoints.claim import SETTING, Claim
+from megattn.training.checkpoints.claim import LAST, SETTING, Claim
 from megattn.training.checkpoints.comparison import first_change
 from megattn.training.checkpoints.health import Diverged, Health
 from megattn.training.checkpoints.loading import load
@@ -119,6 +119,25 @@ class Checkpoints:
         """Older checkpoints are removed only once the new one is complete."""
         step, folder = progress.step, self._folder(progress.step)
         self._hosts.from_first(lambda: self._make_room(step))
+        self._write_files(folder, progress, snapshot, health, SETTING)
+        finished = Finished(step, self._identity, health, self._recipe)
+        self._saved = sorted([*self._saved, finished], key=lambda saved: saved.step)
+        self._prune()
+        if not health.is_good:
+            sign = "are huge" if health.exploded else f"have a loss of {health.loss:.3g}, up from {health.least:.3g}"
+            self._warn(f"The run may be diverging: the weights of step {step} {sign}. {self.way_back()}")
+
+    def save_last(self, progress: Progress, tensors: dict[str, Tensor], health: Health) -> Folder:
+        """Saves a state from which the same command does not resume. `Report` has moved any earlier one away."""
+        output = Folder(*open_store(self._runtime.config.output_dir))
+        folder = output.child(LAST).child(step_name(progress.step))
+        snapshot = Snapshot(tensors, self._runtime.save_planner(), copy=False)
+        self._write_files(folder, progress, snapshot, health, "output_dir")
+        return folder
+
+    def _write_files(
+        self, folder: Folder, progress: Progress, snapshot: Snapshot, health: Health, setting: str
+    ) -> None:
         facts = {**progress._asdict(), "run": self._identity, "health": health._asdict()}
         if self._recipe is not None:
             facts["recipe"] = self._recipe.stored()
@@ -131,14 +150,8 @@ class Checkpoints:
                 raise
             kept = f"the same command resumes from step {self.newest.step}" if self.newest else "no earlier one exists"
             raise InputError(
-                f"the checkpoint {folder} was not saved ({error}); {kept}: {remedy(error, SETTING)}"
+                f"the checkpoint {folder} was not saved ({error}); {kept}: {remedy(error, setting)}"
             ) from None
-        finished = Finished(step, self._identity, health, self._recipe)
-        self._saved = sorted([*self._saved, finished], key=lambda saved: saved.step)
-        self._prune()
-        if not health.is_good:
-            sign = "are huge" if health.exploded else f"have a loss of {health.loss:.3g}, up from {health.least:.3g}"
-            self._warn(f"The run may be diverging: the weights of step {step} {sign}. {self.way_back()}")
 
     def way_back(self) -> str:
         """Says which checkpoint is the last good one, and how to resume from it."""

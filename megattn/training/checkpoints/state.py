@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from megattn.common.imports import load_function
 from megattn.models.keys import NOT_ARCHITECTURE
 from megattn.training.data import ORDER_VERSION, Data
 from megattn.training.data.store import TokenStore
@@ -18,9 +19,11 @@ from megattn.training.data_schema import MAIN
 from megattn.training.schema import RunConfig
 
 SPLIT_KEY = "the version of the validation split"
+READING_KEY = "the version of the reading of data files"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # A resumed run may change these settings, because they affect how a step is computed but not its result.
 _FREE = set(NOT_ARCHITECTURE) - {"init_from"}
+_PAIRS = 1 << 16
 
 
 class Progress(NamedTuple):
@@ -56,6 +59,7 @@ def identity_of(config: RunConfig, data: Data) -> dict[str, Any]:
         "data.seq_length": config.data.seq_length,
         "data.validation_fraction": config.data.validation_fraction,
         SPLIT_KEY: data.split_version,
+        READING_KEY: data.reading,
         "the version of the data order": ORDER_VERSION,
         "data.separator": data.rows.filler,
         "data.add_special_tokens": config.data.add_special_tokens,
@@ -70,7 +74,38 @@ def identity_of(config: RunConfig, data: Data) -> dict[str, Any]:
         if config.data.is_mixed
         else _summary(sets[MAIN].store)
     )
+    for name, rows in sets.items():
+        identity[f"the checksum of the tokens of {data.sets[name].key}.path"] = f"{rows.store.checksum:08x}"
+    for number, layer in enumerate(config.model.pattern()):
+        for key in ("mask_mod", "score_mod"):
+            if isinstance(reference := getattr(layer, key), str) and reference not in ("alibi", "relative_bias"):
+                identity[f"the checksum of the values of {reference} in layer {number}"] = _values_of(
+                    load_function(key, reference), key, layer.num_attention_heads, config.data.seq_length
+                )
     return dict(json.loads(json.dumps(identity)))
+
+
+def versions_in(identity: dict[str, Any]) -> tuple[int, int]:
+    """Returns the versions of the validation split and of the reading with which a saved run began."""
+    return identity.get(SPLIT_KEY, 1), identity.get(READING_KEY, 1)
+
+
+def _values_of(mod: Callable[..., Any], key: str, heads: int, length: int) -> str | None:
+    """Runs a mod on fixed pairs, so that an edit to its file counts only if it changes what the mod computes."""
+    if isinstance(mod, nn.Module):  # Its weights are in the checkpoint.
+        return None
+    count = torch.arange(_PAIRS)
+    query = count * 2654435761 % length
+    distance = torch.where(count < _PAIRS // 2, count // 8, count * 40503 // 7) * torch.where(count % 8 == 0, -1, 1)
+    pairs = [torch.zeros_like(count), count // 3 % heads, query, (query - distance) % length]
+    try:
+        with torch.no_grad():
+            values = torch.as_tensor(mod(*[(count % 81 - 40).double() / 4] * (key == "score_mod"), *pairs))
+    except (RuntimeError, IndexError, TypeError, ValueError):  # The layer reports what is wrong with a mod.
+        return None
+    # Machines differ in the last bits of a function such as tanh, so only a few digits of a weighted sum count.
+    total = (values.double().nan_to_num(0, 1e3, -1e3).clamp(-1e3, 1e3).cpu() * (count * 7919 % 1009 - 504)).sum()
+    return f"{total:.0f}" if key == "mask_mod" else f"{total:.3g}"
 
 
 def _summary(store: TokenStore) -> str:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from megattn.common.errors import InputError
 from megattn.training.data.folders import Ledger
-from megattn.training.data.holdout import SPLIT_VERSION, Trained, hold_out
+from megattn.training.data.holdout import SPLIT_VERSION, Trained, hold_out, with_split
 from megattn.training.data.mix import MixedRows
 from megattn.training.data.rows import PackedRows, Rows, SetRows
 from megattn.training.data.sets import SetOpener
 from megattn.training.data.store import TokenStore
 from megattn.training.data.tokenizer import Tokenizer, load_tokenizer
 from megattn.training.data.whole_rows import WholeRows
-from megattn.training.data_schema import MAIN
+from megattn.training.data_schema import MAIN, READING_VERSION
 from megattn.training.schema import RunConfig
 
 # A checkpoint records this version. It must rise if a mix's turns or the packing of conversations ever change.
@@ -37,6 +38,7 @@ class Data(NamedTuple):
     vocab_size: int
     ledger: Ledger
     split_version: int
+    reading: int  # the version of the rules by which files became tokens
     sets: dict[str, LoadedSet]
 
     @property
@@ -48,20 +50,22 @@ class Data(NamedTuple):
         return {name: each.validation for name, each in self.sets.items() if each.validation.per_epoch}
 
 
-def load_data(config: RunConfig, split_version: int | None = None) -> Data:
-    """A resumed run passes the version of the validation split that it began with."""
+def load_data(config: RunConfig, split_version: int | None = None, reading: int = READING_VERSION) -> Data:
+    """A resumed run passes the versions of the validation split and of the reading that it began with."""
     settings, version, ledger = config.data, split_version or SPLIT_VERSION, Ledger()
     tokenizer = None if settings.tokenizer is None else load_tokenizer(settings.tokenizer, settings.add_special_tokens)
     size, training = vocab_size(config, tokenizer), settings.training_sets()
     keys = {name: f"data.mix.{name}" if settings.is_mixed else "data" for name in training}
+    every = {name: replace(x, reading=reading) for name, x in (training | settings.validation_sets()).items()}
     openers = {
         name: SetOpener(keys.get(name, f"data.validation.{name}"), each, config, tokenizer, ledger, bool(split_version))
-        for name, each in (training | settings.validation_sets()).items()
+        for name, each in every.items()
     }
 
     splits, trained, sets = {}, {}, {}
     for name in training:
-        splits[name] = hold_out(store := openers[name].open(size), settings.validation_fraction, version)
+        store, own = openers[name].open(size), openers[name].open_validation_split()
+        splits[name] = hold_out(store, settings.validation_fraction, version) if own is None else with_split(store, own)
         if settings.validation_sets() or (len(training) > 1 and settings.validation_fraction):
             trained[name] = Trained(store, splits[name].training)
     for name, opener in openers.items():
@@ -87,7 +91,7 @@ def load_data(config: RunConfig, split_version: int | None = None) -> Data:
     parts = {name: each.training for name, each in sets.items() if each.training is not None}
     mixed = MixedRows(parts, {name: training[name].weight for name in parts}) if settings.is_mixed else parts[MAIN]
     held_out = max((each.validation for each in sets.values()), key=lambda each: bool(each.per_epoch))
-    return Data(mixed, held_out, tokenizer, size, ledger, version, sets)
+    return Data(mixed, held_out, tokenizer, size, ledger, version, reading, sets)
 
 
 def vocab_size(config: RunConfig, tokenizer: Tokenizer | None) -> int:

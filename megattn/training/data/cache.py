@@ -23,15 +23,17 @@ import filelock
 import numpy as np
 from tqdm import tqdm
 
-from megattn.common.cache_folder import cache_folder
+from megattn.common.cache_folder import cache_folder, make_private
 from megattn.common.errors import InputError
-from megattn.training.data.corpus import Corpus, CorpusFile, FileReader
-from megattn.training.data.encoding import Rendered, encode_all, render
+from megattn.training.data.conversations import Conversation
+from megattn.training.data.corpus import Corpus, CorpusFile, FileReader, check_encodable
+from megattn.training.data.encoding import Text, encode_all
 from megattn.training.data.files import File, RemoteFile, reading, size_of, stamp_of, unpacked_name
 from megattn.training.data.listing import is_remote, local_path
+from megattn.training.data.pruning import Hold
 from megattn.training.data.store import dtype_for
 from megattn.training.data.token_file import CACHE_VERSION, TokenFile, open_tokens, write_tokens
-from megattn.training.data.tokenizer import Tokenizer
+from megattn.training.data.tokenizer import Tokenizer, Written
 from megattn.training.data_schema import DataSet
 from megattn.training.stores import open_store
 from megattn.training.writing import writing
@@ -39,6 +41,7 @@ from megattn.training.writing import writing
 _SETTING = "data.cache_dir"
 _ENTRY_BYTES = 16 << 20  # Smaller files share an entry, since a corpus may have a file for each document.
 _FILES_AT_ONCE = 4
+_LONGEST_CONVERSATION = 1 << 23  # characters, which take a tokenizer about 1 GB
 _DIGEST = re.compile("[0-9a-f]{32}")
 
 
@@ -56,7 +59,8 @@ class _Entry(NamedTuple):
 class TokenCache:
     """Tokens are memory-mapped, so a `location` in a bucket is mirrored in the default folder."""
 
-    def __init__(self, location: str | None, tokenizer: Tokenizer) -> None:
+    def __init__(self, location: str | None, tokenizer: Tokenizer, most_bytes: float) -> None:
+        self._most_bytes = most_bytes
         self._tokenizer, self._url, self._fs = tokenizer, location, None
         if location is not None and is_remote(location):
             try:
@@ -69,24 +73,31 @@ class TokenCache:
     def check(self, corpus: Corpus) -> None:
         """Tries the first document of each file that may be new, so that a wrong column shows at once."""
         sources = []
-        for files in _groups(corpus.files):
+        for files in (*_groups(corpus.files), *_groups(corpus.held_out)):
             entry = self._entry(files, corpus.settings, None)
             if entry is None or not (self._path(entry).exists() or self._is_in_bucket(entry)):
                 sources += [each for each in files if each.kind not in ("text", "python")]
-        readers = (self._documents(FileReader(source, corpus.settings)) for source in sources)
+        readers = (self._documents(FileReader(source, corpus.settings), corpus.settings) for source in sources)
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:  # In a bucket, the time goes into waiting.
             list(pool.map(_try_first, readers))
 
-    def tokens(self, corpus: Corpus) -> list[TokenFile]:
-        """Returns the tokens of the corpus's files, in order, and first makes those that the cache lacks."""
+    def tokens(self, corpus: Corpus, sources: list[CorpusFile]) -> tuple[list[TokenFile], Hold]:
+        """Returns the tokens of some of the corpus's files, in order, and first makes those that the cache lacks."""
+        settings = corpus.settings
+        with contextlib.suppress(OSError):  # A cache that is complete may be read-only.
+            make_private(self.folder)
         with _progress("Reading new files", None, delay=2) as bar:
-            entries = [entry for files in _groups(corpus.files) if (entry := self._entry(files, corpus.settings, bar))]
+            entries = [entry for files in _groups(sources) if (entry := self._entry(files, settings, bar))]
+        hold = Hold(self.folder, (entry.name for entry in entries))
         found = {entry.name: open_tokens(self._path(entry)) for entry in entries}
         if missing := list({entry.name: entry for entry in entries if found[entry.name] is None}.values()):
             found |= self._make_all(missing)
         files = [file for entry in entries if (file := found[entry.name]) is not None]
-        corpus.note([held for file in files for held in file.contents])
-        return files
+        corpus.note(sources, [held for file in files for held in file.contents])
+        places = [x if is_remote(x) else str(local_path(x).absolute()) for x in settings.paths]
+        which = [places, settings.split, settings.subset, sources is corpus.held_out]
+        hold.prune(_digest([which, self._how(settings)]), self._most_bytes)
+        return files, hold
 
     def _make_all(self, missing: list[_Entry]) -> dict[str, TokenFile]:
         rank, ranks = _process()
@@ -97,7 +108,7 @@ class TokenCache:
                 if entry.name in made:
                     continue
                 with writing(self.folder, self._setting), contextlib.suppress(filelock.Timeout):
-                    self.folder.mkdir(parents=True, exist_ok=True)
+                    make_private(self.folder)
                     with filelock.FileLock(self.folder / f"{entry.name}.lock", timeout):
                         done = bar.n + entry.size
                         made[entry.name] = open_tokens(self._path(entry)) or self._make(entry, bar)
@@ -108,8 +119,10 @@ class TokenCache:
         # Hosts may share a folder and not its locks, so each has its own unfinished file. Its next run overwrites that.
         path, partial = self._path(entry), self.folder / f"{entry.name}.{socket.gethostname()}.partial"
         try:
+            partial.touch(0o600)  # The tokens are as private as their corpus may be.
             if is_new := not self._download(entry, partial):
                 self._tokenize(entry, partial, bar)
+            partial.chmod(0o600)
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -126,10 +139,10 @@ class TokenCache:
     def _tokenize(self, entry: _Entry, path: Path, bar: tqdm) -> None:
         contents: list[str | None] = []
 
-        def documents() -> Iterator[str | Rendered]:
+        def documents() -> Iterator[Text | Written]:
             for source in entry.files:
                 reader, start, size = FileReader(source, entry.settings), bar.n, size_of(source.file)
-                for number, document in enumerate(self._documents(reader)):
+                for number, document in enumerate(self._documents(reader, entry.settings)):
                     yield document
                     if number % 64 == 63:
                         bar.update(max(start + min(reader.position, size) - bar.n, 0))
@@ -138,24 +151,41 @@ class TokenCache:
 
         dtype = np.dtype("<i4") if entry.settings.has_conversations else dtype_for(self._tokenizer)
         with path.open("wb") as file:
-            write_tokens(file, encode_all(documents(), self._tokenizer), dtype, contents)
+            write_tokens(
+                file, encode_all(documents(), self._tokenizer, not entry.settings.has_control_tokens), dtype, contents
+            )
         for source, stamp in zip(entry.files, entry.stamps, strict=True):
             if stamp_of(source.file) != stamp:
                 raise InputError(f"{source.file} changed while it was read: start again once it is complete")
 
-    def _documents(self, reader: FileReader) -> Generator[str | Rendered]:
+    def _documents(self, reader: FileReader, settings: DataSet) -> Generator[Text | Written]:
         for place, document in reader:
             try:
-                yield document if isinstance(document, str) else render(document, self._tokenizer)
-            except ValueError as error:
+                written = self._written(document, settings) if isinstance(document, Conversation) else document
+            except (ValueError, RecursionError) as error:
                 raise InputError(f"{reader.file}, {place}: {error}") from None
+            yield written
+
+    def _written(self, conversation: Conversation, settings: DataSet) -> Written:
+        def check_size(size: int) -> None:
+            if size > _LONGEST_CONVERSATION and settings.reading > 1:
+                raise ValueError(
+                    f"it has {size:,} characters, and a conversation may have {_LONGEST_CONVERSATION:,}; cut it"
+                )
+
+        check_size(sum(len(message["content"]) for message in conversation.messages))
+        written = self._tokenizer.write(conversation, settings)
+        for sequence in written.sequences:
+            check_size(len(sequence.text))
+            check_encodable(sequence.text, "the conversation")
+        return written
 
     def _download(self, entry: _Entry, path: Path) -> bool:
         if self._fs is None or not self._is_in_bucket(entry):
             return False
         with self._using_bucket():
             self._fs.get_file(f"{self._root}/{self._path(entry).name}", str(path))
-        return (file := open_tokens(path)) is not None and file.is_intact()
+        return open_tokens(path) is not None
 
     def _is_in_bucket(self, entry: _Entry) -> bool:
         if self._fs is None:
@@ -194,11 +224,14 @@ class TokenCache:
                 return None
             content = _digest([_file_digest(each.file, bar) for each in files])
             with contextlib.suppress(OSError):  # A cache that is complete may be read-only.
-                self.folder.mkdir(parents=True, exist_ok=True)
                 note.write_text(content)
         formats = [(each.kind, each.file.name.removeprefix(unpacked_name(each.file).name)) for each in files]
-        how = [CACHE_VERSION, self._tokenizer.fingerprint, list(settings.columns.items()), formats]
-        return _Entry(_digest([how, content]), files, stamps, settings)
+        return _Entry(_digest([[*self._how(settings), formats], content]), files, stamps, settings)
+
+    def _how(self, settings: DataSet) -> list[object]:
+        """Returns all that decides the tokens besides the files. Version 1 of the reading keeps its entries' names."""
+        how = [CACHE_VERSION, self._tokenizer.fingerprint, list(settings.columns.items())]
+        return how + [settings.reading, settings.control_tokens, settings.ignore_columns] * (settings.reading > 1)
 
 
 def _process() -> tuple[int, int]:

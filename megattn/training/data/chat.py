@@ -1,90 +1,166 @@
-"""Renders a conversation with a tokenizer's chat template, and finds the answers in the text."""
+"""Writes a conversation with a chat template, finds what the model would generate, and verifies that nothing is lost.
+
+An answer is what follows its prompt, through the token that stops generation. Some templates write a turn differently
+once others follow it. Such an answer becomes a sequence of its own, so that each is learnt as it would be generated.
+"""
 
 from __future__ import annotations
 
-import bisect
-import contextlib
-import functools
-from typing import Any
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from megattn.training.data.conversations import Conversation, Message
+from megattn.training.data.conversations import REASONING, Conversation, Message
+from megattn.training.data.template import THINKING, ChatTemplate, agreeing
 
-_MARK = "\ue000answer\ue001"  # These characters are private, so that no template or text holds them.
-
-
-class ChatTemplate:
-    """An answer is what the model would have to generate: from the end of its prompt through the end of its turn."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-
-    def prompt(self, text: str) -> str:
-        return self._render([{"role": "user", "content": text}], None, add_generation_prompt=True)
-
-    @functools.cached_property
-    def closing(self) -> str:
-        """The text with which the template follows the last answer."""
-        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
-        with contextlib.suppress(ValueError):  # A template may insist on a system message, or on tools.
-            return self._render(exchange, None).partition(_MARK)[2]
-        return ""
-
-    @functools.cached_property
-    def stop_tokens(self) -> list[int]:
-        """The special token that ends an answer, if the template has one."""
-        added, closing = (
-            self._tokenizer.added_tokens_decoder,
-            self._tokenizer.encode(self.closing, add_special_tokens=False),
-        )
-        return [token for token in closing if token in added and added[token].content.strip()][:1]
-
-    def render(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
-        """Returns the text, and the start and the end of each answer in it. Raises ValueError if it cannot."""
-        messages, answers, tools = conversation.messages, conversation.answers, conversation.tools
-        stops, starts = sorted({len(messages), *(index + 1 for index in answers)}), list(filter(None, answers))
-        # A call costs as much as a short rendering, so each kind takes only one.
-        through = dict(zip(stops, self._render_all([messages[:stop] for stop in stops], tools), strict=True))
-        prompts = self._render_all([messages[:start] for start in starts], tools, add_generation_prompt=True)
-        text, before = through[len(messages)], dict(zip(starts, prompts, strict=True))
-        return text, [self._span(conversation, index, text, before.get(index), through[index + 1]) for index in answers]
-
-    def _span(
-        self, conversation: Conversation, index: int, text: str, prompt: str | None, through: str
-    ) -> tuple[int, int]:
-        """`prompt` and `through` are the conversation as far as this answer, without it and with it."""
-        messages, tools, ending = conversation.messages, conversation.tools, self.closing.rstrip()
-        start, end = len(prompt) if prompt is not None and text.startswith(prompt) else None, None
-        if text.startswith(through):
-            end = len(through.rstrip() if ending else through)  # The model stops before the white space between turns.
-        if start is None or end is None:
-            # Some templates write a turn differently once others follow it. The answer is then the part of the text
-            # that changes with it.
-            marked = [*messages[:index], {"role": "assistant", "content": _MARK}, *messages[index + 1 :]]
-            before, found, after = self._render(marked, tools).partition(_MARK)
-            if found and start is None:
-                start = _agreeing(before, text)
-            if found and end is None:
-                end = len(text) - _agreeing(after[::-1], text[::-1])
-                end += _agreeing(ending, text[end:])
-        content = messages[index]["content"].strip()
-        if start is None or end is None or start >= end or content[-1:] not in text[start:end]:
-            raise ValueError(f"the chat template leaves out message {index + 1}, which is an answer")
-        if not content and not text[start:end].removesuffix(ending).strip():
-            raise ValueError(f"the chat template leaves out the tool calls of message {index + 1}")
-        return start, end
-
-    def _render(self, messages: list[Message], tools: list[Any] | None, **options: bool) -> str:
-        return self._render_all([messages], tools, **options)[0]
-
-    def _render_all(self, conversations: list[list[Message]], tools: list[Any] | None, **options: bool) -> list[str]:
-        if not conversations:
-            return []
-        try:
-            return list(self._tokenizer.apply_chat_template(conversations, tools=tools, tokenize=False, **options))
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise ValueError(f"the chat template refuses the conversation ({error})") from None
+_TURNS_SHOWN = 3  # Only so many earlier answers, and what precedes the first, are rendered to find an answer.
+_MOST_REWRITTEN = 50_000  # the messages in all the sequences that one conversation may become
+_WORD = re.compile(r"\w+")
+_OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
+_UNSPOKEN = ("id", "type", "index")  # A call's bookkeeping, which a template need not write.
 
 
-def _agreeing(one: str, other: str) -> int:
-    """Returns the number of characters with which both texts begin."""
-    return bisect.bisect(range(1, len(one) + 1), False, key=lambda count: not other.startswith(one[:count]))
+class Rendered(NamedTuple):
+    """One sequence to train on, and the start and the end of each answer in it."""
+
+    text: str
+    answers: list[tuple[int, int]]
+
+
+class _Turn(NamedTuple):
+    text: str  # through the token that stops the answer
+    start: int  # of the answer
+    whole: str  # with whatever the template adds after that token
+
+
+def sequences(conversation: Conversation, template: ChatTemplate) -> list[Rendered]:
+    """Raises a ValueError whose text completes the words "the chat template"."""
+    messages, answers = conversation.messages, set(conversation.answers)
+    if 0 in answers:
+        raise ValueError("has no prompt for message 1, which is an answer: give that message the weight 0")
+    # An answer that is only context is looked for too, or a later one with its text could be taken for it.
+    places = [n for n, x in enumerate(messages[: max(answers) + 1]) if n and x["role"] == "assistant"]
+    shown = [messages[: places[0]] + messages[places[max(n - _TURNS_SHOWN, 0)] : at + 1] for n, at in enumerate(places)]
+    shown[-1] = messages[: places[-1] + 1]
+    turns = list(_turns(conversation, template, places, shown))
+    last = turns[-1]
+    whole = last.whole if places[-1] == len(messages) - 1 else template.render([messages], conversation)[0]
+    found = [Rendered(whole if whole.startswith(last.text) else last.text, [(last.start, len(last.text))])]
+    limit, budget = last.start, _MOST_REWRITTEN
+    for index, chat, turn in reversed(list(zip(places, shown, turns, strict=True))[:-1]):
+        if (start := _place_in(found[-1].text, limit, turn, is_cut=len(chat) <= index)) is not None:
+            limit = start
+        elif index in answers:
+            if (budget := budget - index) < 0:
+                raise ValueError(
+                    "writes each answer differently once others follow, and this conversation is too long to write out "
+                    f"for each (over {_MOST_REWRITTEN:,} messages in all): cut it into shorter ones"
+                )
+            if len(chat) <= index:
+                (turn,) = _turns(conversation, template, [index], [messages[: index + 1]])
+            found.append(Rendered(turn.text, []))
+            limit = turn.start
+        if index in answers:
+            found[-1].answers.insert(0, (limit, limit + len(turn.text) - turn.start))
+    return found
+
+
+def _place_in(text: str, limit: int, turn: _Turn, is_cut: bool) -> int | None:
+    """Returns where an answer starts in a longer text, if that has it before `limit`, and after the same context."""
+    if not is_cut:
+        return turn.start if len(turn.text) <= limit and text.startswith(turn.text) else None
+    first = min(agreeing(turn.text, text), turn.start)  # Messages were left out from here on.
+    at = text.rfind(turn.text[first:], 0, limit)
+    return None if at < 0 else at + turn.start - first
+
+
+def _turns(
+    conversation: Conversation, template: ChatTemplate, places: list[int], chats: list[list[Message]]
+) -> Iterator[_Turn]:
+    """Each chat ends with the message at its place."""
+    prompts = template.render([chat[:-1] for chat in chats], conversation, prompt=True)
+    messages, before = conversation.messages, ""
+    for index, chat, prompt, through in zip(places, chats, prompts, template.render(chats, conversation), strict=True):
+        message, first = messages[index], index
+        while first and (first == 1 or messages[first - 1]["role"] != "assistant"):
+            first -= 1
+        new = prompt[agreeing(before, prompt) :] if before and len(chat) > index else prompt
+        for number in range(first, index):
+            _require(messages[number], number, prompt if messages[number]["role"] != "tool" else new)
+        for name in _names_of(conversation.tools) if first == 0 else ():
+            if not _holds(prompt, name):
+                raise ValueError(f"leaves out the tool {name!r}, which data.ignore_columns=[tools] would allow")
+        text, start = _joined(prompt, through, chat)
+        end = _end_of(text, start, template)
+        if end is None:
+            text = text.rstrip() + template.stops[bool(message.get("tool_calls"))]
+        turn = _Turn(text[:end], start, text)
+        _require(message, index, turn.text[start:], is_context=index not in conversation.answers)
+        before = turn.text
+        yield turn
+
+
+def _joined(prompt: str, through: str, chat: list[Message]) -> tuple[str, int]:
+    """Returns the prompt followed by its answer, and where the answer starts."""
+    if through.startswith(prompt):
+        return through, len(prompt)
+    anchor, common = chat[-2]["content"].strip()[-40:], agreeing(prompt, through)
+    at = prompt.rfind(anchor)
+    if common < at + len(anchor) and anchor and (same := through.rfind(prompt[at:])) >= 0:
+        return prompt + through[same + len(prompt) - at :], len(prompt)  # The template has rewritten the context.
+    # The prompt ends with something that a finished turn lacks, such as the start of some reasoning.
+    asked = through.rfind(anchor, 0, common) if anchor else 0
+    if asked < 0 or common < prompt.find(anchor) + len(anchor):
+        raise ValueError("writes a prompt that does not lead to its answer")
+    content = chat[-1]["content"].strip()
+    own = through.find(content, max(common - 20, asked + len(anchor))) if content else -1
+    if tag := _OPEN_TAG.search(through, max(common - 30, 0), common):
+        common = tag.start()
+    start = min(common, own) if own >= 0 else common
+    if chat[-1].get(REASONING) or chat[-1].get("tool_calls") or THINKING[1] in content:
+        return through, start  # That is the prompt of another mode, in which the model goes on as the turn does.
+    is_open = prompt.rfind(THINKING[0], asked) > prompt.rfind(THINKING[1]) and THINKING[1] not in through[start:]
+    return prompt + THINKING[1] * is_open + through[start:], len(prompt)
+
+
+def _end_of(text: str, start: int, template: ChatTemplate) -> int | None:
+    """A turn may begin with a token that also stops one, as where the model writes its own header."""
+    match = template.stop_pattern.search(text, start + 1)
+    return None if match is None else match.end()
+
+
+def _require(message: Message, index: int, text: str, is_context: bool = False) -> None:
+    """Templates may drop the reasoning of an answer that is only context, as they do when they serve the model."""
+    content = message["content"].rpartition(THINKING[1])[2] if is_context else message["content"]
+    if not _holds(text, content):
+        raise ValueError(f"leaves out message {index + 1}, or a part of it")
+    if not is_context and not _holds(text, message.get(REASONING, "")):
+        raise ValueError(f"leaves out the reasoning of message {index + 1}")
+    if not all(_holds(text, piece) for call in message.get("tool_calls", ()) for piece in _pieces(call, _UNSPOKEN)):
+        raise ValueError(f"leaves out the tool calls of message {index + 1}")
+
+
+def _holds(text: str, piece: str) -> bool:
+    """A template may write a piece as JSON, change its white space, or take its tags apart. No word may be missing."""
+    if piece.strip() in text or json.dumps(piece, ensure_ascii=False)[1:-1] in text or json.dumps(piece)[1:-1] in text:
+        return True
+    words, at = _WORD.findall(piece.replace(THINKING[0], " ").replace(THINKING[1], " ")), 0
+    for word in words:
+        if (at := text.find(word, at)) < 0:
+            return False
+        at += len(word)
+    return bool(words)
+
+
+def _pieces(value: Any, skipped: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yields the texts and numbers in a call. Each template has its own way to write true, false and null."""
+    if isinstance(value, dict | list):
+        for item in [x for key, x in value.items() if key not in skipped] if isinstance(value, dict) else value:
+            yield from _pieces(item)
+    elif value is not None and not isinstance(value, bool):
+        yield str(value)
+
+
+def _names_of(tools: list[Any] | None) -> list[str]:
+    return [name for tool in tools or () if isinstance(name := tool.get("function", tool).get("name"), str)]

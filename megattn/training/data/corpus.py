@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import ast
 import collections
+import itertools
 import json
 import re
 import reprlib
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from megattn.common.errors import InputError
-from megattn.training.data import formats
-from megattn.training.data.conversations import Conversation, conversation_of
+from megattn.training.data import formats, splits
+from megattn.training.data.conversations import Conversation, Record, conversation_of
 from megattn.training.data.files import File, is_compressed, opened, size_of
 from megattn.training.data.folders import Ledger
-from megattn.training.data.listing import check_shards, is_glob, list_entry
-from megattn.training.data.records import Record, records
+from megattn.training.data.listing import check_shards, is_glob, list_entry, root_of
+from megattn.training.data.records import records
 from megattn.training.data_schema import MAIN, DataConfig, DataSet
 from megattn.training.textfile import decoded
 
-Document = str | Conversation
+Document = str | Iterator[str] | Conversation  # A long text comes in blocks, which must be taken before the next one.
+_BLOCK = 1 << 16
+_LINES_OF_A_CARD = 100_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -37,41 +40,45 @@ class Corpus:
     A data folder that contains `output_dir` is rejected, so that a run never trains on its own output.
     """
 
-    def __init__(self, settings: DataSet, output_dir: Path, ledger: Ledger, resuming: bool = False) -> None:
+    def __init__(
+        self, settings: DataSet, output_dir: Path, ledger: Ledger, resuming: bool = False, is_training: bool = True
+    ) -> None:
         self.settings, self._ledger, self._key = settings, ledger, next(iter(settings.columns))
-        self._entries = [(entry, *self._list(entry, output_dir, resuming)) for entry in settings.paths]
-        self.files = [each for _, files, _ in self._entries for each in files]
+        self._is_training, self._resuming = is_training, resuming
+        self.held_out: list[CorpusFile] = []  # the files of a validation split
+        self.files = [each for entry in settings.paths for each in self._list(entry, output_dir)]
         if all(each.kind == "text" for each in self.files):
             refuse_column_keys(settings)
         if settings.path is None:
             self.files = [CorpusFile(path, "python") for path in sorted(_standard_library().glob("*.py"))]
 
-    def note(self, contents: list[str | None]) -> None:
+    def note(self, files: list[CorpusFile], contents: list[str | None]) -> None:
         """Enters what each file held in the ledger. None stands for a file without documents."""
         if self.settings.path is None:
             summary = "the functions and classes of Python's standard library"
             self._ledger.read.append((_standard_library() / "*.py", summary))
             return
-        for (file, _), held in zip(self.files, contents, strict=True):
+        for (file, _), held in zip(files, contents, strict=True):
             if held is None:
                 self._ledger.left_out[file] = "it holds no text"
             else:
                 self._ledger.read.append((file, held))
-        for entry, files, others in self._entries:
-            self._check_more_than_notices(entry, [each.file for each in files], others)
 
-    def _list(self, entry: str, output_dir: Path, resuming: bool) -> tuple[list[CorpusFile], list[File]]:
-        """Returns the files to read for one entry of `data.path`, and the visible files that are left out."""
-        found, are_chosen = list_entry(entry, self._ledger, output_dir)
-        names, files, others = set(map(str, found)), [], {}
-        for file in found:
+    def _list(self, entry: str, output_dir: Path) -> list[CorpusFile]:
+        """Returns the files to read for one entry of `data.path`."""
+        settings, others = self.settings, dict[File, str]()
+        place = splits.downloaded(entry, settings, self._is_training) if splits.is_on_the_hub(entry) else entry
+        found, are_chosen = list_entry(place, self._ledger, output_dir)
+        names, files = set(map(str, found)), []
+        own, held = self._split(place, found, others) if settings.reading > 1 else (found, [])
+        for file in (*own, *held):
             if are_chosen:
                 formats.check_named(file)
             elif (reason := formats.reason_to_leave_out(file, self._key, names)) is not None:
                 others[file] = reason
                 continue
             kind = formats.format_of(file, self._key)
-            if kind != "text" or not self.settings.has_conversations:
+            if kind != "text" or not settings.has_conversations:
                 files.append(CorpusFile(file, kind))
             elif formats.is_notice(file):
                 others[file] = "it holds no conversations"
@@ -81,28 +88,50 @@ class Corpus:
                     "another set of data.mix"
                 )
         self._ledger.left_out |= others
-        if not files:
-            raise self._no_corpus(entry, "no text and no table", list(others))
         # Earlier releases read a folder of such files with shards missing, and those runs must be able to resume.
         is_plain = all(isinstance(x, Path) and not is_compressed(x) and kind in ("text", "json") for x, kind in files)
-        if is_glob(entry) or not (are_chosen or (resuming and is_plain)):
+        if is_glob(place) or not (are_chosen or (self._resuming and is_plain)):
             check_shards(entry, [each.file for each in files])
-        return files, list(others)
+        is_held = set(held).__contains__
+        self.held_out += [each for each in files if is_held(each.file)]
+        if not (files := [each for each in files if not is_held(each.file)]):
+            raise self._no_corpus(entry, list(others))
+        return files
 
-    def _check_more_than_notices(self, entry: str, files: list[File], others: list[File]) -> None:
-        """Refuses to train on a folder's README alone, when the corpus must be among the files that were left out."""
-        left_out = self._ledger.left_out
-        unread = [file for file in (*files, *others) if file in left_out and not formats.is_notice(file)]
-        read = [file for file in files if file not in left_out]
-        if unread and read and all(map(formats.is_notice, read)):
-            raise self._no_corpus(entry, f"no text but {read[0].name}", unread)
+    def _split(self, entry: str, found: Sequence[File], others: dict[File, str]) -> tuple[list[File], list[File]]:
+        """Returns the files of the set's split and of its validation split, and notes the rest in `others`."""
+        settings, root = self.settings, root_of(entry)
+        by_name = {str(file).removeprefix(root): file for file in found}
+        if len(found) == 1 and not is_glob(entry) and str(found[0]) == root.rstrip("/"):
+            if settings.split or settings.subset:
+                raise InputError(
+                    f"data.path {entry} is one file, which has no splits: set data.split and data.subset to null"
+                )
+            return list(found), []
+        # A glob says which files it means, so only a notice that a folder brings along is no data.
+        notices = [file for file in found if formats.is_notice(file) and (not is_glob(entry) or entry.endswith("*"))]
+        others |= dict.fromkeys(notices, "its name says that it describes the corpus")
+        card = ""
+        if splits.CARD in by_name and by_name[splits.CARD] in others:
+            with opened(file := by_name[splits.CARD]) as (content, _):
+                card = "".join(itertools.islice(decoded(content, file), _LINES_OF_A_CARD))
+        names = [name for name, file in by_name.items() if file not in others]
+        found_splits = splits.splits_of([x for x in names if formats.may_hold_data(by_name[x])], card, settings.subset)
+        if not settings.split and (not found_splits or (is_glob(entry) and len(found_splits) == 1)):
+            return [by_name[name] for name in names], []
+        own, held = splits.chosen(found_splits, names, settings, self._is_training)
+        split_of = {name: split for split, each in found_splits.items() for name in each}
+        for name in set(names) - {*own, *held}:
+            others[by_name[name]] = f"it is of the split {split_of[name]}" if name in split_of else "it is of no split"
+        return [by_name[name] for name in own], [by_name[name] for name in held]
 
-    def _no_corpus(self, entry: str, found: str, unread: list[File]) -> InputError:
-        largest = max(unread, key=size_of)
+    def _no_corpus(self, entry: str, unread: list[File]) -> InputError:
+        largest = max(unread, key=lambda file: (not formats.is_notice(file), size_of(file)))
         more = f", and so are {len(unread) - 1} more" * (len(unread) > 1)
         return InputError(
-            f"data.path {entry} holds {found}. {largest} is left out because {self._ledger.left_out[largest]}{more}: "
-            "name text files one by one in data.path, or give them the suffix .txt, and give a Megatron .bin its .idx"
+            f"data.path {entry} holds no text and no table. {largest} is left out because "
+            f"{self._ledger.left_out[largest]}{more}: name text files one by one in data.path, or give them the suffix "
+            ".txt, and give a Megatron .bin its .idx"
         )
 
 
@@ -112,14 +141,16 @@ class FileReader:
     def __init__(self, source: CorpusFile, settings: DataSet) -> None:
         (self.file, self._kind), self._settings = source, settings
         self._counts = collections.Counter[str]()
+        self._absent = list(settings.columns)
         self._stored: IO[bytes] | None = None
 
     def __iter__(self) -> Iterator[tuple[str, Document]]:
         with opened(self.file) as (content, self._stored):
             found: Iterator[tuple[str, Document | None]]
-            if self._kind in ("text", "python"):
-                lines = list(decoded(content, self.file))
-                found = (("line 1", text) for text in (["".join(lines)] if self._kind == "text" else _code(lines)))
+            if self._kind == "text":
+                found = iter([("line 1", _streamed(decoded(content, self.file, limit=_BLOCK)))])
+            elif self._kind == "python":
+                found = (("line 1", text) for text in _code(list(decoded(content, self.file))))
             else:
                 rows = records(self.file, self._kind, content, self._settings)
                 found = ((place, None if row is None else self._document(place, row)) for place, row in rows)
@@ -128,7 +159,7 @@ class FileReader:
                     self._counts["rows with a null"] += 1
                 elif isinstance(document, Conversation) and not document.answers:
                     self._counts["without an answer"] += 1
-                elif isinstance(document, Conversation) or document.strip():
+                elif not isinstance(document, str) or document.strip():
                     self._counts["read"] += 1
                     yield place, document
 
@@ -148,9 +179,11 @@ class FileReader:
         what, columns = "conversations" if self._settings.has_conversations else "documents", self._settings.columns
         source = f"{'key' if self._kind == 'json' else 'column'}{'s' * (len(columns) > 1)}"
         skipped = "".join(f"; skipped {count:,} {why}" for why, count in self._counts.items() if why != "read")
-        return f"{self._counts['read']:,} {what} from the {source} {', '.join(map(repr, columns))}{skipped}"
+        absent = "".join(f"; no record has {name!r}" for name in self._absent if self._counts["read"])
+        return f"{self._counts['read']:,} {what} from the {source} {', '.join(map(repr, columns))}{skipped}{absent}"
 
     def _document(self, place: str, record: Record) -> Document:
+        self._absent = self._absent and [name for name in self._absent if name not in record]
         try:
             if self._settings.has_conversations:
                 return conversation_of(record, self._settings)
@@ -171,7 +204,7 @@ def documents(config: DataConfig, output_dir: Path, ledger: Ledger | None = None
         reader = FileReader(source, corpus.settings)
         yield from (document for _, document in reader)
         contents.append(reader.contents())
-    corpus.note(contents)
+    corpus.note(corpus.files, contents)
 
 
 def refuse_column_keys(settings: DataSet) -> None:
@@ -187,6 +220,22 @@ def refuse_column_keys(settings: DataSet) -> None:
 def check_encodable(text: str, name: str) -> None:
     if not text.isascii() and (half := _SURROGATE.search(text)):
         raise ValueError(f"{name} holds {half[0]!a}, half of a surrogate pair; remove it")
+
+
+def _streamed(lines: Iterator[str]) -> str | Iterator[str]:
+    """Returns a short text whole, and a long one in blocks."""
+
+    def blocks() -> Iterator[str]:
+        block, size = [], 0
+        for line in lines:
+            block.append(line)
+            if (size := size + len(line)) >= _BLOCK:
+                yield "".join(block)
+                block, size = [], 0
+        yield "".join(block)
+
+    first = next(rest := blocks())
+    return first if len(first) < _BLOCK else itertools.chain([first], rest)
 
 
 def _shown(value: Any) -> str:

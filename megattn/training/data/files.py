@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any
@@ -17,6 +18,7 @@ from megattn.common.errors import InputError
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
 # Each store has its own names for what changes when a file is rewritten.
 _VERSION_FIELDS = ("etag", "md5hash", "crc32c", "generation", "blob_id", "mtime", "lastmodified", "updated", "created")
+_BLOCK, _MOST_CHECKED = 1 << 20, 1 << 30
 _LFS_POINTER = b"version https://git-lfs."
 
 
@@ -72,6 +74,17 @@ def stamp_of(file: File) -> str | None:
         return f"{file.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     versions = sorted(f"{key}={x}" for key, x in file.details.items() if key.lower() in _VERSION_FIELDS and x)
     return f"{file} {_size(file)} {versions}" if versions else None
+
+
+def checksum_of(paths: Sequence[Path]) -> int:
+    """Returns the checksum of the files' bytes. Of more than 1 GiB it reads that much, in evenly spaced blocks."""
+    checksum, stride = 0, _BLOCK * max(-(-sum(map(size_of, paths)) // _MOST_CHECKED), 1)
+    for path in paths:
+        with reading(path), path.open("rb") as file:
+            for start in range(0, size_of(path), stride):
+                file.seek(start)
+                checksum = zlib.crc32(file.read(_BLOCK), checksum)
+    return checksum
 
 
 @contextlib.contextmanager

@@ -41,6 +41,7 @@ _METADATA = re.compile(
     re.I,
 )
 _DERIVED = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")  # what `datasets` leaves beside a set that it maps
+_LONGEST_FIRST = 1 << 24  # the characters in a first line by which a file is known to hold JSON lines
 _SMALL = 1 << 20  # the most bytes that a JSON file of settings is expected to have
 
 
@@ -56,6 +57,11 @@ def is_notice(file: File) -> bool:
 
 def describes_corpus(file: File) -> bool:
     return is_notice(file) or bool(_METADATA.fullmatch(unpacked_name(file).name))
+
+
+def may_hold_data(file: File) -> bool:
+    """A script such as train.py names no split."""
+    return not describes_corpus(file) and suffix_of(file) in (*_TEXT, *_BY_SUFFIX, *_MAYBE_RECORDS)
 
 
 def check_named(file: File) -> None:
@@ -120,7 +126,8 @@ def first_record(file: File) -> FirstRecord | None:
         if b"{" not in content.peek(4096)[:4096]:  # This spares us from reading a binary file as one endless line.
             return None
         with contextlib.suppress(ValueError, RecursionError):
-            lines = filter(None, (line.removeprefix("\ufeff").strip() for line in decoded(content, file)))
+            pieces = decoded(content, file, limit=_LONGEST_FIRST)
+            lines = filter(None, (line.removeprefix("\ufeff").strip() for line in pieces))
             value, following = json.loads(next(lines, "")), next(lines, None)
             if isinstance(value, dict) and (following is None or following.startswith("{")):
                 return FirstRecord(list(value), following is not None)

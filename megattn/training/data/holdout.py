@@ -13,7 +13,7 @@ from megattn.training.data.store import TokenStore, leading
 # changes the training data because of copies, and always validates on the end of the document that the split cuts.
 SPLIT_VERSION = 2
 _SAMPLED = 8  # the tokens that are compared before a document is read whole
-_DOCUMENTS_AT_ONCE = 1 << 16
+_DOCUMENTS_AT_ONCE, _TOKENS_AT_ONCE = 1 << 16, 1 << 22
 
 
 class Holdout(NamedTuple):
@@ -49,6 +49,14 @@ def hold_out(store: TokenStore, fraction: float, version: int = SPLIT_VERSION) -
     return Holdout(store.heads(kept), store.tails(held), _remark(held, kept, wanted))
 
 
+def with_split(training: TokenStore, validation: TokenStore) -> Holdout:
+    """For a data set that brings its own validation split. Documents that training has too are dropped from that."""
+    unseen, remark = Trained(training, training).removed_from(validation), "The validation split is what is held out"
+    if copies := len(validation.starts) - len(unseen.starts):
+        remark += f", less {copies:,} documents of which training has copies"
+    return Holdout(training, unseen, f"{remark}, so data.validation_fraction takes nothing")
+
+
 class Trained:
     """Tells which documents of other sets a set trains on, as a whole or in part."""
 
@@ -75,6 +83,13 @@ def _hold_out_whole(store: TokenStore, original: np.ndarray, fraction: float) ->
     distinct = store.lengths * (original == np.arange(len(original)))
     is_held = (distinct > 0) & (distinct.cumsum() > distinct.sum() * (1 - fraction))
     is_held[0] = False  # One conversation is always left to train on.
+    if (groups := store.groups) is not None:
+        # A conversation's sequences go where the first of them in this order goes.
+        _, firsts, own = np.unique(groups, return_index=True, return_inverse=True)
+        is_first = np.isin(np.arange(len(groups)), firsts) & (distinct > 0)
+        sizes = np.bincount(own, distinct)[own] * is_first
+        is_held = (is_first & (sizes.cumsum() > sizes.sum() * (1 - fraction)) & (own != own[0]))[firsts[own]]
+        is_held &= distinct > 0
     remark = None
     if not is_held.any():
         remark = "There is no validation, because the data holds only one distinct conversation"
@@ -119,7 +134,10 @@ def _look_alikes(store: TokenStore) -> np.ndarray:
 def _digests(store: TokenStore, documents: np.ndarray) -> np.ndarray:
     digests = np.empty(len(documents), "S16")
     for number, (start, length) in enumerate(zip(store.starts[documents], store.lengths[documents], strict=True)):
-        digests[number] = hashlib.blake2b(store.tokens[start : start + length].data, digest_size=16).digest()
+        digest = hashlib.blake2b(digest_size=16)
+        for first in range(start, start + length, _TOKENS_AT_ONCE):
+            digest.update(store.tokens[first : min(first + _TOKENS_AT_ONCE, start + length)].data)
+        digests[number] = digest.digest()
     return digests
 
 

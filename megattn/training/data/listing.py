@@ -16,6 +16,7 @@ from megattn.training.data.folders import Ledger, broken_link, reason_to_skip, w
 from megattn.training.stores import open_store
 
 _SHARD = re.compile(r"(.*?)(\d+)([-_]of[-_](\d+))(?:-[0-9a-f]{16})?([^/]*)")  # as in train-00002-of-00008.parquet
+_MOST_SHARDS = 100_000  # A larger number is something else, such as a date.
 
 
 class Listing(NamedTuple):
@@ -37,6 +38,15 @@ def is_glob(entry: str) -> bool:
     return glob.has_magic(entry) and not local_path(entry).exists()
 
 
+def root_of(entry: str) -> str:
+    """Returns what the names of an entry's files start with: its folder, or that of a glob's first wildcard."""
+    fixed = re.split(r"[*?[]", entry)[0].rpartition("/")[0] if is_glob(entry) else entry
+    if is_remote(entry):
+        fs, path = open_store(fixed)
+        return f"{fs.unstrip_protocol(path).rstrip('/')}/"
+    return "" if (folder := local_path(fixed)) == Path() else f"{folder}/"
+
+
 def list_entry(entry: str, ledger: Ledger, output_dir: Path | None = None) -> Listing:
     """Returns the entry's files in sorted order. Raises if there are none, or if `output_dir` is among them."""
     listing = _remote(entry, ledger) if is_remote(entry) else _local(entry, ledger, output_dir)
@@ -52,7 +62,7 @@ def check_shards(entry: str, files: Sequence[File]) -> None:
     """Raises if the files' names say that there are more of them. A glob may leave shards out on purpose."""
     series, pattern = collections.defaultdict(set), PurePosixPath(entry).name if is_glob(entry) else "*"
     for file in files:
-        if shard := _SHARD.fullmatch(file.name):
+        if (shard := _SHARD.fullmatch(file.name)) and int(shard[2]) <= int(shard[4]) <= _MOST_SHARDS:
             stem, number, middle, total, suffix = shard.groups()
             folder = str(file).removesuffix(file.name)
             series[folder, stem, len(total), middle, int(total), suffix].add(int(number))

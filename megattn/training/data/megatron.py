@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megattn.common.errors import InputError
+from megattn.training.data.files import checksum_of
 from megattn.training.data.folders import Ledger, broken_link
 from megattn.training.data.formats import describes_corpus
 from megattn.training.data.listing import check_shards, is_glob, is_remote, list_entry, local_path
@@ -69,8 +70,9 @@ def open_store(prefixes: Sequence[Path], separator: int, vocab_size: int, ledger
             count = np.count_nonzero(np.diff(file.bounds))
             ledger.read.append((file.path, f"{count:,} tokenized documents, which {file.path.stem}.idx lists"))
     starts = np.concatenate([file.bounds[:-1] + first for file, first in zip(tokens.files, tokens.firsts, strict=True)])
+    checksum = checksum_of([file.path for file in tokens.files])
     lengths = np.concatenate([np.diff(file.bounds) for file in tokens.files])
-    return TokenStore(tokens, starts[lengths > 0], lengths[lengths > 0], separator)
+    return TokenStore(tokens, starts[lengths > 0], lengths[lengths > 0], separator, checksum=checksum)
 
 
 class _Tokens(JoinedTokens):

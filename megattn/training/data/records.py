@@ -1,62 +1,82 @@
-"""Reads the records of a JSON, CSV, parquet or Arrow file, a few at a time."""
+"""Reads the records of a file in any format, a few at a time."""
 
 from __future__ import annotations
 
 import contextlib
-import csv
 import io
-import itertools
 import json
+import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import ijson
 
 from megattn.common.errors import InputError
-from megattn.training.data.files import File, is_compressed
+from megattn.training.data.columns import wanted_of
+from megattn.training.data.conversations import Record
+from megattn.training.data.delimited import delimited
+from megattn.training.data.files import File, is_compressed, opened
 from megattn.training.data.formats import Format
 from megattn.training.data_schema import DataSet
-from megattn.training.textfile import decoded
+from megattn.training.textfile import MOST_CHARACTERS, decoded, too_long
 from megattn.training.writing import writing
 
-TOOLS = "tools"  # the optional column with the functions that a conversation may call
-Record = dict[str, Any]
 _ROWS_AT_ONCE = 256
-_LINES_ABOVE_HEADER = 10
 _CHARACTERS_AT_ONCE = 1 << 16
+_DEEPEST = 64
+_STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_END_OF_STREAM = b"\xff" * 4 + bytes(4)
 
 
 def records(
     file: File, kind: Format, content: io.BufferedReader, settings: DataSet
 ) -> Iterator[tuple[str, Record | None]]:
-    """Yields each record's place in the file, and its wanted columns. None stands for a table's row with a null."""
+    """Yields each record's place in the file, and its wanted columns that are not null.
+
+    None stands for a record with a null where it needs a value.
+    """
     if kind in ("csv", "tsv"):
-        return _delimited(file, content, settings, "\t,;|" if kind == "tsv" else ",;\t|")
-    if kind in ("parquet", "arrow"):
-        return _columnar(file, content, settings, kind)
-    head = content.peek(4096)[:4096]
-    is_array = head.decode(json.detect_encoding(head), "ignore").lstrip().startswith("[")
-    return (_json_array if is_array else _json_lines)(file, content, settings)
+        rows = delimited(file, kind, content, settings)
+    elif kind in ("parquet", "arrow"):
+        rows = _columnar(file, content, settings, kind)
+    elif (prefix := _array_in(file, content, settings)) is not None:
+        rows = _json_array(file, content, settings, prefix)
+    else:
+        rows = _json_lines(file, content, settings)
+    columns = list(settings.columns)
+    needed = set(columns if settings.reading == 1 and kind != "json" else (columns[0], columns[-1]))
+    for place, row in rows:
+        try:
+            record = {name: x for name, value in row.items() if (x := _plain(value, name, kind != "json")) is not None}
+        except ValueError as error:
+            raise InputError(f"{file}, {place}: {error}") from None
+        yield place, record if needed <= record.keys() else None
 
 
-def _wanted(names: Sequence[str], settings: DataSet, word: str) -> list[str]:
-    """Returns the names to read. Raises unless each of the set's columns stands exactly once among `names`."""
-    for column, key in settings.columns.items():
-        if column not in names:
-            raise ValueError(f"no {word} {column!r}; set data.{key} to one of {list(names)}{_hint(names, key)}")
-        if names.count(column) > 1:
-            raise ValueError(f"the {word} {column!r} stands {names.count(column)} times; keep one")
-    return [*settings.columns, *([TOOLS] if settings.has_conversations and TOOLS in names else [])]
+def _plain(value: Any, column: str, is_table: bool, depth: int = 0) -> Any:
+    """Returns a value as Python's JSON reader gives it. pandas writes NaN for a null.
 
-
-def _hint(names: Sequence[str], key: str) -> str:
-    if key != "messages_key" and (found := [name for name in ("messages", "conversations") if name in names]):
-        return f", or set data.messages_key={found[0]} to train on conversations"
-    if key != "prompt_key" and "prompt" in names and "completion" in names:
-        return ", or set data.prompt_key=prompt and data.completion_key=completion to train on pairs"
-    return ""
+    Arrow gives every struct the fields of all the others in its column, and fills them with nulls.
+    """
+    if isinstance(value, str) and len(value) > MOST_CHARACTERS:
+        raise ValueError(too_long(repr(column)))
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float | Decimal):
+        return None if math.isnan(value) and not depth else float(value)
+    if depth == _DEEPEST:
+        raise ValueError(f"{column!r} is nested more than {_DEEPEST} levels deep; flatten it")
+    if isinstance(value, dict):
+        return {
+            key: _plain(x, column, is_table, depth + 1) for key, x in value.items() if x is not None or not is_table
+        }
+    if isinstance(value, list):
+        return [_plain(item, column, is_table, depth + 1) for item in value]
+    raise ValueError(
+        f"{column!r} holds a {type(value).__name__}, which could be written in many ways; store it as text"
+    )
 
 
 class _Object(dict[str, Any]):
@@ -67,7 +87,7 @@ class _Object(dict[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         if key in self:
             self.repeats += (key,)
-        super().__setitem__(key, float(value) if isinstance(value, Decimal) else value)
+        super().__setitem__(key, value)
 
     @staticmethod
     def of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -82,7 +102,7 @@ class _Object(dict[str, Any]):
 def _from_object(value: Any, settings: DataSet, what: str) -> Record:
     if not isinstance(value, dict):
         raise ValueError(f'each {what} must be one JSON object, such as {{"{next(iter(settings.columns))}": "..."}}')
-    return {name: value[name] for name in _wanted([*value, *getattr(value, "repeats", ())], settings, "key")}
+    return {name: value[name] for name in wanted_of([*value, *getattr(value, "repeats", ())], settings, "key")}
 
 
 def _json_lines(file: File, content: io.BufferedReader, settings: DataSet) -> Iterator[tuple[str, Record]]:
@@ -100,12 +120,45 @@ def _json_lines(file: File, content: io.BufferedReader, settings: DataSet) -> It
                 raise InputError(f"{file}, line {number}: {error}") from None
 
 
-def _json_array(file: File, content: io.BufferedReader, settings: DataSet) -> Iterator[tuple[str, Record]]:
-    pieces, number = decoded(content, file, limit=_CHARACTERS_AT_ONCE), 1
+def _array_in(file: File, content: io.BufferedReader, settings: DataSet) -> str | None:
+    """Returns ijson's prefix for the records, unless each is on a line. An object may hold their array under a key."""
+    head, column, found = content.peek(4096)[:4096], next(iter(settings.columns)), dict[str, None]()
+    if (start := head.decode(json.detect_encoding(head), "ignore").lstrip()).startswith("["):
+        return "item"
+    with opened(file) as (again, _), contextlib.suppress(ijson.JSONError):
+        pieces = (piece.encode() for piece in decoded(again, file, limit=_CHARACTERS_AT_ONCE))
+        events, depth = ijson.basic_parse(ijson.from_iter(pieces)), 0
+        for event, value in events:
+            depth += _STEPS.get(event, 0)
+            if event == "map_key" and depth == 1:
+                key = value
+            if (event, value) == ("map_key", column) and depth == 1:
+                return "" if start.partition("\n")[0].strip() == "{" else None  # Indented objects take many lines.
+            if (event, value) == ("map_key", column) and depth == 3:
+                found[key] = None
+            if not 0 < depth < 1000:
+                break
+    if len(found) > 1:
+        raise InputError(
+            f"{file} has records under each of the keys {list(found)}: save each list as a file of its own"
+        )
+    return next((f"{key}.item" for key in found), None)
+
+
+def _json_array(file: File, content: io.BufferedReader, settings: DataSet, prefix: str) -> Iterator[tuple[str, Record]]:
+    number, size = 1, 0
+
+    def pieces() -> Iterator[bytes]:
+        nonlocal size
+        for piece in decoded(content, file, limit=_CHARACTERS_AT_ONCE):
+            if (size := size + len(piece)) > MOST_CHARACTERS:
+                raise ValueError(too_long("it"))
+            yield piece.encode()
+
     try:
-        for item in ijson.items(ijson.from_iter(piece.encode() for piece in pieces), "item", map_type=_Object):
+        for item in _items(ijson.basic_parse(ijson.from_iter(pieces()), multiple_values=not prefix), prefix):
             yield f"item {number}", _from_object(item, settings, "item of the array")
-            number += 1
+            number, size = number + 1, 0
     except InputError:
         raise
     except ijson.JSONError as error:
@@ -119,72 +172,26 @@ def _json_array(file: File, content: io.BufferedReader, settings: DataSet) -> It
         raise InputError(f"{file}, item {number}: {error}") from None
 
 
-class _Header(NamedTuple):
-    line: int  # counted from 1
-    mark: str  # the delimiter
-    names: list[str]
-    is_spaced: bool  # whether a space follows each delimiter, and so is no part of the cells
+def _items(events: Iterator[tuple[str, Any]], prefix: str) -> Iterator[Any]:
+    """ijson names each event by its whole path, which takes quadratic memory in a file that only opens brackets."""
+
+    def limited() -> Iterator[tuple[str, Any]]:
+        depth = 0
+        for event in events:
+            if (depth := depth + _STEPS.get(event[0], 0)) > 1000:
+                raise ValueError(f"it is nested more than {_DEEPEST} levels deep; flatten it")
+            yield event
+
+    items: Iterator[Any] = ijson.items(ijson.parse(limited()), prefix, map_type=_Object)
+    return items
 
 
-def _delimited(file: File, content: io.BufferedReader, settings: DataSet, marks: str) -> Iterator[tuple[str, Record]]:
-    """Python's reader is used, because pyarrow's takes the rest of a file for one cell if a quote is never closed."""
-    csv.field_size_limit(2**31 - 1)
-    lines = decoded(content, file, newline="")
-    if not any(map(str.strip, top := list(itertools.islice(lines, _LINES_ABOVE_HEADER + 1)))):
-        top += itertools.islice(filter(str.strip, lines), 1)
-        if not any(map(str.strip, top)):
-            return
-    start, mark, names, is_spaced = _find_header(top, settings, marks)
-    reader = csv.reader(itertools.chain(top[start:], lines), delimiter=mark, skipinitialspace=is_spaced, strict=True)
-    number, repeated = start, next(csv.reader(top[start - 1 : start], delimiter=mark, skipinitialspace=is_spaced))
-    try:
-        places = {name: names.index(name) for name in _wanted(names, settings, "column")}
-        number += 1
-        for cells in reader:
-            # Files that were joined by `cat` repeat their header.
-            if any(map(str.strip, cells)) and [cells[0].removeprefix("\ufeff"), *cells[1:]] != repeated:
-                if any(names[len(cells) :]) or any(cells[len(names) :]):
-                    raise csv.Error(f"the row has {len(cells)} cells, but the header has {len(names)}")
-                yield f"line {number}", {name: cells[place] for name, place in places.items()}
-            number = start + reader.line_num + 1
-    except InputError:
-        raise
-    except csv.Error as error:
-        raise InputError(
-            f"{file}, line {number}: {error}; check that the file is complete, put each cell that holds {mark!r}, a "
-            "quote or a line break in quotes, and double the quotes inside it"
-        ) from None
-    except ValueError as error:
-        raise InputError(f"{file}, line {number}: {error}") from None
-
-
-def _find_header(top: list[str], settings: DataSet, marks: str) -> _Header:
-    """Returns the first line that has the wanted columns, and more cells than any title above it.
-
-    If there is none, it returns the first line that is not blank, so that the error can list its names.
-    """
-    readings, fitting = [], []
-    for mark in marks:
-        widest = 0
-        for number, line in enumerate(top, 1):
-            names = [cell.strip() for cell in next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])]
-            wanted = {column.lower(): column for column in settings.columns if column not in names}
-            names = [wanted.get(name.lower(), name) for name in names]
-            if (width := sum(map(bool, names))) > widest:
-                readings.append(_Header(number, mark, names, line.count(f"{mark} ") >= max(width - 1, 1)))
-                fitting += readings[-1:] * (settings.columns.keys() <= set(names))
-                widest = width
-    return min(fitting or readings, key=lambda each: (each.line, -len(each.names)))
-
-
-def _columnar(
-    file: File, content: io.BufferedReader, settings: DataSet, kind: Format
-) -> Iterator[tuple[str, Record | None]]:
+def _columnar(file: File, content: io.BufferedReader, settings: DataSet, kind: Format) -> Iterator[tuple[str, Record]]:
     from pyarrow import ipc, parquet
 
     def wanted(names: list[str]) -> list[str]:
         try:
-            return _wanted(names, settings, "column")
+            return wanted_of(names, settings, "column")
         except ValueError as error:
             raise InputError(f"{file}: {error}") from None
 
@@ -199,23 +206,21 @@ def _columnar(
             table = ipc.open_file(stack.enter_context(_seekable(file, content)))
             names, batches = wanted(table.schema.names), map(table.get_batch, range(table.num_record_batches))
         else:  # The datasets library saves Arrow's streaming format.
-            batches = table = ipc.open_stream(content)
+            source = stack.enter_context(_seekable(file, content))
+            source.seek(max(source.seek(0, io.SEEK_END) - 8, 0))
+            if source.read() != _END_OF_STREAM:
+                raise InputError(f"{file} could not be read (it has no end, so it was cut short): copy it again")
+            source.seek(0)
+            batches = table = ipc.open_stream(source)
             names = wanted(table.schema.names)
         rows = (
             row
             for batch in batches
             for first in range(0, len(batch), _ROWS_AT_ONCE)
-            for row in batch.select(names).slice(first, _ROWS_AT_ONCE).to_pylist()
+            for row in batch.select(names).slice(first, _ROWS_AT_ONCE).to_pylist(maps_as_pydicts="strict")
         )
-        for number, row in enumerate(map(_without_nulls, rows), 1):
-            yield f"row {number}", row if settings.columns.keys() <= row.keys() else None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct the fields of all the others in its column, and fills them with nulls."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        for number, row in enumerate(rows, 1):
+            yield f"row {number}", row
 
 
 @contextlib.contextmanager

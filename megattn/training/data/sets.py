@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from megattn.common.errors import InputError
 from megattn.training.data import megatron
 from megattn.training.data.cache import TokenCache
-from megattn.training.data.corpus import Corpus, refuse_column_keys
+from megattn.training.data.corpus import Corpus, CorpusFile, refuse_column_keys
 from megattn.training.data.folders import Ledger
 from megattn.training.data.store import JoinedTokens, TokenStore, empty_corpus
 from megattn.training.data.tokenizer import Tokenizer, opening
@@ -40,10 +41,15 @@ class SetOpener:
     ) -> None:
         self.key, self.settings, self.too_long = key, settings, np.zeros(0, np.int64)
         self._data, self._tokenizer, self._ledger = config.data, tokenizer, ledger
+        is_training = not key.startswith("data.validation.")
         with self.naming():
             self._prefixes = megatron.find_prefixes(settings.paths)
             if self._prefixes:
                 refuse_column_keys(settings)
+                if settings.split or settings.subset:
+                    raise InputError(
+                        "data.split and data.subset are not for Megatron data: name its files in data.path"
+                    )
                 megatron.note_other_files(settings.paths, ledger, resuming)
             elif tokenizer is None:
                 raise InputError(
@@ -51,13 +57,17 @@ class SetOpener:
                     "set data.path to tokenized data, or set data.tokenizer and data.separator=null to read text"
                 )
             else:
-                self._corpus = Corpus(settings, Path(config.output_dir).expanduser(), ledger, resuming)
-                self._cache = TokenCache(config.data.cache_dir, tokenizer)
+                self._corpus = Corpus(settings, Path(config.output_dir).expanduser(), ledger, resuming, is_training)
+                self._cache = TokenCache(config.data.cache_dir, tokenizer, config.data.cache_size_gb * 1e9)
                 self._cache.check(self._corpus)
 
     def open(self, vocab_size: int) -> TokenStore:
         with self.naming():
-            return self._megatron(vocab_size) if self._prefixes else self._cached()
+            return self._megatron(vocab_size) if self._prefixes else self._cached(self._corpus.files)
+
+    def open_validation_split(self) -> TokenStore | None:
+        with self.naming():
+            return None if self._prefixes or not self._corpus.held_out else self._cached(self._corpus.held_out)
 
     @contextlib.contextmanager
     def naming(self) -> Iterator[None]:
@@ -65,21 +75,27 @@ class SetOpener:
         try:
             yield
         except InputError as error:
-            raise InputError(re.sub(r"(?<![\w./-])data\.(path|\w+_key)\b", rf"{self.key}.\1", str(error))) from None
+            raise InputError(
+                re.sub(r"(?<![\w./-])data\.(path|\w+_key|split|subset)\b", rf"{self.key}.\1", str(error))
+            ) from None
 
-    def _cached(self) -> TokenStore:
+    def _cached(self, sources: list[CorpusFile]) -> TokenStore:
         assert self._tokenizer is not None
-        files = self._cache.tokens(self._corpus)
-        tokens = JoinedTokens([(file.path, file.dtype, int(file.sizes.sum())) for file in files])
+        files, hold = self._cache.tokens(self._corpus, sources)
+        tokens = JoinedTokens([(file.path, file.dtype, int(file.sizes.sum())) for file in files], hold)
         sizes = np.concatenate([file.sizes for file in files])
-        store = TokenStore(tokens, sizes.cumsum() - sizes, sizes, self._tokenizer.separator)
+        checksum = functools.reduce(lambda before, file: file.crc32(before), files, 0)
+        store = TokenStore(tokens, sizes.cumsum() - sizes, sizes, self._tokenizer.separator, checksum=checksum)
         if self.settings.has_conversations:
-            answers = np.concatenate([file.answers for file in files])
-            store = self._fitting(dataclasses.replace(store, answers=answers).select(answers > 0).with_leads())
+            signed = np.concatenate([file.answers for file in files])
+            answers, groups = np.maximum(signed, ~signed), (signed >= 0).cumsum() if (signed < 0).any() else None
+            store = dataclasses.replace(store, answers=answers, groups=groups)
+            store = self._fitting(store.select(answers > 0).with_leads())
         elif self._tokenizer.add_special_tokens:
             store = store.with_leads()
         if not store.size:
-            raise empty_corpus()
+            found = next((held for file in files for held in file.contents if held), None)
+            raise InputError(f"{empty_corpus()}. Its first file gave {found}") if found else empty_corpus()
         return store
 
     def _fitting(self, store: TokenStore) -> TokenStore:
@@ -94,7 +110,7 @@ class SetOpener:
                 f"no conversation of data.path {self.settings.path} fits data.seq_length {self._data.seq_length}: "
                 f"raise that; the shortest needs {store.lengths.min():,}, and the longest {store.lengths.max():,}"
             )
-        self.too_long = store.lengths[~fits]
+        self.too_long = np.r_[self.too_long, store.lengths[~fits]]
         return store.select(fits)
 
     def _megatron(self, vocab_size: int) -> TokenStore:

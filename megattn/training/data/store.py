@@ -35,10 +35,11 @@ class JoinedTokens:
     Each file is given as its path, its dtype and its number of tokens.
     """
 
-    def __init__(self, files: Sequence[tuple[Path, np.dtype, int]]) -> None:
+    def __init__(self, files: Sequence[tuple[Path, np.dtype, int]], hold: object = None) -> None:
+        self._hold = hold  # It keeps the files in their cache.
         self._files = [(path.absolute(), dtype, count) for path, dtype, count in files]
         self.firsts = [0, *itertools.accumulate(count for _, _, count in files[:-1])]
-        self._map = functools.lru_cache(_MAPPED_FILES)(self._open)
+        self._map = functools.lru_cache(_MAPPED_FILES)(functools.partial(_mapped, self._files))
 
     def __getitem__(self, span: slice) -> np.ndarray:
         number, start = self.locate(span.start)
@@ -57,12 +58,13 @@ class JoinedTokens:
         number = bisect.bisect_right(self.firsts, position) - 1
         return number, position - self.firsts[number]
 
-    def _open(self, number: int) -> np.ndarray:
-        path, dtype, count = self._files[number]
-        try:
-            return np.asarray(np.memmap(path, dtype, "r", shape=count))
-        except (OSError, ValueError) as error:
-            raise InputError(f"{path} can no longer be read ({error}): run the same command again") from None
+
+def _mapped(files: list[tuple[Path, np.dtype, int]], number: int) -> np.ndarray:
+    path, dtype, count = files[number]
+    try:
+        return np.asarray(np.memmap(path, dtype, "r", shape=count))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} can no longer be read ({error}): run the same command again") from None
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class TokenStore:
     has_leads: bool = False  # whether the token before each span is its document's first, which is only an input
     opener: int | None = None  # without leads, the input that predicts a first token; None is the separator
     answers: np.ndarray | None = None  # for conversations, the number of tokens with a loss in each
+    groups: np.ndarray | None = None  # a number that the sequences of one conversation share, if some have several
+    checksum: int | None = None  # of the tokens in all the store's files
 
     @functools.cached_property
     def size(self) -> int:
@@ -98,8 +102,9 @@ class TokenStore:
         return np.random.default_rng(0).permutation(len(self.starts))
 
     def select(self, documents: np.ndarray) -> TokenStore:
-        answers = None if self.answers is None else self.answers[documents]
-        return replace(self, starts=self.starts[documents], lengths=self.lengths[documents], answers=answers)
+        answers, groups = (None if x is None else x[documents] for x in (self.answers, self.groups))
+        starts, lengths = self.starts[documents], self.lengths[documents]
+        return replace(self, starts=starts, lengths=lengths, answers=answers, groups=groups)
 
     def with_leads(self) -> TokenStore:
         """Returns the store in which each document's first token is no longer predicted."""

@@ -19,7 +19,7 @@ import numpy as np
 
 from megattn.training.data.encoding import Encoded
 
-CACHE_VERSION = 1  # This must rise with any change to the layout, or to the tokens that a data file gives.
+CACHE_VERSION = 1  # of the layout. The version of the reading is part of an entry's name.
 _LENGTH = struct.Struct("<I")
 
 
@@ -29,15 +29,14 @@ class TokenFile(NamedTuple):
     sizes: np.ndarray
     answers: np.ndarray
     contents: list[str | None]  # what each of the data files held
-    checksum: int  # of the tokens
 
-    def is_intact(self) -> bool:
-        """Reads all the tokens, which opening does not."""
-        checksum, left = 0, int(self.sizes.sum()) * self.dtype.itemsize
+    def crc32(self, before: int = 0) -> int:
+        """Reads all the tokens, and returns their checksum. It may go on from that of the tokens before them."""
+        left = int(self.sizes.sum()) * self.dtype.itemsize
         with self.path.open("rb") as file:
             while block := file.read(min(left, 1 << 20)):
-                checksum, left = zlib.crc32(block, checksum), left - len(block)
-        return checksum == self.checksum
+                before, left = zlib.crc32(block, before), left - len(block)
+        return before
 
 
 def write_tokens(file: IO[bytes], batches: Iterable[Encoded], dtype: np.dtype, contents: list[str | None]) -> None:
@@ -63,7 +62,7 @@ def write_tokens(file: IO[bytes], batches: Iterable[Encoded], dtype: np.dtype, c
 
 
 def open_tokens(path: Path) -> TokenFile | None:
-    """Returns None if the file is absent, cut short, or damaged in its index."""
+    """Returns None if the file is absent, cut short or damaged."""
     try:
         with path.open("rb") as file:
             file.seek(-_LENGTH.size, os.SEEK_END)
@@ -77,6 +76,7 @@ def open_tokens(path: Path) -> TokenFile | None:
             return None
         if index[:count].sum() * dtype.itemsize != start:
             return None
-        return TokenFile(path, dtype, index[:count], index[count:], footer["contents"], footer["tokens_crc32"])
+        found = TokenFile(path, dtype, index[:count], index[count:], footer["contents"])
+        return found if found.crc32() == footer["tokens_crc32"] else None
     except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -8,14 +8,25 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from megattn.common.errors import InputError, missing_extra
-from megattn.training.data.chat import ChatTemplate
+from megattn.common.imports import installed
+from megattn.training.data.chat import Rendered, sequences
+from megattn.training.data.conversations import Conversation
+from megattn.training.data.first_reading import FirstTemplate
+from megattn.training.data.quoting import Quoting
+from megattn.training.data.template import ChatTemplate
+from megattn.training.data_schema import DataSet
 
-Spans = Sequence[tuple[int, int]]  # where the answers start and end in a text, in characters
+
+class Written(NamedTuple):
+    """A conversation as text."""
+
+    sequences: list[Rendered]
+    quotes: bool = False  # whether it quotes a control token, and so is in `Quoting`'s spelling
 
 
 class Tokenizer(Protocol):
@@ -34,13 +45,19 @@ class Tokenizer(Protocol):
     def fingerprint(self) -> str:
         """A text that is equal for two tokenizers only if they give the same tokens, wherever they are loaded from."""
 
-    def encode(self, texts: Sequence[str], special: bool = False) -> list[np.ndarray]:
-        """With `special`, the tokens include those that the tokenizer itself puts around a text."""
+    def encode(self, texts: Sequence[str], special: bool = False, as_text: bool = False) -> list[np.ndarray]:
+        """With `special`, the tokens include those that the tokenizer itself puts around a text.
 
-    def encode_answers(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Returns the tokens of each text, and for each token whether it overlaps one of the text's spans."""
+        With `as_text`, the characters of a control token are encoded like any others.
+        """
 
-    def prompt(self, text: str, chat: bool = False) -> list[int]:
+    def write(self, conversation: Conversation, settings: DataSet) -> Written:
+        """Raises ValueError for a conversation that would not be learnt as it is."""
+
+    def encode_answers(self, batch: Sequence[Written]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Returns the tokens of each sequence, and for each token whether it overlaps one of its answers."""
+
+    def prompt(self, text: str, chat: bool = False, as_text: bool = True) -> list[int]:
         """Returns the tokens after which a model continues `text`, or with `chat` answers it. There is at least one."""
 
     def decode(self, tokens: Sequence[int]) -> str: ...
@@ -58,6 +75,16 @@ def opening(tokenizer: Tokenizer) -> list[int]:
     return list(whole.tolist()[: whole.tolist().index(bare[0])])
 
 
+def _as_a_pair(conversation: Conversation) -> Rendered:
+    if not conversation.is_pair:
+        raise ValueError(
+            "this is a conversation, but data.tokenizer has no chat template; set data.tokenizer to one that has, "
+            "such as that of the model's instruct version"
+        )
+    prompt, completion = (message["content"] for message in conversation.messages)
+    return Rendered(prompt + completion, [(len(prompt), len(prompt) + len(completion))])
+
+
 class _Bytes:
     vocab_size = 257
     separator = 256
@@ -67,17 +94,18 @@ class _Bytes:
     fingerprint = "bytes"
     is_parallel = False
 
-    def encode(self, texts: Sequence[str], special: bool = False) -> list[np.ndarray]:
+    def encode(self, texts: Sequence[str], special: bool = False, as_text: bool = False) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
-    def encode_answers(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[tuple[np.ndarray, np.ndarray]]:
-        results = [(tokens, np.zeros(len(tokens), bool)) for tokens in self.encode(texts)]
-        for text, answers, (_, is_answer) in zip(texts, spans, results, strict=True):
-            for start, end in answers:
-                is_answer[len(text[:start].encode()) : len(text[:end].encode())] = True
-        return results
+    def write(self, conversation: Conversation, settings: DataSet) -> Written:
+        return Written([_as_a_pair(conversation)])
 
-    def prompt(self, text: str, chat: bool = False) -> list[int]:
+    def encode_answers(self, batch: Sequence[Written]) -> list[tuple[np.ndarray, np.ndarray]]:
+        pairs = [written.sequences[0] for written in batch]
+        rows = zip(self.encode([pair.text for pair in pairs]), pairs, strict=True)
+        return [(row, np.arange(len(row)) >= len(text[: answers[0][0]].encode())) for row, (text, answers) in rows]
+
+    def prompt(self, text: str, chat: bool = False, as_text: bool = True) -> list[int]:
         return [self.separator, *text.encode()]
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -95,7 +123,9 @@ class _HuggingFace:
             self._inner = AutoTokenizer.from_pretrained(
                 str(folder) if folder.exists() else name, trust_remote_code=False
             )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, ImportError) as error:
+            if "tiktoken" in str(error) and not installed("sentencepiece"):
+                raise missing_extra(f"data.tokenizer {name!r}", "hf", ImportError("no sentencepiece")) from None
             raise InputError(
                 f"data.tokenizer must be bytes, or a Hugging Face tokenizer's name or folder, but {name!r} did not "
                 f"load: {str(error).strip().splitlines()[0]}"
@@ -127,37 +157,73 @@ class _HuggingFace:
         settings = [self.add_special_tokens, inner.special_tokens_map, getattr(inner, "chat_template", None)]
         return hashlib.sha256(json.dumps([model, settings], sort_keys=True, default=str).encode()).hexdigest()
 
-    def encode(self, texts: Sequence[str], special: bool = False) -> list[np.ndarray]:
+    def encode(self, texts: Sequence[str], special: bool = False, as_text: bool = False) -> list[np.ndarray]:
         if self._rust is None:
-            rows = self._inner(list(texts), add_special_tokens=special, verbose=False)["input_ids"]
-        else:
-            rows = (each.ids for each in self._rust.encode_batch_fast(list(texts), add_special_tokens=special))
-        return [np.array(row, np.int32) for row in rows]
+            options = {"add_special_tokens": special, "split_special_tokens": as_text, "verbose": False}
+            return [np.array(row, np.int32) for row in self._inner(list(texts), **options)["input_ids"]]
+        rows = [
+            np.array(x.ids, np.int32) for x in self._rust.encode_batch_fast(list(texts), add_special_tokens=special)
+        ]
+        for place, text in enumerate(texts if as_text else ()):
+            if self._quoting.is_quoted_in(text):
+                rows[place] = self._quoting.encode(text, special)[1]
+        return rows
 
-    def encode_answers(self, texts: Sequence[str], spans: Sequence[Spans]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def write(self, conversation: Conversation, settings: DataSet) -> Written:
         if self._rust is None:
-            raise InputError(
+            raise ValueError(
                 f"data.tokenizer {self._name!r} cannot tell where its tokens lie in a text, which conversations need: "
                 "choose one that has a tokenizer.json"
             )
-        results = []
-        for encoding, answers in zip(
-            self._rust.encode_batch(list(texts), add_special_tokens=False), spans, strict=True
-        ):
+        if self.template is None:
+            pair = _as_a_pair(conversation)
+            return Written([pair], not settings.has_control_tokens and self._quoting.is_quoted_in(pair.text))
+        if settings.reading == 1:
+            return Written([Rendered(*self._first_template.render(conversation))])
+        hidden = None if settings.has_control_tokens else self._quoting.hidden(conversation)
+        try:
+            found = sequences(hidden or conversation, self.template)
+            if hidden is None:
+                return Written(found)
+            return Written([each._replace(text=self._quoting.exchanged(each.text)) for each in found], quotes=True)
+        except ValueError as error:
+            raise ValueError(
+                f"the chat template of data.tokenizer {self._name} {error}; change the record, or choose a tokenizer "
+                "whose template can write it"
+            ) from None
+
+    def encode_answers(self, batch: Sequence[Written]) -> list[tuple[np.ndarray, np.ndarray]]:
+        assert self._rust is not None
+        every, results = [(each, written.quotes) for written in batch for each in written.sequences], []
+        encodings = self._rust.encode_batch(["" if quotes else x.text for x, quotes in every], add_special_tokens=False)
+        for encoding, ((text, answers), quotes) in zip(encodings, every, strict=True):
+            encoding, tokens = self._quoting.encode(text) if quotes else (encoding, np.array(encoding.ids, np.int32))
             is_answer, places, chars = np.zeros(len(encoding), bool), range(len(encoding)), encoding.token_to_chars
             for start, end in answers:
                 first = bisect.bisect_right(places, start, key=lambda token, chars=chars: chars(token)[1])  # type: ignore[misc]
                 is_answer[first : bisect.bisect_left(places, (end, 0), key=chars)] = True
-            results.append((np.array(encoding.ids, np.int32), is_answer))
+            results.append((tokens, is_answer))
         return results
 
-    def prompt(self, text: str, chat: bool = False) -> list[int]:
-        if chat and self.template is not None:
-            try:
-                return list(self.encode([self.template.prompt(text)])[0].tolist())
-            except ValueError as error:
-                raise InputError(f"data.tokenizer {self._name!r}: {error}; correct its template") from None
-        return [*opening(self), *self.encode([text])[0].tolist()] or [self.separator]
+    def prompt(self, text: str, chat: bool = False, as_text: bool = True) -> list[int]:
+        if not chat or self.template is None:
+            return [*opening(self), *self.encode([text], as_text=as_text)[0].tolist()] or [self.separator]
+        asked = Conversation([{"role": "user", "content": text}], [])
+        hidden = self._quoting.hidden(asked) if as_text and self._rust is not None else None
+        try:
+            (prompt,) = self.template.render([(hidden or asked).messages], prompt=True)
+            tokens = self._quoting.encode(self._quoting.exchanged(prompt))[1] if hidden else self.encode([prompt])[0]
+        except ValueError as error:
+            raise InputError(f"the chat template of data.tokenizer {self._name!r} {error}; correct it") from None
+        return list(tokens.tolist())
+
+    @functools.cached_property
+    def _quoting(self) -> Quoting:
+        return Quoting(self._rust, set() if self.template is None else self.template.markers)
+
+    @functools.cached_property
+    def _first_template(self) -> Any:
+        return FirstTemplate(self._inner)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._inner.decode(list(tokens)))

@@ -58,8 +58,10 @@ def write_model(origin: Origin, out: str, dtype: str, tokenizer: str | None, say
     with staged(out) as folder:
         tokens = TokenizerExport(origin, tokenizer)
         ids = tokens.ids | {key: x for key, x in published.get("token_ids", {}).items() if x is not None}
-        _write_settings(folder, translation, dtype, ids, published.get("generation_config"), tokens.stop_tokens)
-        for remark in tokens.write(folder):
+        _write_settings(folder, translation, dtype, ids, published.get("generation_config"), tokens)
+        for remark in tokens.write(
+            folder, max(x["max_position_embeddings"] for x in (translation.settings, published))
+        ):
             say(remark)
         _write_weights(folder, origin.weights, translation, getattr(torch, dtype))
         error = prove(folder, origin.weights, translation, getattr(torch, dtype))
@@ -82,14 +84,16 @@ def _write_settings(
     dtype: str,
     ids: dict[str, Any],
     generation: dict[str, Any] | None,
-    endings: list[int],
+    tokens: TokenizerExport,
 ) -> None:
     _write_json(folder / files.CONFIG, translation.settings | ids | {"dtype": dtype, "torch_dtype": dtype})
     generation = {key: x for key, x in ids.items() if x is not None} | (generation or {})
     generation.pop("_from_model_config", None)  # It would let config.json override the rest.
     stops = generation["eos_token_id"]
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    if not set(endings) <= set(stops):  # Training teaches the model to end its documents and answers with these.
+    if unknown := tokens.unknown_ids:  # A vocabulary is often padded, and no text has these.
+        generation["suppress_tokens"] = sorted({*(generation.get("suppress_tokens") or ()), *unknown})
+    if not set(endings := tokens.stop_tokens) <= set(stops):  # Training teaches the model to end its texts with these.
         generation["eos_token_id"] = list(dict.fromkeys([*stops, *endings]))
     if not translation.is_stock:
         generation.pop("cache_implementation", None)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
 from megattn.common.errors import InputError
-from megattn.training.data.chat import ChatTemplate
+from megattn.training.data.template import ChatTemplate
 from megattn.training.data.tokenizer import load_tokenizer
 from megattn.training.origins import tokenizer_files
 from megattn.training.origins.base import Origin
@@ -36,11 +37,12 @@ class TokenizerExport:
                     f"the run ended its documents with token {self.separator}, which is no special token of "
                     f"--tokenizer {name}: name the tokenizer that made the run's data"
                 )
+        self.unknown_ids = [] if tokenizer is None else sorted({*range(vocab_size)} - {*tokenizer.get_vocab().values()})
         has_template = getattr(tokenizer, "chat_template", None)
         self.stop_tokens = [self.separator, *(ChatTemplate(tokenizer).stop_tokens if has_template else [])]
         self._starts_with_separator = not data["add_special_tokens"] or data["tokenizer"] == "bytes"
 
-    def write(self, folder: Path) -> list[str]:
+    def write(self, folder: Path, length: int) -> list[str]:
         """Saves the tokenizer beside its model's config.json, and returns what the user should know."""
         if (tokenizer := self._tokenizer) is None:
             return ["The checkpoint names no tokenizer, so none is written. To add one, pass --tokenizer NAME."]
@@ -49,8 +51,21 @@ class TokenizerExport:
         if self._starts_with_separator and want != separated:
             token, want = _start_with(tokenizer, self.separator), separated
             remarks.append(f"The exported tokenizer puts {token} before each text, as the run did.")
+        tokenizer.model_max_length = length
         tokenizer.save_pretrained(folder)
+        _suit_both_releases(folder / "tokenizer_config.json")
         return remarks + _check_copy(folder, want)
+
+
+def _suit_both_releases(path: Path) -> None:
+    """Respells what transformers 5 writes, so that transformers 4 reads it in the same way."""
+    settings = json.loads(path.read_bytes())
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    settings.setdefault("model_input_names", ["input_ids", "attention_mask"])  # Release 4 would add token_type_ids.
+    path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
 
 def _check_copy(folder: Path, want: list[int]) -> list[str]:

@@ -31,6 +31,7 @@ def running(config: RunConfig) -> Iterator[tuple[Runtime, RunConfig]]:
     """Yields the runtime, and the config to load the data and the tokenizer with."""
     runtime = start_runtime(config)
     assert runtime.origin is not None
+    _ = runtime.origin.weights  # They are opened before the data is tokenized, which may take hours.
     with tokenizer_files.using(packed_tokenizer(runtime.origin, config), runtime.config) as local:
         yield runtime, local
     runtime.hosts.leave()

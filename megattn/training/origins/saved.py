@@ -12,6 +12,7 @@ from megattn.common.errors import InputError
 from megattn.models.keys import architecture
 from megattn.models.weights import EMBEDDING, StoredWeights
 from megattn.training.checkpoints import survey
+from megattn.training.checkpoints.claim import LAST
 from megattn.training.checkpoints.comparison import with_whole_mappings
 from megattn.training.checkpoints.health import Health
 from megattn.training.checkpoints.recipe import recipe_in
@@ -87,7 +88,10 @@ def find_checkpoint(name: str) -> tuple[Folder, Path | None] | None:
     if any(map(survey.is_step_name, names)):
         return (newest := _newest(folder)), _config_above(newest)
     if _RESOLVED in names and "config.json" not in names and isinstance(folder.fs, LocalFileSystem):
-        return _newest(_checkpoints_of(Path(folder.path))), Path(folder.path, _RESOLVED)
+        root = _checkpoints_of(Path(folder.path))
+        if LAST in names and not any(map(survey.is_step_name, root.names())):
+            root = folder.child(LAST)
+        return _newest(root), Path(folder.path, _RESOLVED)
     if "checkpoints" in names and "config.json" not in names:
         return _newest(folder.child("checkpoints")), None
     return None
@@ -119,9 +123,7 @@ def _newest(root: Folder) -> Folder:
     faults |= {saved.step: "was saved after its run had diverged" for saved in found.saved if saved.is_ruined}
     fit = [saved.step for saved in found.saved if not saved.is_ruined]
     if not fit and not faults:
-        raise InputError(
-            f"{root} holds no finished checkpoint: a run saves its weights if train.checkpoint_every is set"
-        )
+        raise InputError(f"{root} holds no finished checkpoint: let the run reach its first save or its last step")
     newest = root.child(survey.step_name(step := max([*fit, *faults])))
     if step in faults:
         fix = f"to use an earlier one, name {root.child(survey.step_name(fit[-1]))}" if fit else "there is no other"

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import zlib
+from pathlib import Path
 from typing import Any
 
+from megattn.common.errors import InputError
 from megattn.models.keys import differences, plain
 from megattn.training.checkpoints import Checkpoints
 from megattn.training.checkpoints.recipe import Recipe
+from megattn.training.checkpoints.survey import START_ANEW
+from megattn.training.data.files import checksum_of
 from megattn.training.origins import tokenizer_files
 from megattn.training.origins.base import Origin
+from megattn.training.origins.saved import find_checkpoint
 from megattn.training.runtimes.base import Runtime
 from megattn.training.schema import RunConfig
 
@@ -24,10 +29,18 @@ class Start:
         self._published: dict[str, Any] = {}
         self._tokenizer: bytes | None = None
         config, saved = runtime.config, checkpoints.newest
+        self._sources = runtime.hosts.from_first(lambda: _sources(config))
         if saved is not None and (recipe := saved.recipe) is not None:
             self._inherited, self._published = recipe.inherited, recipe.published
             if config.data.tokenizer == recipe.config["data"]["tokenizer"]:
                 self._tokenizer = checkpoints.packed_tokenizer()
+            then = recipe.sources or {}
+            for key in (key for key, now in self._sources.items() if then.get(key, now) != now):
+                change = f"{key} has changed since this run began"
+                if saved.step == config.train.steps:
+                    raise InputError(f"{change}, and the run is finished, so its model is the old one: {START_ANEW}")
+                self.lines.append(f"{change}. The run goes on with what its checkpoint holds")
+            self._sources |= then
         elif saved is None and (origin := runtime.origin) is not None:
             self._inherited, self._published = origin.keys, published_for(origin, config.data.tokenizer)
             self._tokenizer = packed_tokenizer(origin, config)
@@ -41,7 +54,27 @@ class Start:
         if tokenizer is None and tokenizer_files.has_files(config.data.tokenizer):
             tokenizer = self._runtime.hosts.from_first(lambda: tokenizer_files.pack(str(config.data.tokenizer)))
         checksum = None if tokenizer is None else zlib.crc32(tokenizer)
-        self._checkpoints.keep(Recipe(plain(config), self._inherited, self._published, checksum), tokenizer)
+        recipe = Recipe(plain(config), self._inherited, self._published, checksum, self._sources)
+        self._checkpoints.keep(recipe, tokenizer)
+
+
+def _sources(config: RunConfig) -> dict[str, int]:
+    """Returns the checksum of each local folder that a run takes its first weights or its tokenizer from."""
+    found = {}
+    for key, name in (("data.tokenizer", config.data.tokenizer), ("model.init_from", config.model.init_from)):
+        if name is None or not (folder := Path(name).expanduser()).is_dir() or folder.resolve() == _output(config):
+            continue
+        with contextlib.suppress(InputError, OSError):  # A resumed run does not need it.
+            if key == "model.init_from" and (checkpoint := find_checkpoint(name)) is not None:
+                folder = Path(checkpoint[0].path)
+            suffixes = (".json", ".jinja", ".model", ".txt", *[".safetensors"] * (key == "model.init_from"))
+            if files := sorted(path for path in folder.iterdir() if path.suffix in suffixes):
+                found[f"{key} {name}"] = checksum_of(files)
+    return found
+
+
+def _output(config: RunConfig) -> Path:
+    return Path(config.output_dir).expanduser().resolve()
 
 
 def packed_tokenizer(origin: Origin, config: RunConfig) -> bytes | None:

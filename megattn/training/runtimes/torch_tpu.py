@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from megattn.common.cache_folder import cache_folder
+from megattn.common.cache_folder import cache_folder, make_private, remove_unused
 from megattn.common.errors import InputError
 from megattn.common.imports import installed, require_installed
 from megattn.hardware.compiler_flags import VARIABLE, flags_for, spelled
@@ -50,7 +50,9 @@ def _keep_compiled_programs(config: RunConfig) -> None:
     if _COMPILE_CACHE not in os.environ:
         folder = cache_folder() / "compiled" / config.train.precision
         with writing(folder, "$MEGATTN_CACHE"):
-            folder.mkdir(parents=True, exist_ok=True)
+            make_private(folder.parent)
+            folder.mkdir(exist_ok=True)
+        remove_unused(folder.parent)
         os.environ[_COMPILE_CACHE] = str(folder)
 
 
