@@ -18,8 +18,7 @@ from megattn.common.errors import InputError
 from megattn.training.data import cache
 
 from .chats import load, stored_texts
-from .runs import VARIED, losses
-from .test_megatron_data import write
+from .runs import VARIED, losses, write_megatron
 
 TEXTS = [
     'She said "hi", twice;\nthen left',
@@ -175,7 +174,7 @@ def test_a_missing_shard_is_named(root, number):
 
 def test_megatron_data_by_glob_and_not_from_a_bucket():
     for number in (1, 2, 3):
-        write(Path(f"part-{number}-of-4"), [[[*f"part {number}".encode(), 256]]])
+        write_megatron(Path(f"part-{number}-of-4"), [[[*f"part {number}".encode(), 256]]])
     assert read("part-[12]-*.bin") == read("part-[12]-*") == ["part 1", "part 2"]
     with pytest.raises(InputError, match=r"the shard part-\d-of-4.bin .* is missing"):
         read("part-*.bin")

@@ -44,6 +44,7 @@ class MegattnForCausalLM(PreTrainedModel, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
+        cache_position: Tensor | None = None,  # transformers 4 passes this, and without a cache it says nothing
     ) -> Any:
         """As in transformers, positions that restart mark packed documents only if there is no attention mask."""
         if use_cache:
