@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import collections
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from megattn.common.imports import load_function
 from megattn.hardware.chips import CHIPS
 from megattn.hardware.devices import tpu_chip
 from megattn.layers.config import AttentionConfig
 from megattn.masks.queries import reach
 from megattn.models.gpt import GPT
 from megattn.training.data import Data
-from megattn.training.data.balance import attention_cost
 from megattn.training.data.mix import MixedRows
 from megattn.training.runtimes.base import Runtime
+
+_SAMPLED_PAIRS = 1 << 20
 
 
 class Work(NamedTuple):
@@ -33,29 +35,47 @@ def layer_reach(layer: AttentionConfig) -> float:
     return reach(replace(layer, mask_mod=None, first_tokens=None).build_mask()) + (layer.first_tokens or 0)
 
 
+def _visible_shares(layer: AttentionConfig, length: int) -> np.ndarray:
+    """Returns the share of the pairs at each distance that a layer computes. A mask_mod is run on a sample of them."""
+    distances = torch.arange(int(min(layer_reach(layer) + 1, length)))[:, None]
+    if layer.mask_mod is None:
+        return np.ones(len(distances))
+    shape, random = (len(distances), max(_SAMPLED_PAIRS // len(distances), 1)), torch.Generator().manual_seed(0)
+    keys = torch.randint(1 << 40, shape, generator=random) % (length - distances)
+    heads = torch.randint(layer.num_attention_heads, shape, generator=random)
+    try:
+        allowed = load_function("mask_mod", layer.mask_mod)(torch.zeros_like(keys), heads, keys + distances, keys)
+        return torch.as_tensor(allowed).cpu().expand(shape).double().mean(1).numpy()
+    except (RuntimeError, IndexError, TypeError, ValueError):  # The layer reports what is wrong with a mod.
+        return np.ones(len(distances))
+
+
 class Flops:
     """Counts only the matmuls that the result needs. Padding, masked pairs and recomputation add nothing."""
 
-    def __init__(self, model: GPT) -> None:
+    def __init__(self, model: GPT, length: int) -> None:
         # A weight costs 2 FLOPs for each token in the forward pass, and twice that in the backward pass. The embedding
         # is only looked up, and stands here for the output head, which has its size.
         matrices = [p for name, p in model.blocks.named_parameters() if p.dim() == 2 and ".score_mod." not in name]
         self._per_token = 6 * (
             sum(p.numel() for p in matrices) + model.embedding.num_embeddings * model.config.hidden_size
         )
-        self._per_pair = collections.Counter[float]()  # by the layers' reach, for the scores and the values
-        for layer in model.config.layers():
-            self._per_pair[layer_reach(layer)] += 6 * layer.num_attention_heads * (layer.head_size + layer.value_size)
+        at_distance, pattern = np.zeros(length), model.config.pattern()
+        shares = [_visible_shares(layer, length) for layer in pattern]
+        for number, layer in enumerate(model.config.layers()):
+            own = shares[number % len(pattern)]
+            at_distance[: len(own)] += own * 6 * layer.num_attention_heads * (layer.head_size + layer.value_size)
+        # Token n of a document has the distances up to n, and a document of n tokens has the tokens before n.
+        self._of_attention = np.concatenate([[0], at_distance.cumsum().cumsum()])
 
     def of(self, lengths: np.ndarray) -> float:
         """Returns the FLOPs of both passes over documents of these lengths."""
-        attention = sum(cost * attention_cost(lengths, [far]) for far, cost in self._per_pair.items())
-        return self._per_token * int(lengths.sum()) + attention
+        return self._per_token * int(lengths.sum()) + float(self._of_attention[lengths].sum())
 
 
 class Meter:
     def __init__(self, model: GPT, data: Data, runtime: Runtime) -> None:
-        self._rows, self._config, self._flops = data.rows, runtime.config, Flops(model)
+        self._rows, self._config, self._flops = data.rows, runtime.config, Flops(model, runtime.config.data.seq_length)
         self._has_prompts = runtime.config.data.has_conversations
         chip, rated = CHIPS.get(tpu_chip(runtime.device.type) or ""), runtime.config.train.peak_tflops
         each = rated * 1e12 if rated else None if chip is None else chip.flops

@@ -160,6 +160,13 @@ def test_an_indexer_is_proved_although_it_would_keep_every_key_of_a_short_input(
         SparseSelfAttention.from_transformers(module)
 
 
+def test_a_frozen_projection_is_not_joined_with_trained_ones():
+    module = LlamaAttention(AutoConfig.for_model("llama", hidden_size=32, num_attention_heads=4), 0)
+    module.k_proj.requires_grad_(False)
+    with pytest.raises(ValueError, match=r"k_proj.weight is frozen.*freeze all of q_proj, k_proj, v_proj, or none"):
+        SparseSelfAttention.from_transformers(module)
+
+
 def test_the_copy_is_its_own_and_keeps_the_dtype_and_the_mode():
     config = AutoConfig.for_model("llama", hidden_size=32, num_attention_heads=4, num_hidden_layers=1)
     module = LlamaAttention(config, 0).bfloat16().train()

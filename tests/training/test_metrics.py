@@ -13,7 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megattn.hardware.devices import lowering_for
 from megattn.training.data import load_data
-from megattn.training.flops import Meter, Work
+from megattn.models.gpt import GPT
+from megattn.training.flops import Flops, Meter, Work
 from megattn.training.loader import load_config
 from megattn.training.pace import Pace
 from megattn.training.runtimes.base import Runtime
@@ -44,6 +45,18 @@ def test_flops_are_torchs_count_of_the_projections_plus_the_visible_pairs(run, t
     runtime.device = torch.device("xla")
     with lowering_for("v5e"):
         assert Meter(model, data, runtime).work(0).peak == 197e12
+
+
+@pytest.mark.parametrize("rule", ["q - k <= 7", "(q - k) % 3 == 0", "q // 8 == k // 8"])
+def test_the_pairs_that_a_mask_mod_hides_are_no_flops(tmp_path, rule):
+    (tmp_path / "own.py").write_text(f"def mod(b, h, q, k):\n    return {rule}\n")
+    keys = [*FIXED, "model.layer_pattern=[]"]
+    with_mod, plain = (
+        Flops(GPT(load_config("tiny", keys + more).model, 257), 48).of(np.array([48]))
+        for more in ([f"model.attention.mask_mod={tmp_path}/own.py:mod"], [])
+    )
+    q, k = np.arange(48)[:, None], np.arange(48)
+    assert plain - with_mod == pytest.approx(2 * 12 * 32 * ((q >= k) & ~eval(rule, {"q": q, "k": k})).sum(), rel=0.01)
 
 
 def test_the_time_left_leaves_out_compilation_and_includes_validation():

@@ -119,7 +119,7 @@ def estimate_step(
         spent = (Rehearsal(costs, each, overlapping) if quick else Replay(costs, each)).run(program.entry)
         parts, shares = config.train.accumulation_steps, len(documents.steps) * config.mesh.size
         lengths = np.concatenate([row for rows in documents.steps for row in rows])
-        work = int(lengths.sum()) / shares, Flops(empty_model(config)).of(lengths) / shares
+        work = int(lengths.sum()) / shares, Flops(empty_model(config), config.data.seq_length).of(lengths) / shares
         timing = StepTime(
             {kind: parts * spent[kind] for kind in KINDS}, parts * kernels.waiting, *work, kernels.measured
         )

@@ -38,7 +38,7 @@ def convert(module: nn.Module, make: Callable[[AttentionConfig], Layer], changes
         except ValueError as error:
             raise ValueError(f"{type(module).__name__} cannot become a SparseSelfAttention: {error}") from error
         layer = make(dataclasses.replace(guess.config, **changes))
-        with torch.enable_grad():  # A joined weight then needs a gradient if any of its pieces does.
+        with torch.enable_grad():  # A joined weight then needs a gradient if its pieces do.
             weights = parts.weights(module, guess.arrangement)
         _load(layer, weights, changes)
     return layer.to(weights["linear_proj.weight"].device).train(module.training)

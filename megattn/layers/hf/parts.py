@@ -65,6 +65,8 @@ class Parts:
         self._check_tensors(module)
         self._shapes = {role: tuple(self._matrix(module, role).shape) for role in self._roles}
         self._is_latent = "latent_up" in self._roles
+        if not self._is_latent:
+            self._check_frozen_alike(module)
         self.fields = self._latent_sizes(module) if self._is_latent else self._grouped_sizes(module)
         self.fields |= self._biases(module) | self._norm_fields(module)
         self.fields |= indexer_fields(module, self.fields)
@@ -90,6 +92,16 @@ class Parts:
             found |= {f"{role}.weight": self._child(module, role).weight for role in self._norms}
         found |= {ours: module.get_parameter(theirs) for theirs, ours in self._of_indexer.items()}
         return found | ({"sinks": module.get_parameter("sinks")} if self.fields["learnable_sinks"] else {})
+
+    def _check_frozen_alike(self, module: nn.Module) -> None:
+        for kind in ("weight", "bias"):
+            tensors = {self._names[x]: getattr(self._child(module, x), kind) for x in self._roles if x != "output"}
+            trained = {name: x.requires_grad for name, x in tensors.items() if x is not None}
+            if any(trained.values()) and (frozen := [name for name, x in trained.items() if not x]):
+                raise ValueError(
+                    f"{frozen[0]}.{kind} is frozen, but becomes part of a linear_qkv.{kind} that is trained: freeze "
+                    f"all of {', '.join(trained)}, or none"
+                )
 
     def _child(self, module: nn.Module, role: str) -> Any:
         return module.get_submodule(self._names[role])
