@@ -25,8 +25,8 @@ def shared_bytes(*cases):
 def test_large_heads_and_tables_of_pairs_fit_the_shared_memory_in_both_passes():
     cases = [(dtype, size, 256, 1, True) for dtype, size in [("bfloat16", 192), ("bfloat16", 512), ("float32", 160)]]
     cases += [("bfloat16", 64, 256, 2, True, reads) for reads in ("selection", "table")]
-    for kernels in shared_bytes(*cases):
-        assert len(kernels) == 2 and 0 < max(kernels) <= SHARED_BYTES
+    for case, kernels in zip(cases, shared_bytes(*cases), strict=True):  # float32 first finds each row's maximum
+        assert len(kernels) == 2 + (case[0] == "float32") and 0 < max(kernels) <= SHARED_BYTES
 
 
 @pytest.mark.stacks("torch-tpu")

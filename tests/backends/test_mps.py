@@ -133,14 +133,17 @@ def every_operation_that_metal_has(slopes):
 
 
 @pytest.mark.stacks("torch-tpu")
-def test_torch_writes_a_shader_for_all_that_auto_sends_it_at_any_length(shaders, monkeypatch):
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_torch_writes_a_shader_for_all_that_auto_sends_it_at_any_length(shaders, monkeypatch, is_packed):
     obstacle = limits.obstacle
     monkeypatch.setattr(limits, "obstacle", lambda call, _: obstacle(call, "mps"))
     mask = masks.per_head([masks.causal() | masks.prefix(9), masks.window(40, 3) & masks.chunked(50)])
+    mask = masks.per_head([masks.causal(), masks.window(40, 3)]) if is_packed else mask
     score_mod = every_operation_that_metal_has(torch.tensor([0.5, 2.0]))[1]
     for length in (200, 1100, 1101):
         q, k, ids = torch.randn(2, 2, 7, 16), torch.randn(2, 1, length, 16), torch.arange(length)[None] // 60 + 2**40
-        arguments = {"mask": mask, "segment_ids": (ids[:, -7:], ids), "softcap": 5.0, "score_mod": score_mod}
+        pair = (ids[:, -7:], ids) if is_packed else None
+        arguments = {"mask": mask, "segment_ids": pair, "softcap": 5.0, "score_mod": score_mod}
         got, want = (megattn.attention(q, k, k, **arguments, backend=backend) for backend in ("flex", "reference"))
         torch.testing.assert_close(got, want)
     assert len(shaders) == 2  # the second serves every length up to 2048

@@ -120,6 +120,7 @@ def test_pallas_and_flex_on_two_ranks_equal_the_reference(tmp_path):
 
 
 def check_compiled():
+    torch.backends.cuda.enable_flash_sdp(False)  # Only an eager call would get torch's kernel, which rounds otherwise.
     pair = init_device_mesh("cpu", (2,), mesh_dim_names=("b",))
     for strategy in STRATEGIES:
         torch.manual_seed(0)

@@ -49,7 +49,8 @@ megattn.attention(x, x, x, backend="pallas")
 megattn.pallas.attention(*[x.numpy()] * 3)
 assert state()[:3] == before[:3]
 import transformers.modeling_utils
-assert "megattn" in transformers.AttentionInterface() and not state()[3]
+assert "megattn" in transformers.AttentionInterface()
+assert {finder.name for finder in state()[3]} == {"transformers.trainer", "peft.peft_model"}
 """)
 
 

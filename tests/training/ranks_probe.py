@@ -65,7 +65,7 @@ def compiled(settings, *meshes):
         for number, mesh in enumerate(meshes):
             graphs = []
             assert main(["train", "tiny", *settings.split(), *mesh.split(), f"output_dir=out-{number}"]) == 0
-            forward, backward = graphs  # Both blocks and all steps share them.
+            forward, backward, _ = graphs  # Both blocks and all steps share them. The third measures the last weights.
             if "fsdp" in mesh:
                 assert "all_gather" in forward and "all_gather" in backward and "reduce_scatter" in backward
 

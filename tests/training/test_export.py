@@ -202,8 +202,8 @@ for folder in sys.argv[1:]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     inputs = tokenizer("It's 12 o'clock in Hull.", return_tensors="pt")
-    model.generate(**inputs, max_new_tokens=2)
     torch.save((inputs.input_ids, model(**inputs).logits.detach()), f"{folder}.pt")
+    model.generate(**inputs, max_new_tokens=2)
 """
 
 

@@ -12,8 +12,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megattn.hardware.devices import lowering_for
-from megattn.training.data import load_data
 from megattn.models.gpt import GPT
+from megattn.training.data import load_data
 from megattn.training.flops import Flops, Meter, Work
 from megattn.training.loader import load_config
 from megattn.training.pace import Pace

@@ -26,7 +26,7 @@ from megattn.estimator.step.absent_slice import placed_like
 from megattn.estimator.step.compiler import topology_devices
 from megattn.hardware import xla_compat
 from megattn.layers.selectors import choice
-from megattn.training import loop
+from megattn.training import loop, monitor
 from megattn.training.data.tokenizer import load_tokenizer
 from megattn.training.loader import load_config
 from megattn.training.monitor import Monitor
@@ -236,7 +236,10 @@ def test_a_sharded_table_gives_its_rows_and_gets_their_gradients_on_shuffled_mes
 def count_choices(folder, *overrides):
     choose, calls = choice._choose, []
     metrics.clear_all()
-    with mock.patch.object(choice, "_choose", lambda *arguments: calls.append(1) or choose(*arguments)):
+    with (
+        mock.patch.object(choice, "_choose", lambda *arguments: calls.append(1) or choose(*arguments)),
+        mock.patch.object(monitor, "evaluate", lambda *_: 5.0),  # The last save would run the model again.
+    ):
         assert train(folder, *overrides)[0] == 0
     return len(calls), fallbacks()
 

@@ -45,8 +45,11 @@ class MegattnForCausalLM(PreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         return_dict: bool | None = None,
         cache_position: Tensor | None = None,  # transformers 4 passes this, and without a cache it says nothing
+        inputs_embeds: None = None,
     ) -> Any:
         """As in transformers, positions that restart mark packed documents only if there is no attention mask."""
+        if inputs_embeds is not None:
+            raise ValueError("this model takes no inputs_embeds: pass input_ids")
         if use_cache:
             raise ValueError("this model keeps no cache of keys and values: pass use_cache=False")
         if attention_mask is None:

@@ -157,6 +157,8 @@ def _ropes(config: ModelConfig, kind: str, length: int) -> dict[str, Any]:
     main = scalings[GLOBAL]
     if main["rope_type"] == "yarn":
         length = max(length, math.floor(main["factor"] * main[_ORIGINAL]))
+    if main["rope_type"] == "longrope" and "attention_factor" not in main:
+        length = round(main["factor"] * main[_ORIGINAL])  # transformers 4 takes the factor from these two lengths.
     for scaling in scalings.values():
         if scaling["rope_type"] == "dynamic":  # transformers starts to scale at max_position_embeddings.
             length = scaling.pop(_ORIGINAL)
@@ -167,6 +169,8 @@ def _ropes(config: ModelConfig, kind: str, length: int) -> dict[str, Any]:
         "rope_theta": by_kind[GLOBAL].rotary_base,
         "rope_scaling": None if main["rope_type"] == "default" else main,
     }
+    if main["rope_type"] == "longrope":
+        settings[_ORIGINAL] = main[_ORIGINAL]
     if kind == "gemma3_text":
         settings |= {"rope_parameters": parameters, "rope_local_base_freq": by_kind[LOCAL].rotary_base}
     return settings

@@ -41,8 +41,10 @@ class Quoting:
                 return {key: hide(x, is_answer or value.get("role") == "assistant") for key, x in value.items()}
             return [hide(x, is_answer) for x in value] if isinstance(value, list) else value
 
-        before = [conversation.messages, conversation.tools, conversation.variables]
-        messages, tools, variables = after = hide(before)
+        messages, tools, variables = conversation.messages, conversation.tools, conversation.variables
+        if not (tools or variables) and all(len(x) == 2 and not self.is_quoted_in(x["content"]) for x in messages):
+            return None
+        messages, tools, variables = after = hide(before := [messages, tools, variables])
         return None if after == before else conversation._replace(messages=messages, tools=tools, variables=variables)
 
     def exchanged(self, text: str) -> str:
