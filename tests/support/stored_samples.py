@@ -1,11 +1,12 @@
 """Objects that users pickle, and how to get a result from each.
 
-The files in tests/compatibility/6d2b7b5 were written by that release, with `write(folder)`. Never write them again:
+Each folder in tests/compatibility was written by the release of its name, with `write(folder)`. Never write them again:
 every later release must open them. The classes and functions here stand for a user's own, and must keep their names.
 """
 
 import contextlib
 import functools
+import pickle
 import types
 from dataclasses import dataclass
 
@@ -98,6 +99,38 @@ def swapped_llama():
     return megattn.swap_attention(model, [1], mask=masks.window(2), softcap=2.0, score_mod=doubled)
 
 
+class NanoGPT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wte, self.wpe, self.attn = nn.Embedding(13, 8), nn.Embedding(12, 8), NanoAttention()
+
+    def forward(self, tokens):
+        return self.attn(self.wte(tokens) + self.wpe(torch.arange(tokens.shape[1])))
+
+
+def gpt2(**options):
+    from transformers import AutoModelForCausalLM, GPT2Config
+
+    config = GPT2Config(vocab_size=13, n_embd=8, n_layer=2, n_head=2, n_positions=12, initializer_range=0.5)
+    return AutoModelForCausalLM.from_config(config, **options).eval()
+
+
+def layer_and_cache():
+    attention = layer(window_size=(3, 0), rope_scaling={"rope_type": "linear", "factor": 2})
+    with torch.no_grad():
+        attention(HIDDEN, IDS, cache=(cache := attention.new_cache(2, 64)))
+    return attention, cache
+
+
+def _continued(pair):
+    attention, cache = pickle.loads(pickle.dumps(pair))
+    return attention(HIDDEN[:, :3], cache=cache)
+
+
+def _run_gpt2(model):
+    return model(TOKENS, position_ids=TOKENS[:1] % 7, use_cache=False).logits
+
+
 def core_attention():
     settings = {"context_parallel_size": 1, "tensor_model_parallel_size": 1, "num_attention_heads": 2}
     settings |= {"softmax_type": "off-by-one", "attention_dropout": 0.0, "use_cpu_initialization": True}
@@ -148,13 +181,27 @@ SAMPLES = {
     "layer_on_a_device_mesh": (layer_on_a_device_mesh, _run_layer),  # inside `one_rank`
     "layer_on_an_xla_mesh": (layer_on_an_xla_mesh, lambda x: x.to("xla")(HIDDEN.to("xla"), IDS.to("xla")).cpu()),
 }
+_INDEXER = {"kind": "shared_indexer", "block_size": 2, "blocks": 2, "head_size": 4}
+_LATENT = {"multi_latent_attention": True, "kv_lora_rank": 4, "qk_head_dim": 4, "qk_pos_emb_head_dim": 2, "v_head_dim": 4}
+SINCE_09052F5 = {
+    "layer_with_an_indexer": (functools.partial(layer, selector=_INDEXER, qk_layernorm=True), _run_layer),
+    "latent_layer": (lambda: megattn.SparseSelfAttention(megattn.AttentionConfig(8, 2, **_LATENT)), _run_layer),
+    "layer_with_chunks": (functools.partial(layer, chunk_size=4), _run_layer),
+    "layer_and_cache": (layer_and_cache, _continued),
+    "swapped_nanogpt": (lambda: megattn.swap_attention(NanoGPT()), lambda model: model(TOKENS, segment_ids=IDS)),
+    "swapped_gpt2": (
+        lambda: megattn.swap_attention(gpt2(), selector={"kind": "moba", "block_size": 2, "blocks": 2}),
+        lambda model: model(TOKENS, segment_ids=IDS.abs(), use_cache=False).logits,
+    ),
+    "gpt2_that_never_ran": (functools.partial(gpt2, attn_implementation="megattn"), _run_gpt2),
+}
 
 
 def write(folder):
     """Run this in torch_xla's SPMD mode, with eight virtual devices."""
     results = {}
     with one_rank():
-        for name, (build, run) in SAMPLES.items():
+        for name, (build, run) in (SAMPLES | SINCE_09052F5).items():
             torch.manual_seed(0)
             torch.save(sample := build(), folder / f"{name}.pt")
             results[name] = run(sample).detach().numpy()
