@@ -1,4 +1,4 @@
-# A byte-level GPT in which each token sees 4 blocks of 16 keys, on a laptop. docs/selection.md compares its selectors.
+# A byte-level GPT in which each token sees 4 blocks of 16 keys, on a laptop. docs/layer.md compares its selectors.
 version: 1
 extends: tiny
 output_dir: runs/selectors

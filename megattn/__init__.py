@@ -6,12 +6,12 @@ torch_xla before it is needed.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from megattn import masks
-from megattn.common.import_hook import after_import
-from megattn.common.old_paths import old_paths
+from megattn import _moved, masks
+from megattn.common.imports import after_import
 
 if TYPE_CHECKING:
     from megattn import mods
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from megattn.plot import plot_mask
     from megattn.swap import swap_attention
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AttentionConfig",
     "Sharding",
@@ -57,7 +57,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("config", "functional", "mods", "module", "parallel", "schedule", "swap", "tiling"):
+    if name in ("backends", "mods", "pallas", "swap"):
         return importlib.import_module(f"megattn.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'megattn' has no attribute {name!r}")
@@ -70,11 +70,11 @@ def __dir__() -> list[str]:
 
 
 def _register_with_transformers() -> None:
-    from megattn.swap import register_with_transformers
+    # A version of transformers that lacks the interfaces must still load. It then refuses the name itself.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("megattn.integrations.transformers.hooks")
 
-    register_with_transformers()
 
-
-__path__.append(old_paths(__name__))
+_moved.install()
 # This makes `attn_implementation="megattn"` work. Every model imports that module before it looks an implementation up.
 after_import("transformers.modeling_utils", _register_with_transformers)

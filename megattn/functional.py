@@ -22,10 +22,9 @@ from megattn.core.traced_call import with_mods
 from megattn.masks import Mask
 from megattn.masks.by_document import counts_tokens
 from megattn.masks.queries import has_mods
-from megattn.masks.selection_parts import has_selection
+from megattn.masks.selection import has_selection
 from megattn.parallel import Sharding, split_of
-from megattn.parallel.reordering import reordered
-from megattn.parallel.uncompiled import around_a_ring
+from megattn.parallel.reordering import around_a_ring, reordered
 
 ScoreMod = Callable[..., Any]
 SegmentIds = Tensor | tuple[Tensor, Tensor]

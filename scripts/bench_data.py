@@ -107,16 +107,16 @@ def ours(name: str, kind: str, path: Path, cache: Path) -> Timing:
     import pyarrow.parquet  # noqa: F401
     import torch.distributed  # noqa: F401
 
-    from megattn.training import data
-    from megattn.training.loader import load_config
+    from megattn.data import load
+    from megattn.training.run_config import load_config
 
     keys = [f"data.path={path}", f"data.cache_dir={cache}", f"data.tokenizer={name}", "data.seq_length=8192"]
     config = load_config("tiny", keys + ["data.messages_key=messages"] * (kind == "chat"))
-    tokenizer = data.load_tokenizer(name)
-    data.load_tokenizer = lambda *_: tokenizer
+    tokenizer = load.load_tokenizer(name)
+    load.load_tokenizer = lambda *_: tokenizer
 
     def work() -> int:
-        loaded = data.load_data(config)
+        loaded = load.load_data(config)
         loaded.rows.batch(0, 8)
         return sum(rows.store.size for rows in (*loaded.training.values(), loaded.held_out))
 

@@ -20,9 +20,9 @@ from unittest import mock
 import fsspec
 from fsspec.implementations.dirfs import DirFileSystem
 
+from megattn.checkpoint import Checkpoints
 from megattn.cli import main
-from megattn.training.checkpoints import Checkpoints
-from megattn.training.monitor import Monitor
+from megattn.training.loop import Monitor
 
 LATENCY = 0.1
 REQUESTS = ("open", "cat_file", "pipe_file", "ls", "mv", "rm", "rm_file", "exists", "makedirs")

@@ -4,6 +4,7 @@ It needs py-rattler, and must keep running on Python 3.10.
 """
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -17,3 +18,4 @@ async def install(folder: str) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(sys.argv[1]))
+    os._exit(0)  # rattler's threads must not outlive the interpreter's clean-up, which can crash them.

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Sets up, then lints, type-checks and tests. The xla stack runs the whole suite, and the call-jax and torch-tpu stacks
 # run only the tests that are specific to them. Arguments go to pytest, and with any arguments only the xla stack runs.
+# --quick, as the first argument, chooses the tests that take under five minutes.
 # With CI=true, a skipped test fails the run. The one exception is a package index that offers no libtpu. The run then
 # ends by naming each test that needs libtpu.
 set -euo pipefail
@@ -23,6 +24,16 @@ export MEGATTN_TRANSFORMERS_4=$venv-transformers-4
 if [ ! -d "$MEGATTN_TRANSFORMERS_4" ]; then
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps --target "$MEGATTN_TRANSFORMERS_4" \
     "transformers==4.57.*" "huggingface_hub<1" "tokenizers==0.22.*" requests
+fi
+
+# The quick tests cover most rooms, and leave out the meshes, the compilers and the larger kernel suites.
+if [ "${1:-}" = --quick ]; then
+  shift
+  set -- tests/{bench,cli,compatibility,config,data,layers,masks,plot} tests/project/test_rooms.py \
+    tests/backends/test_{conformance,interface}.py tests/checkpoint/test_{init_from,locks}.py \
+    tests/estimator/test_{kernel_estimator,search,step_time}.py tests/formulas/test_mods.py \
+    tests/functional/test_{bad_input,q_offset}.py tests/integrations/test_{from_transformers,hf_models,swap_nanogpt}.py \
+    tests/swap/test_swap_packing.py tests/training/test_{metrics,recompute,sample}.py "$@"
 fi
 
 others=()
@@ -51,7 +62,7 @@ test_stack() {
   [ "$1" != call-jax ] || workers=(--numprocesses 0) # Its few tests take less time than starting workers.
   "$venv-$1/bin/python" -m pytest "${workers[@]}" --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
     --ignore tests/backends/test_xla_bridge.py \
-    tests/backends tests/cli tests/functional tests/hardware tests/training/test_train_on_torch_tpu.py \
+    tests/backends tests/doctor tests/functional tests/hardware tests/training/test_train_on_torch_tpu.py \
     tests/training/test_torchrun.py tests/launch/test_torch_tpu_script.py tests/pallas/test_tpu_compiler.py
 }
 

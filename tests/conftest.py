@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from megattn.common.imports import installed
 from megattn.hardware.environment import use_offline_tpu
 
+pytest_plugins = ["training_fixtures"]
 STACKS = ("xla", "call-jax", "torch-tpu")
 
 _STARTUP = Path(__file__).parent / "support/startup"

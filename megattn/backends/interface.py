@@ -35,7 +35,7 @@ FEATURES = frozenset(
     | {feature for _, feature in _OPERANDS}
     | {"backward", "float64", "ring", "ulysses", "xla_mesh"}
 )
-TRANSFORMS = "rule for torch.func or forward mode"  # an obstacle that only `reference` is wholly free of
+TRANSFORMS = "rule for torch.func or forward mode"  # Only `reference` supports all of these.
 
 
 class Backend(ABC):

@@ -4,21 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from megattn.backends.blockwise import Blockwise
-from megattn.backends.flex import Flex
 from megattn.backends.interface import FEATURES, TRANSFORMS, Backend, unlisted_feature
-from megattn.backends.pallas import Pallas, PallasCallJax
-from megattn.backends.reference import Reference
 from megattn.common.errors import suggest
 
 if TYPE_CHECKING:
     from megattn.core.call import Call
 
-REGISTERED: dict[str, Backend] = {
-    backend.name: backend for backend in (Pallas(), PallasCallJax(), Flex(), Blockwise(), Reference())
-}
-BACKENDS = ("auto", *REGISTERED)  # the names that are built in
-PALLAS_BACKENDS = tuple(name for name, backend in REGISTERED.items() if isinstance(backend, Pallas))
+REGISTERED: dict[str, Backend] = {}  # The package's __init__ adds those that are built in.
+PALLAS_BACKENDS = ("pallas", "pallas_call_jax")
+BACKENDS = ("auto", *PALLAS_BACKENDS, "flex", "blockwise", "reference")  # the names that are built in
 _LABELS = {"ring": "the strategy 'ring'", "ulysses": "the strategy 'ulysses'"}
 
 

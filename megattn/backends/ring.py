@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megattn.backends.interface import Backend
-from megattn.backends.kept import replaced_by, run_or_replay
 from megattn.backends.registry import check_takes
+from megattn.backends.saved_activations import replaced_by, run_or_replay
 from megattn.core.call import Call
 from megattn.core.operands import Operands, Result
-from megattn.core.ring import live_hops, sees_anything
 from megattn.core.settings import KeyShard, Settings, Shard
+from megattn.core.split import live_hops, sees_anything
 from megattn.core.tensor_checks import without_autocast
-from megattn.parallel.exchanges import RankRing
+from megattn.parallel.collectives import RankRing
 
 Compute = Callable[[Call], Result]
 
@@ -32,13 +32,13 @@ def attend(backend: Backend, compute: Compute, call: Call, ring: RankRing) -> Re
     settings = call.settings._replace(needs_lse=True, key_shard=KeyShard(0, ring.k_len))
     check_takes(backend, Call(settings, call.operands))  # All ranks refuse alike, even one that would see no key.
     names, tensors = call.operands.flatten()
-    out, lse, max_logit, offset = _Ring.apply(_Tour(backend, compute, settings, names, ring), *tensors)
+    out, lse, max_logit, offset = _Ring.apply(_RingContext(backend, compute, settings, names, ring), *tensors)
     return (
         Result(out, lse, max_logit if settings.needs_max else None, offset) if call.settings.needs_lse else Result(out)
     )
 
 
-class _Meeting(NamedTuple):
+class _RingStep(NamedTuple):
     """Some queries and some keys, with their places in this rank's tensors."""
 
     queries: slice
@@ -46,7 +46,7 @@ class _Meeting(NamedTuple):
     call: Call
 
 
-class _Tour(NamedTuple):
+class _RingContext(NamedTuple):
     backend: Backend
     compute: Compute
     settings: Settings
@@ -62,7 +62,7 @@ class _Tour(NamedTuple):
             k, v = arrival()
             own = own._replace(k=k, v=v)
 
-    def meetings(self, hop: int, here: Operands) -> Iterator[_Meeting]:
+    def steps(self, hop: int, here: Operands) -> Iterator[_RingStep]:
         whole = self.settings.placed(here.q.shape)
         for own_queries, queries in _numbered(self.ring.queries[self.ring.index]):
             for own_keys, keys in _numbered(self.ring.keys_at(hop)):
@@ -73,7 +73,7 @@ class _Tour(NamedTuple):
                     part = part._replace(q_ids=here.q_ids[:, own_queries], k_ids=here.k_ids[:, keys.start : keys.stop])
                 shard = Shard(whole.first_row, whole.first_head, queries.start, whole.heads, whole.q_len)
                 settings = self.settings._replace(shard=shard, key_shard=KeyShard(keys.start, self.ring.k_len))
-                yield _Meeting(own_queries, own_keys, Call(settings, part))
+                yield _RingStep(own_queries, own_keys, Call(settings, part))
 
     def _mask(self, own: Operands) -> tuple[Any, int, int]:
         whole = self.settings.placed(own.q.shape)
@@ -82,9 +82,9 @@ class _Tour(NamedTuple):
 
 class _Ring(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tour: _Tour, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = tuple(run_or_replay(lambda: _forward(tour, Operands.unflatten(tour.names, tensors))))
-        ctx.tour = tour
+    def forward(ctx: Any, context: _RingContext, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = tuple(run_or_replay(lambda: _forward(context, Operands.unflatten(context.names, tensors))))
+        ctx.context = context
         ctx.save_for_backward(*tensors, *results)
         ctx.mark_non_differentiable(*results[2:])
         return results
@@ -92,51 +92,51 @@ class _Ring(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        tour, saved = ctx.tour, ctx.saved_tensors
-        own, total = Operands.unflatten(tour.names, saved[:-4]), Result(*saved[-4:])
+        context, saved = ctx.context, ctx.saved_tensors
+        own, total = Operands.unflatten(context.names, saved[:-4]), Result(*saved[-4:])
         with without_autocast(own.q):
-            dq, dk, dv, *trained = _backward(tour, own, total, d_out, d_lse)
-        by_place = dict(zip(tour.settings.trained(), trained, strict=True))
+            dq, dk, dv, *trained = _backward(context, own, total, d_out, d_lse)
+        by_place = dict(zip(context.settings.trained(), trained, strict=True))
         captured = (by_place.get(place) for place in range(len(own.captured)))
-        return None, dq, dk, dv, *(next(captured) if name == "captured" else None for name in tour.names[3:])
+        return None, dq, dk, dv, *(next(captured) if name == "captured" else None for name in context.names[3:])
 
 
-def _forward(tour: _Tour, own: Operands) -> Sequence[Tensor]:
+def _forward(context: _RingContext, own: Operands) -> Sequence[Tensor]:
     rows, wide = own.q.shape[:3], torch.promote_types(own.q.dtype, torch.float32)
     statistics = (own.q.new_full(rows, -math.inf, dtype=wide) for _ in range(3))
     total = Result(own.q.new_zeros(*rows, own.v.shape[3], dtype=wide), *statistics)
-    for hop, here in tour.hops(own):
-        for queries, _, call in tour.meetings(hop, here):
-            for whole, part in zip(total, _merged(_of(total, queries), tour.compute(call)), strict=True):
+    for hop, here in context.hops(own):
+        for queries, _, call in context.steps(hop, here):
+            for whole, part in zip(total, _merged(_of(total, queries), context.compute(call)), strict=True):
                 whole[:, :, queries] = part
     return total._replace(out=total.out.to(own.q.dtype))
 
 
-def _backward(tour: _Tour, own: Operands, total: Result, d_out: Tensor, d_lse: Tensor) -> list[Tensor]:
+def _backward(context: _RingContext, own: Operands, total: Result, d_out: Tensor, d_lse: Tensor) -> list[Tensor]:
     """Returns the gradients of q, k, v and the trained captured inputs. Those of the keys follow their keys round."""
-    inputs = [own.q, own.k, own.v, *(own.captured[place] for place in tour.settings.trained())]
+    inputs = [own.q, own.k, own.v, *(own.captured[place] for place in context.settings.trained())]
     dq, dk, dv, *trained = (torch.zeros_like(x, dtype=total.lse.dtype) for x in inputs)
     last = 0
-    for hop, here in tour.hops(own):
-        arrival, last = tour.ring.send((dk, dv), last, hop), hop
-        for queries, keys, call in tour.meetings(hop, here):
-            found = _gradients(tour, call, _of(total, queries), d_out[:, :, queries], d_lse[:, :, queries])
+    for hop, here in context.hops(own):
+        arrival, last = context.ring.send((dk, dv), last, hop), hop
+        for queries, keys, call in context.steps(hop, here):
+            found = _gradients(context, call, _of(total, queries), d_out[:, :, queries], d_lse[:, :, queries])
             dk, dv = arrival()
             for whole, part in zip((dq[:, :, queries], dk[:, :, keys], dv[:, :, keys], *trained), found, strict=True):
                 whole += part
         dk, dv = arrival()
-    dk, dv = tour.ring.send((dk, dv), last, 0)()
+    dk, dv = context.ring.send((dk, dv), last, 0)()
     return [gradient.to(x.dtype) for gradient, x in zip((dq, dk, dv, *trained), inputs, strict=True)]
 
 
-def _gradients(tour: _Tour, call: Call, total: Result, d_out: Tensor, d_lse: Tensor) -> Sequence[Tensor]:
-    """Differentiates one meeting's share of the result over all keys."""
+def _gradients(context: _RingContext, call: Call, total: Result, d_out: Tensor, d_lse: Tensor) -> Sequence[Tensor]:
+    """Differentiates one step's share of the result over all keys."""
     q, k, v = (x.detach().requires_grad_() for x in call.operands[:3])
     trained = call.settings.trained()
     captured = tuple(x.detach().requires_grad_(place in trained) for place, x in enumerate(call.operands.captured))
-    outputs = tour.backend._outputs_for(call, total)
+    outputs = context.backend._outputs_for(call, total)
     with torch.enable_grad(), replaced_by(outputs):
-        part = tour.compute(call.with_operands(q=q, k=k, v=v, captured=captured))
+        part = context.compute(call.with_operands(q=q, k=k, v=v, captured=captured))
     if outputs is None:  # The part was computed again, and is normalised over its own keys.
         share = (_relative(part, total.lse_offset) - _finite(total.lse)).exp()
         d_lse = (d_lse + (d_out * (part.out.to(share.dtype) - total.out)).sum(3)) * share

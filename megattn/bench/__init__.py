@@ -6,8 +6,5 @@ comparison runs without torch.
 
 from megattn.bench.jobs import MeasurementError, estimate
 from megattn.bench.workloads import WORKLOADS, Workload
-from megattn.common.old_paths import old_paths
 
 __all__ = ["WORKLOADS", "MeasurementError", "Workload", "estimate"]
-
-__path__.append(old_paths(__name__))

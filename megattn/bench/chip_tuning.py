@@ -17,12 +17,12 @@ from megattn.backends.self_check import trial, verdicts
 from megattn.backends.self_check.data import TrialData
 from megattn.backends.self_check.gate import SWITCH
 from megattn.backends.self_check.outline import Outline
-from megattn.bench.checkup.apart import run_each
-from megattn.bench.checkup.timings import best_seconds
+from megattn.bench.trials import best_seconds
 from megattn.bench.tuning import LEAST_GAIN, search_tiles
 from megattn.common.errors import InputError
+from megattn.common.subprocesses import run_each
 from megattn.core.tiling import TUNED_PATHS, Tiles, Tiling
-from megattn.hardware.present import start_device
+from megattn.hardware.devices import start_device
 
 # The measuring process takes one chip, even on a host of a pod, and calls the check itself.
 _ENVIRONMENT = {"TPU_VISIBLE_CHIPS": "0", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}

@@ -17,7 +17,7 @@ from megattn.bench.table import Check
 from megattn.core.schedule import Axis, cache_clear, schedule
 from megattn.formulas.tracing.binding import Binding
 from megattn.functional import attention
-from megattn.hardware.pjrt import prepare_xla
+from megattn.hardware.devices import prepare_xla
 from megattn.masks.queries import with_traced_mods
 
 _LENGTH = 131072

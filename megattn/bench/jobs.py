@@ -8,12 +8,7 @@ compiler that aborts.
 from __future__ import annotations
 
 import os
-import pickle
-import subprocess
-import sys
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +16,7 @@ import numpy as np
 from megattn.bench.workloads import Workload
 from megattn.common.errors import InputError
 from megattn.common.imports import require_installed
+from megattn.common.subprocesses import Failure, call_each
 from megattn.core.settings import Settings
 from megattn.core.tiling import Tiling
 from megattn.estimator.kernel import Estimate, rates_of
@@ -86,27 +82,21 @@ def estimate(
 
 
 def measure(job: Job) -> Estimate | Timing:
-    return _in_new_process("measure", job, environment=environment(job))
+    if isinstance(result := try_each([job])[0], MeasurementError):
+        raise result
+    return result
 
 
 def try_each(jobs: list[Job]) -> list[Estimate | Timing | MeasurementError]:
-    """Measures each job, and returns its result or its error. All the jobs must need the same environment.
-
-    The jobs share one process, so that JAX is imported once. If a job aborts that process, every job is run again in a
-    process of its own.
-    """
-    try:
-        return _in_new_process("try_each", jobs, environment=environment(jobs[0]))
-    except MeasurementError as error:
-        return [error] if len(jobs) == 1 else [result for job in jobs for result in try_each([job])]
+    """Measures each job, and returns its result or its error. All the jobs must need the same environment."""
+    return _in_new_process("measure", [[job] for job in jobs], environment(jobs[0]))
 
 
 def attached_chip() -> str:
-    """Returns JAX's name for the attached TPU.
-
-    Another process does the asking, because opening the chip here would lock the measuring processes out of it.
-    """
-    return _in_new_process("device_kind", environment={"JAX_PLATFORMS": "tpu"})
+    """Returns JAX's name for the attached TPU. Opening the chip here would lock the measuring processes out of it."""
+    if isinstance(kind := _in_new_process("device_kind", [[]], {"JAX_PLATFORMS": "tpu"})[0], MeasurementError):
+        raise kind
+    return str(kind)
 
 
 def environment(job: Job) -> dict[str, str]:
@@ -114,17 +104,11 @@ def environment(job: Job) -> dict[str, str]:
     return {"LIBTPU_INIT_ARGS": " ".join(flags), "JAX_PLATFORMS": "tpu" if job.timed else "cpu"}
 
 
-def _in_new_process(function: str, *args: Any, environment: dict[str, str]) -> Any:
-    """Calls the named function of `megattn.bench.worker` in a new process, and returns its result."""
+def _in_new_process(function: str, calls: list[list[Any]], environment: dict[str, str]) -> list[Any]:
     require_installed(("jax", "libtpu"), "measuring a TPU kernel", "xla")
-    with tempfile.TemporaryDirectory(prefix="megattn-bench-") as folder:
-        exchange = Path(folder, "exchange")
-        exchange.write_bytes(pickle.dumps((function, args)))
-        command = [sys.executable, "-m", "megattn.bench.worker", str(exchange)]
-        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise MeasurementError(f"the measuring process ended with code {done.returncode}: {done.stderr[-2000:]}")
-        result = pickle.loads(exchange.read_bytes())
-    if isinstance(result, MeasurementError):
-        raise result
-    return result
+    results = list(call_each(f"megattn.bench.worker:{function}", calls, environment))
+    for place, result in enumerate(results):
+        if isinstance(result, Failure):
+            results[place] = MeasurementError(result.cause[:1000])
+            results[place].add_note(result.details)
+    return results

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,15 +12,16 @@ import torch
 from torch import Tensor
 
 from megattn import masks
-from megattn.backends import choice
+from megattn.backends import dispatch
 from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.settings import Settings
 from megattn.functional import attention, attention_with_stats
 from megattn.hardware import devices
-from megattn.hardware.precision import full_float32, to_host
+from megattn.hardware.devices import full_float32, to_host
 from megattn.parallel import Sharding
 
+_TIMED_ROUNDS = 3
 TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 2e-2}  # of each array's largest value, or of 1
 _BATCH, _HEADS, _KV_HEADS = 2, 4, 2
 _BIASES = 16
@@ -56,10 +58,10 @@ def dtype_for(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" or devices.tpu_chip(device.type) else torch.float32
 
 
-def choices(device: torch.device) -> Iterator[tuple[str, choice.Choice]]:
+def choices(device: torch.device) -> Iterator[tuple[str, dispatch.Choice]]:
     for purpose, trains, dropout in (("training", True, 0.0), ("with dropout", True, 0.1), ("inference", False, 0.0)):
         x = torch.empty(_BATCH, _HEADS, 256, 64, device="meta", requires_grad=trains)
-        yield purpose, choice.explain(Call(Settings(masks.causal(), dropout=dropout), Operands(x, x, x)), device.type)
+        yield purpose, dispatch.explain(Call(Settings(masks.causal(), dropout=dropout), Operands(x, x, x)), device.type)
 
 
 def dtype_of(trial: Trial, device: torch.device) -> torch.dtype:
@@ -133,3 +135,25 @@ def _dropping(
     if abs((share := float(dropped.double().mean())) - dropout) > 6 * math.sqrt(dropout / len(dropped)):
         raise ArithmeticError(f"a dropout of {dropout} dropped {share:.3f} of the weights")
     return (weights * kept / (1 - dropout)) @ v.repeat_interleave(_HEADS // k.shape[1], 1)
+
+
+def best_seconds(work: Callable[[], Any], kind: str, calls: int) -> tuple[float, Any]:
+    """Returns the time of one call, and its result. Each round queues its calls back to back, and the best counts."""
+    rounds, (launch, wait) = [], _launch_and_wait(kind)
+    for _ in range(1 + _TIMED_ROUNDS):  # The first round compiles.
+        start, results = time.perf_counter(), []  # A device that defers its work might skip results that are dropped.
+        for _ in range(calls):
+            results.append(work())
+            launch()
+        wait()
+        rounds.append((time.perf_counter() - start) / calls)
+    return min(rounds[1:]), results[-1]
+
+
+def _launch_and_wait(kind: str) -> tuple[Callable[[], object], Callable[[], object]]:
+    if kind != "xla":
+        return lambda: None, getattr(torch, kind).synchronize
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+
+    return torch_xla.sync, xm.wait_device_ops

@@ -5,20 +5,27 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from megattn.backends.pallas.bridges import outline_of
+from megattn.backends.self_check.outline import Outline, parts_of
 from megattn.bench.jobs import Job, MeasurementError, try_each
 from megattn.bench.mod_costs import traced_passes
 from megattn.bench.workloads import Workload
 from megattn.common.errors import InputError
+from megattn.config.schema import MeshConfig, RunConfig
+from megattn.core.serialization import deserialize
 from megattn.core.settings import Settings
+from megattn.core.split import Split
 from megattn.core.tiling import Tiles, Tiling, head_counts
 from megattn.estimator.kernel import Estimate
 from megattn.layers.config import AttentionConfig
-from megattn.layers.self_attention import build_score_mod
+from megattn.layers.self_attention import SparseSelfAttention, build_score_mod
 from megattn.masks.by_document import array_ranks, by_document
-from megattn.training.schema import RunConfig
 
 _QUERIES, _KEYS, _COLUMNS = (128, 256, 512, 1024), (256, 512, 768, 1024), range(512, 2049)
 LEAST_GAIN = 0.01
@@ -99,3 +106,32 @@ def search_tiles(
     first = best([Tiles(query, min(_KEYS[1], longest), count) for query, count in shapes])
     assert first is not None
     return best([None, *dict.fromkeys(dataclasses.replace(first, key=min(key, longest)) for key in _KEYS)])
+
+
+def chip_part(config: RunConfig, layer: AttentionConfig, device_type: str) -> Outline:
+    """Runs the layer on meta tensors, and cuts the call that reaches the kernel as the config's mesh would."""
+    shape, dtype = (config.train.microbatch_size, config.data.seq_length), getattr(torch, config.train.precision)
+    with torch.device("meta"), _Spy() as spy:
+        module = SparseSelfAttention(dataclasses.replace(layer, backend="pallas")).to(dtype)
+        ids = torch.zeros(shape, dtype=torch.int32)
+        module(torch.zeros(*shape, layer.hidden_size, dtype=dtype), segment_ids=ids, position_ids=ids)
+    whole = spy.outline._replace(trains=True).with_settings(split=_split(config.mesh))
+    return parts_of(whole, [0] * len(config.mesh.shape) if device_type == "tpu" else None)[0]
+
+
+def _split(mesh: MeshConfig) -> Split | None:
+    if mesh.size == 1:
+        return None
+    split = Split(tuple(mesh.shape), tuple(mesh.shape.values()), tuple(range(mesh.size)), ("data", "fsdp"), ("tensor",))
+    context: dict[str, Any] = {"sequence": ("context",), "strategy": mesh.context_strategy}
+    context |= {"balanced": mesh.reorders_tokens, "chunk_size": mesh.context_chunk_size}
+    return dataclasses.replace(split, **context) if mesh.context > 1 else split
+
+
+class _Spy(TorchDispatchMode):
+    outline: Outline
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.megattn.pallas_forward.default:
+            self.outline = outline_of(deserialize(args[0]), tuple((x.shape, x.dtype) for x in args[1]))
+        return op(*args, **kwargs or {})

@@ -12,7 +12,7 @@ from typing import Any
 from megattn.bench import peers, table
 from megattn.bench.rows import measure_row
 from megattn.bench.workloads import WORKLOADS, Workload
-from megattn.cli.arguments import choose_chips, make_room
+from megattn.cli.common import choose_chips, make_room
 from megattn.common.errors import InputError
 from megattn.common.imports import installed
 from megattn.hardware.chips import CHIPS

@@ -14,20 +14,19 @@ from pathlib import Path
 import numpy as np
 
 from megattn.bench.tuning import kernel_seconds
-from megattn.cli.arguments import add_config_arguments, make_room
-from megattn.common.errors import InputError
+from megattn.cli.common import add_config_arguments, make_room
+from megattn.common.errors import InputError, writing
 from megattn.common.imports import installed, require_installed
-from megattn.estimator.step import absent_slice, memory, report, search
+from megattn.config.schema import RunConfig
+from megattn.estimator.step import compiler, report, search
 from megattn.estimator.step.compiler import OutOfMemory, UnknownTopology, topology_devices
-from megattn.estimator.step.documents import KINDS, Documents, documents_of, has_data
 from megattn.estimator.step.estimate import estimate_step, why_no_time
+from megattn.estimator.step.kernel_time import KINDS, Documents, documents_of, has_data
+from megattn.hardware.chips import Slice, find_slice
 from megattn.hardware.compiler_flags import flags_for, use_flags
 from megattn.hardware.environment import only_compile
-from megattn.hardware.slices import Slice, find_slice
 from megattn.layers.config import AttentionConfig
-from megattn.training.loader import load_config
-from megattn.training.schema import RunConfig
-from megattn.training.writing import writing
+from megattn.training.run_config import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     from megattn.estimator.step.trace import count_parameters
 
     parameters = count_parameters(config)
-    memory.check_state_fits(parameters, target)
+    report.check_state_fits(parameters, target)
     config = config.on_devices(target.chips * config.mesh.slices, f"chips of {config.mesh.slices} x {target.name}")
     documents = _documents(config, arguments.documents, progress)
     if arguments.search:
@@ -67,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
             config, target, documents, flags, quick=arguments.quick, measure=measure, announce=progress
         )
     except OutOfMemory as error:
-        raise memory.refusal(str(error), config, target) from None
+        raise report.refusal(str(error), config, target) from None
     print(
         report.times(estimate),
         report.body(config, target, estimate.compiled, estimate.token_order),
@@ -77,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
     _write("--json", arguments.json, json.dumps(estimate.figures(), indent=2) + "\n")
     _write("--hlo", arguments.hlo, estimate.compiled.hlo)
     if (needed := estimate.compiled.peak_bytes) > target.hbm:
-        raise memory.refusal(f"it needs {memory.gib(needed)}", config, target)
+        raise report.refusal(f"it needs {report.gib(needed)}", config, target)
     if not arguments.quick:
         print(f"\nThe step fits {target.name}.")
     elif needed <= search.ROOM * target.hbm:
@@ -97,11 +96,11 @@ class _Progress:
 
 def _prepare(target: Slice, flags: Mapping[str, str], quick: bool) -> None:
     """Loads torch_xla with one virtual device for each chip of the slice, and the TPU compiler if it is needed."""
-    from megattn.hardware.pjrt import prepare_xla  # this loads torch
+    from megattn.hardware.devices import prepare_xla  # this loads torch
 
     only_compile()
     use_flags(flags)
-    absent_slice.use_compiler_flags(target.chip)
+    compiler.use_compiler_flags(target.chip)
     prepare_xla(target.chips, "check", virtual=True)  # the step is only recorded, so it needs no chip
     require_installed(("jax",), "check", "xla")
     if quick:

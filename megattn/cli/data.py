@@ -7,14 +7,13 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from megattn.cli.arguments import add_config_arguments
-from megattn.cli.running import CONTROL
+from megattn.cli.common import CONTROL, add_config_arguments
 from megattn.common.errors import InputError
-from megattn.training.loader import load_config
+from megattn.training.run_config import load_config
 
 if TYPE_CHECKING:
-    from megattn.training.data.rows import SetRows
-    from megattn.training.data.tokenizer import Tokenizer
+    from megattn.data.rows import SetRows
+    from megattn.data.tokenizer import Tokenizer
 
 _SHOWN = 600  # the characters of one stretch, with or without a loss
 
@@ -28,13 +27,15 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.examples < 0:
         raise InputError(f"--examples is {arguments.examples}: give 0 or more")
     config = load_config(arguments.config, arguments.overrides)
-    from megattn.training.data import load_data
-    from megattn.training.origins import open_origin, tokenizer_files
-    from megattn.training.origins.start import packed_tokenizer
+    from megattn.checkpoint import open_pretrained
+    from megattn.checkpoint.pretrained import packed_tokenizer, using_tokenizer
+    from megattn.data.load import load_data
     from megattn.training.overview import data_lines
 
-    packed = None if config.model.init_from is None else packed_tokenizer(open_origin(config.model.init_from), config)
-    with tokenizer_files.using(packed, config) as local:
+    packed = (
+        None if config.model.init_from is None else packed_tokenizer(open_pretrained(config.model.init_from), config)
+    )
+    with using_tokenizer(packed, config) as local:
         data = load_data(local)
     lines = list(data_lines(data, config))
     for each in data.sets.values():
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _examples(rows: SetRows, tokenizer: Tokenizer | None) -> Iterator[str]:
     """Yields the documents of the very rows that a run gets, in their order."""
-    from megattn.training.data.rows import NO_TARGET
+    from megattn.data.rows import NO_TARGET
 
     def text_of(tokens: list[int]) -> str:
         if tokenizer is None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from megattn import __version__
 from megattn.backends import BACKENDS
-from megattn.cli.arguments import make_room
+from megattn.cli.common import make_room
 from megattn.common.errors import InputError
 from megattn.hardware import versions
 from megattn.hardware.environment import attached_tpu, use_offline_tpu
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _test_fully(arguments: argparse.Namespace) -> int:
-    from megattn.bench.checkup.report import write_report
+    from megattn.doctor.report import write_report
 
     path = arguments.report or Path(time.strftime("megattn-report-%Y%m%d-%H%M%S.md"))
     make_room(path)
@@ -56,7 +56,7 @@ def _test_fully(arguments: argparse.Namespace) -> int:
 def _test(asked: str, backend: str) -> int:
     """The number of trials that failed."""
     from megattn.bench import trials
-    from megattn.hardware.present import choose_device, devices_present, start_device
+    from megattn.hardware.devices import choose_device, devices_present, start_device
 
     present = devices_present(versions.installed(), attached_tpu())
     _section("\nDevices", present)

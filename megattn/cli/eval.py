@@ -7,8 +7,7 @@ import math
 import statistics
 import sys
 
-from megattn.cli.arguments import add_model_arguments
-from megattn.cli.running import on_the_device
+from megattn.cli.common import add_model_arguments, on_the_device
 from megattn.common.errors import InputError
 
 
@@ -18,18 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with on_the_device():
-        from megattn.training.checkpoints.state import identity_of, versions_in
-        from megattn.training.data import load_data
-        from megattn.training.data_schema import MAIN, READING_VERSION
-        from megattn.training.origins.reuse import config_of, running
-        from megattn.training.origins.start import describe
+        from megattn.checkpoint.state import identity_of, versions_in
+        from megattn.config.schema import MAIN, READING_VERSION
+        from megattn.data.load import load_data
         from megattn.training.overview import data_lines
+        from megattn.training.start import config_of, describe, running
         from megattn.training.step import evaluate, rows_measured
 
         with running(config_of(arguments.model, arguments.overrides)) as (runtime, config):
-            origin = runtime.origin
-            assert origin is not None
-            then = origin.identity
+            pretrained = runtime.pretrained
+            assert pretrained is not None
+            then = pretrained.identity
             keys = {each.partition("=")[0] for each in arguments.overrides}
             names_files = any(key.startswith(("data.path", "data.mix", "data.validation.")) for key in keys)
             split, reading = versions_in(then) if then else (None, READING_VERSION)
@@ -39,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
                     f"no tokens are held out of data.path {config.data.path} with data.validation_fraction "
                     f"{config.data.validation_fraction}: raise that, or name a set in data.validation"
                 )
-            lines, now = describe(origin, runtime.config, "Evaluating"), identity_of(config, data)
+            lines, now = describe(pretrained, runtime.config, "Evaluating"), identity_of(config, data)
             own_keys = ["data.path", "data.validation_fraction", *(key for key in now if "of the tokens" in key)]
             if any(now[key] != then.get(key, now[key]) for key in own_keys):
                 lines.append("This is not the run's own validation data, so the run may have trained on some of it")
@@ -61,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
             model = runtime.build_model(data.vocab_size)
             losses = {name: evaluate(model, rows, runtime, counts[name]) for name, rows in data.validation.items()}
             if not math.isfinite(loss := statistics.fmean(losses.values())):
-                raise InputError(f"the validation loss of {origin.name} is {loss}: name an earlier checkpoint")
+                raise InputError(f"the validation loss of {pretrained.name} is {loss}: name an earlier checkpoint")
             if runtime.hosts.is_first:
                 print(f"Validation loss {loss:.6f}")
                 if list(losses) != [MAIN]:

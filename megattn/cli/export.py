@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     require_installed(("transformers",), "export", "hf")
-    from megattn.training.export import export
+    from megattn.checkpoint.export import export
 
     export(arguments.run_dir, arguments.out_dir, arguments.dtype, arguments.tokenizer, print)
     return 0

@@ -6,8 +6,7 @@ import argparse
 import dataclasses
 import sys
 
-from megattn.cli.arguments import add_model_arguments
-from megattn.cli.running import CONTROL, on_the_device
+from megattn.cli.common import CONTROL, add_model_arguments, on_the_device
 from megattn.common.errors import InputError
 
 
@@ -20,11 +19,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.prompt is not None and any(each.startswith("sample.prompt=") for each in arguments.overrides):
         raise InputError("--prompt and sample.prompt both give the prompt: remove one")
     with on_the_device():
-        from megattn.training.data import vocab_size
-        from megattn.training.data.tokenizer import load_tokenizer
-        from megattn.training.origins.reuse import config_of, running
-        from megattn.training.origins.start import describe
+        from megattn.data.load import vocab_size
+        from megattn.data.tokenizer import load_tokenizer
         from megattn.training.sample import generate, prompt_of
+        from megattn.training.start import config_of, describe, running
 
         config = config_of(arguments.model, arguments.overrides)
         if config.data.tokenizer is None:
@@ -36,12 +34,12 @@ def run(arguments: argparse.Namespace) -> int:
             sample = dataclasses.replace(sample, prompt=arguments.prompt)
 
         with running(dataclasses.replace(config, sample=sample)) as (runtime, config):
-            assert runtime.origin is not None and config.data.tokenizer is not None
+            assert runtime.pretrained is not None and config.data.tokenizer is not None
             if runtime.hosts.is_first:
-                print(*describe(runtime.origin, runtime.config, "Generating with"), sep="\n", file=sys.stderr)
+                print(*describe(runtime.pretrained, runtime.config, "Generating with"), sep="\n", file=sys.stderr)
             tokenizer = load_tokenizer(config.data.tokenizer, config.data.add_special_tokens)
             is_given = any(each.startswith("data.seq_length=") for each in arguments.overrides)
-            limit = config.data.seq_length if is_given else runtime.origin.published()["max_position_embeddings"]
+            limit = config.data.seq_length if is_given else runtime.pretrained.published()["max_position_embeddings"]
             prompt = prompt_of(runtime.config, tokenizer, limit)
             text = generate(runtime.build_model(vocab_size(config, tokenizer)), prompt, tokenizer, runtime)
             if runtime.hosts.is_first:

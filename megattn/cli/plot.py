@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from megattn.cli.arguments import add_config_arguments
+from megattn.cli.common import add_config_arguments
 from megattn.common.errors import InputError
+from megattn.data.load import load_data
 from megattn.layers.config import AttentionConfig
-from megattn.layers.selectors.example import random_blocks
+from megattn.layers.selectors.settings import random_blocks
 from megattn.masks import Mask, causal
 from megattn.masks.selection import Selected
 from megattn.plot import plot_mask
-from megattn.training.data import load_data
-from megattn.training.loader import load_config
+from megattn.training.run_config import load_config
 
 _ACROSS = 4  # the most panels side by side
 

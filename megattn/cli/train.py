@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from megattn.cli.arguments import add_config_arguments
-from megattn.cli.running import on_the_device
-from megattn.training.loader import load_config
+from megattn.cli.common import add_config_arguments, on_the_device
+from megattn.training.run_config import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,19 +14,18 @@ from megattn.backends.registry import PALLAS_BACKENDS
 from megattn.backends.self_check.verdicts import store_winner
 from megattn.bench import chip_tuning
 from megattn.bench.jobs import Job, MeasurementError
-from megattn.bench.layer_calls import chip_part
-from megattn.bench.tuning import layer_job, search
-from megattn.cli.arguments import add_config_arguments, choose_chips
+from megattn.bench.tuning import chip_part, layer_job, search
+from megattn.cli.common import add_config_arguments, choose_chips
 from megattn.common.errors import InputError
+from megattn.config.schema import RunConfig
 from megattn.core.tiling import Tiles
+from megattn.data.load import load_data
 from megattn.hardware import versions
 from megattn.hardware.chips import CHIPS
+from megattn.hardware.devices import devices_present
 from megattn.hardware.environment import attached_tpu, has_tpu
-from megattn.hardware.present import devices_present
 from megattn.layers.config import AttentionConfig
-from megattn.training.data import load_data
-from megattn.training.loader import load_config
-from megattn.training.schema import RunConfig
+from megattn.training.run_config import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +51,7 @@ def _layers(config: RunConfig) -> Iterator[tuple[str, AttentionConfig]]:
 
 
 def _documents(config: RunConfig) -> np.ndarray:
-    return load_data(config).rows.batch(0, config.train.part_size // config.mesh.row_shards).segment_ids
+    return load_data(config).rows.batch(0, config.train.microbatch_size // config.mesh.row_shards).segment_ids
 
 
 def _time(config: RunConfig, asked: str | None) -> None:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class InputError(ValueError):
@@ -22,3 +26,17 @@ def missing_extra(feature: str, extra: str, cause: ImportError) -> InputError:
         f"{feature} needs the {extra} extra ({cause}): pip install '.[{extra}]' in megattn's checkout, "
         f"or 'megattn[{extra}]' in the environment where it is installed"
     )
+
+
+@contextlib.contextmanager
+def writing(path: object, setting: str) -> Iterator[None]:
+    """Turns an OSError into a message that names `path`, and the `setting` that chooses where it lies."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path} could not be written ({error}): {remedy(error, setting)}") from None
+
+
+def remedy(error: OSError, setting: str) -> str:
+    first = "free some space there" if error.errno in _FULL else "make sure that you may write there"
+    return f"{first}, or set {setting} to another folder"

@@ -1,4 +1,4 @@
-"""Imports things by name: optional packages, and the functions that a config refers to."""
+"""Imports things by name, such as optional packages and a config's functions, and waits for others' imports."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
 from megattn.common.errors import InputError, missing_extra
@@ -70,3 +72,47 @@ def _import_file(source: str) -> Any:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def from_integrations(module: str, name: str) -> Any:
+    """Loads a name from `megattn.integrations`. It builds on the rooms whose public methods lead into it."""
+    return resolve_name(f"megattn.integrations.{module}:{name}")
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """Runs `action` once the module `name` is loaded, or right away if it already is.
+
+    Until the module is imported, a finder waits for it on `sys.meta_path`.
+    """
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, action))
+
+
+class _Watcher:
+    """A finder that lets the other finders locate the module, and wraps their loader to run `action` afterwards."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self.name, self.action, self.searching = name, action, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self.name or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name and self in sys.meta_path:
+                    # Build a new list, because another thread may be iterating over the old one.
+                    sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+                    self.action()
+
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec

@@ -10,12 +10,13 @@ import torch
 from einops import repeat
 from torch import Tensor
 
-from megattn.core.coverage import covered
 from megattn.core.operands import Operands
 from megattn.core.settings import KeyShard, Settings
 from megattn.formulas.tensors import Region, captured_part, torch_library
 from megattn.masks import Pairs
 from megattn.masks.selection import Chosen
+
+_MOST_COMPARED = 4  # With more entries than this, marking the blocks' edges is faster than comparing with each.
 
 
 @dataclass(frozen=True)
@@ -97,3 +98,14 @@ class Call:
 def zeroed(x: Tensor, ids: Tensor) -> Tensor:
     """Returns x, which is [B, heads, S, size], with zeros wherever `ids` is negative. So is its gradient."""
     return torch.where(ids[:, None, :, None] < 0, 0.0, x)
+
+
+def covered(starts: Tensor, block_size: int, first_key: int, count: int) -> Tensor:
+    """Returns booleans [..., count] from first keys [..., K]. They say which of these keys lie in one of the blocks."""
+    low, high = (torch.where(starts < 0, 0, starts - first_key + end).clamp(0, count) for end in (0, block_size))
+    if starts.shape[-1] <= _MOST_COMPARED or starts.device.type in ("xla", "tpu"):  # XLA's scatter is no cheaper.
+        keys = torch.arange(count, dtype=starts.dtype, device=starts.device)
+        return ((low[..., None] <= keys) & (keys < high[..., None])).any(-2)
+    ones = torch.ones_like(starts)
+    edges = starts.new_zeros((*starts.shape[:-1], count + 1)).scatter_add(-1, low.long(), ones)
+    return edges.scatter_add(-1, high.long(), -ones).cumsum(-1, dtype=starts.dtype)[..., :count] > 0

@@ -21,7 +21,7 @@ from megattn.masks import Mask, from_mod
 from megattn.masks.base import MAX_LENGTH
 from megattn.masks.by_document import by_document, counts_tokens
 from megattn.masks.queries import as_mod, check_fits
-from megattn.masks.selection_parts import around_selections
+from megattn.masks.selection import around_selections
 
 Place = Callable[[Any, Any], Any]  # takes a batch row and an index, and returns the position
 Ids = tuple[Tensor, Tensor]  # of all queries and of all keys, in their natural order

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from megattn.core.call import Call
 from megattn.core.split import Split
-from megattn.masks.selection import Selected
-from megattn.masks.selection_parts import selected_in, with_chosen
+from megattn.masks.selection import Selected, selected_in, with_chosen
 
 
 def with_selection(call: Call) -> Call:

@@ -1,7 +1,8 @@
-"""How a call is split over a mesh, as plain values that need neither torch nor JAX."""
+"""How a call is split over a mesh, and which hops a ring must make. These are plain values, free of torch and JAX."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +12,13 @@ import numpy as np
 
 from megattn.common.fields import Rule
 from megattn.core.narrowing import KEY_BLOCK
+from megattn.core.schedule import CACHE_SIZE, Axis, schedule
+from megattn.masks import Mask
+from megattn.masks.queries import distinct_heads
 
 STRATEGIES = ("all_gather", "ring", "ulysses")
 ChunkSize = Annotated[int, Rule(lambda x: x > 0 and x % KEY_BLOCK == 0, f"a positive multiple of {KEY_BLOCK}")]
+Pieces = tuple[range, ...]  # the tokens of one shard; if there are several pieces, they are equally long
 
 
 @dataclass(frozen=True)
@@ -125,3 +130,25 @@ class Split:
             return tokens
         order = self.chunk_order(length, natural=False)
         return tokens.reshape(len(order), -1)[order].ravel()
+
+
+@functools.lru_cache(CACHE_SIZE)
+def live_hops(
+    mask: Mask | None, heads: int, offset: int, queries: tuple[Pieces, ...], keys: tuple[Pieces, ...]
+) -> tuple[int, ...]:
+    """Returns hop 0, and each later one in which the mask lets some shard see a key."""
+    later = (
+        hop
+        for hop in range(1, len(keys))
+        if any(sees_anything(mask, heads, offset, own, keys[shard - hop]) for shard, own in enumerate(queries))
+    )
+    return 0, *later
+
+
+@functools.lru_cache(CACHE_SIZE)
+def sees_anything(mask: Mask | None, heads: int, offset: int, queries: Pieces, keys: Pieces) -> bool:
+    """`heads` counts those of the whole call, and `offset` is its number of keys less its number of queries."""
+    if not (queries[0] and keys[0]):
+        return False
+    axes = (Axis(pieces, len(pieces[0])) for pieces in (queries, keys))
+    return schedule(mask, *axes, offset, distinct_heads(mask, range(heads))).live_tiles > 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +17,6 @@ from megattn.masks.bands import Chunked
 from megattn.masks.base import MAX_LENGTH
 from megattn.masks.by_document import counts_tokens
 from megattn.masks.queries import is_causal, parts, reach
-
-if TYPE_CHECKING:
-    from megattn.layers.self_attention import SparseSelfAttention
 
 _COMPARED_AT_ONCE = 256  # new tokens whose ids meet all the cached ones in one array
 
@@ -48,16 +45,14 @@ class _State(NamedTuple):
 class _Owner:
     """Points to a cache's layer. Pickled caches name this class."""
 
-    def __init__(self, layer: SparseSelfAttention) -> None:
+    def __init__(self, layer: Any) -> None:
         self.layer = layer
 
 
 class KVCache:
     """One layer's keys and values, in tensors whose shapes never change. `SparseSelfAttention.new_cache` makes it."""
 
-    def __init__(
-        self, layer: SparseSelfAttention, batch_size: int, max_length: int, dtype: torch.dtype | None = None
-    ) -> None:
+    def __init__(self, layer: Any, batch_size: int, max_length: int, dtype: torch.dtype | None = None) -> None:
         self.batch_size, self.max_length = (
             checked("batch_size", batch_size, Count),
             checked("max_length", max_length, Count),
@@ -145,7 +140,7 @@ class KVCache:
         found = {name: getattr(self._state, name) for name in ("key", "value", "index_key")}
         return {name: x for name, x in found.items() if x is not None}
 
-    def _check(self, layer: SparseSelfAttention, hidden: Tensor) -> None:
+    def _check(self, layer: Any, hidden: Tensor) -> None:
         if self._owner.layer is not layer:
             raise ValueError("this cache belongs to another layer: give each layer its own, from layer.new_cache")
         if len(hidden) != self.batch_size:
@@ -276,7 +271,7 @@ class KVCache:
         return longest
 
 
-def _check_rows(layer: SparseSelfAttention, count: int) -> None:
+def _check_rows(layer: Any, count: int) -> None:
     if layer.sharding is not None and count % layer.sharding.batch_shards:
         raise ValueError(
             f"the {layer.sharding.batch_shards} batch shards over {layer.sharding.batch} must divide "

@@ -11,9 +11,8 @@ from typing import Annotated, Any, Literal
 from megattn import masks
 from megattn.backends import check_backend
 from megattn.common.fields import Checked, Count, Natural, Positive, Rate, Rule, Share, checked, hints
-from megattn.common.imports import FORMS, is_reference, load_function
+from megattn.common.imports import FORMS, from_integrations, is_reference, load_function
 from megattn.core.tiling import Tiles, Tiling
-from megattn.layers import megatron
 from megattn.layers.rope_scaling import FIELD_OF, check_channels, follows_length, read_scaling, yarn_gain
 from megattn.layers.selectors.settings import Selector, read_selector
 from megattn.masks.bands import Chunked, RowChunks, band
@@ -128,7 +127,7 @@ class AttentionConfig(Checked):
             layer_number: Counted from 1. Needed when only some layers have a window or RoPE.
             **changes: Fields of this class, and GPTModel's arguments for RoPE, which a TransformerConfig lacks.
         """
-        return cls(**megatron.fields(settings, layer_number, changes))
+        return cls(**from_integrations("megatron.settings", "fields")(settings, layer_number, changes))
 
     def _read_rope_scaling(self) -> None:
         if (given := self.rope_scaling) is None:

@@ -7,18 +7,16 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from megattn.layers import direct
+from megattn.layers import projections
 from megattn.layers.norms import RMSNorm, normalize
 from megattn.layers.rotary import Angles, rotate, rotate_in_one_pass
 from megattn.parallel.layout.base import Parallelism
-
-if TYPE_CHECKING:
-    from megattn.layers.self_attention import SparseSelfAttention
 
 
 class Projected(NamedTuple):
@@ -32,7 +30,7 @@ class Projected(NamedTuple):
 
 
 class Heads(ABC):
-    def __init__(self, layer: SparseSelfAttention) -> None:
+    def __init__(self, layer: Any) -> None:
         self.layer: Any = layer
         self.config, self.layout = layer.config, layer.layout
         self._head_shards = 1 if layer.sharding is None else layer.sharding.head_shards
@@ -49,10 +47,10 @@ class Heads(ABC):
     def project(self, hidden: Tensor) -> Projected: ...
 
     @abstractmethod
-    def turn_query(self, query: Tensor, angles: Angles | None) -> Tensor: ...
+    def rotate_query(self, query: Tensor, angles: Angles | None) -> Tensor: ...
 
     @abstractmethod
-    def turn_key(self, key: Tensor, angles: Angles | None) -> Tensor: ...
+    def rotate_key(self, key: Tensor, angles: Angles | None) -> Tensor: ...
 
     def for_attention(self, query: Tensor, key: Tensor, value: Tensor, cached: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Returns q, k and v."""
@@ -104,9 +102,9 @@ class GroupedHeads(Heads):
 
     def project(self, hidden: Tensor) -> Projected:
         config, size = self.config, self.config.num_attention_heads // self.config.kv_heads
-        if direct.suits(self.layer.linear_qkv, hidden) and config.kv_heads % self._head_shards == 0:
+        if projections.suits(self.layer.linear_qkv, hidden) and config.kv_heads % self._head_shards == 0:
             counts = [size] * (1 + config.attention_output_gate) + [1, 1]
-            query, *gates, key, value = direct.to_heads(
+            query, *gates, key, value = projections.to_heads(
                 self.layer.linear_qkv, self.layout, hidden, config.kv_heads, counts
             )
             return Projected(query, key, value, *gates)
@@ -115,13 +113,13 @@ class GroupedHeads(Heads):
         gate = groups[..., size:-2, :].flatten(2, 3) if config.attention_output_gate else None
         return Projected(groups[..., :size, :].flatten(2, 3), groups[..., -2, :], groups[..., -1, :], gate)
 
-    def turn_query(self, query: Tensor, angles: Angles | None) -> Tensor:
-        return self._turn(query, angles, self.layer.q_layernorm)
+    def rotate_query(self, query: Tensor, angles: Angles | None) -> Tensor:
+        return self._norm_and_rotate(query, angles, self.layer.q_layernorm)
 
-    def turn_key(self, key: Tensor, angles: Angles | None) -> Tensor:
-        return self._turn(key, angles, self.layer.k_layernorm)
+    def rotate_key(self, key: Tensor, angles: Angles | None) -> Tensor:
+        return self._norm_and_rotate(key, angles, self.layer.k_layernorm)
 
-    def _turn(self, x: Tensor, angles: Angles | None, norm: nn.Module | None) -> Tensor:
+    def _norm_and_rotate(self, x: Tensor, angles: Angles | None, norm: nn.Module | None) -> Tensor:
         if self.config.qk_norm_after_rope:
             return self._normalize(self._rotate(x, angles, self.config.rotary_interleaved), norm)
         return self._rotate(self._normalize(x, norm), angles, self.config.rotary_interleaved)
@@ -138,7 +136,7 @@ class LatentHeads(Heads):
     grow from, and `Projected.key` is the one RoPE key that all heads share. RoPE pairs adjacent channels.
     """
 
-    def __init__(self, layer: SparseSelfAttention) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__(layer)
         self.rank, self.plain = self.config._latent("kv_lora_rank"), self.config._latent("qk_head_dim")
 
@@ -170,10 +168,10 @@ class LatentHeads(Heads):
         latent = normalize(latent, layer.kv_layernorm)
         return Projected(self._by_head(query), key.unsqueeze(2), latent.unsqueeze(2), query_latent=low)
 
-    def turn_query(self, query: Tensor, angles: Angles | None) -> Tensor:
+    def rotate_query(self, query: Tensor, angles: Angles | None) -> Tensor:
         return self._rotate(query, angles, True, self.plain)
 
-    def turn_key(self, key: Tensor, angles: Angles | None) -> Tensor:
+    def rotate_key(self, key: Tensor, angles: Angles | None) -> Tensor:
         return self._rotate(key, angles, True)
 
     def for_attention(self, query: Tensor, key: Tensor, value: Tensor, cached: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -201,7 +199,7 @@ class LatentHeads(Heads):
         """
         up, per_head = self.layer.linear_kv_up_proj, self.plain + self.config.value_size
         is_cheaper = x.shape[1] * (2 * self.rank - per_head) < self.rank * per_head
-        return direct.is_plain(up) and is_cheaper and not hasattr(x, "device_mesh")
+        return projections.is_plain(up) and is_cheaper and not hasattr(x, "device_mesh")
 
     def _up(self) -> Tensor:
         return self.layer.linear_kv_up_proj.weight.unflatten(0, (self.config.num_attention_heads, -1))  # type: ignore[no-any-return]
@@ -221,5 +219,15 @@ PARALLELISM: dict[str, Parallelism] = {
 }
 
 
-def heads_of(layer: SparseSelfAttention) -> Heads:
+def heads_of(layer: Any) -> Heads:
     return LatentHeads(layer) if layer.config.multi_latent_attention else GroupedHeads(layer)
+
+
+def fuse_rows(pieces: Sequence[Tensor], groups: int) -> Tensor:
+    """Joins the rows of q, any gate, k and v in `linear_qkv`'s order, which is one KV group after another."""
+    return torch.cat([x.unflatten(0, (groups, -1)) for x in pieces], 1).flatten(0, 1)
+
+
+def split_rows(fused: Tensor, rows: Sequence[int]) -> list[Tensor]:
+    """Undoes `fuse_rows`. Each piece has so many `rows` in a group."""
+    return [x.flatten(0, 1) for x in fused.unflatten(0, (-1, sum(rows))).split(list(rows), 1)]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megattn.core.positions import Places
 from megattn.layers.config import AttentionConfig
-from megattn.layers.direct import einsum
+from megattn.layers.projections import einsum
 from megattn.layers.rope_scaling import magnitude
 
 

@@ -7,21 +7,37 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
-from megattn import mods
-from megattn.common.imports import load_function
+from megattn import masks, mods
+from megattn.common.imports import from_integrations, load_function
+from megattn.core.placement import at_index, placed
+from megattn.core.positions import (
+    BRANCHES,
+    Places,
+    branches,
+    document_lengths,
+    positions_from_segments,
+    segments_from_positions,
+)
 from megattn.core.selection import check_strategy
 from megattn.core.tensor_checks import check_token_ids
-from megattn.layers import direct
+from megattn.formulas.tracing.grid import nan_unless
+from megattn.functional import attention
+from megattn.layers import projections
 from megattn.layers.cache import KVCache
 from megattn.layers.config import AttentionConfig
 from megattn.layers.heads import PARALLELISM, heads_of
-from megattn.layers.passes import in_one_pass, through_cache
+from megattn.layers.rope_scaling import follows_length
+from megattn.layers.rotary import Angles, angles_of
 from megattn.layers.selectors.indexer import INDEXER_PARALLELISM, Indexer
-from megattn.parallel import Sharding, is_on_xla, split_of
+from megattn.layers.selectors.selecting import Selecting
+from megattn.masks.queries import is_relative
+from megattn.parallel import Sharding, is_on_xla, split_of, without_sequence
 from megattn.parallel.layout import Layout, PartitionSpec, layout_for
-from megattn.parallel.uncompiled import around_a_ring
+from megattn.parallel.reordering import is_compiling_a_ring, reordered, uncompiled
+from megattn.parallel.xla_mesh import found_sharding
 
 
 class SparseSelfAttention(nn.Module):
@@ -81,10 +97,9 @@ class SparseSelfAttention(nn.Module):
             sharding, fsdp, sequence_parallel: As for the constructor.
             **changes: Fields of AttentionConfig to change after the comparison, such as `backend`.
         """
-        from megattn.layers.hf import convert  # it loads transformers
-
         make = functools.partial(cls, sharding=sharding, fsdp=fsdp, sequence_parallel=sequence_parallel)
-        return convert(module, make, changes)
+        layer: Self = from_integrations("transformers.convert", "convert")(module, make, changes)
+        return layer
 
     def new_cache(self, batch_size: int, max_length: int, dtype: torch.dtype | None = None) -> KVCache:
         """Returns an empty cache for this layer, on its device, for rows of up to `max_length` tokens.
@@ -115,22 +130,169 @@ class SparseSelfAttention(nn.Module):
             return_indexer_loss: Returns the output and a scalar to add to the training loss. Nothing else trains a
                 learned selector. Without one, the scalar is 0.
         """
-        config, layout = self.config, self.layout
-        self._check_inputs(hidden, segment_ids, position_ids, cache)
+        if is_compiling_a_ring(self.sharding) and cache is None:
+            return uncompiled(self.forward, hidden, segment_ids, position_ids, return_indexer_loss=return_indexer_loss)
+        config, layout, heads = self.config, self.layout, heads_of(self)
+        self._check_inputs(hidden, segment_ids, position_ids, cache, return_indexer_loss)
         segment_ids, position_ids = (ids if ids is None else layout.whole(ids) for ids in (segment_ids, position_ids))
-        if cache is not None and return_indexer_loss:
-            raise ValueError("return_indexer_loss needs a whole pass: leave out the cache")
         if cache is not None and hidden.shape[1]:
-            out, loss = through_cache(self, cache, hidden, segment_ids, position_ids), None
-        else:
-            run = around_a_ring(in_one_pass, self.sharding)
-            out, loss = run(self, hidden, segment_ids, position_ids, return_indexer_loss)
-        out = direct.from_heads(self.linear_proj, layout, out)
-        if self.training and config.output_dropout:
-            out = layout.dropout(out, config.output_dropout)
+            return self._project_out(self._decode(cache, hidden, segment_ids, position_ids), hidden)
+
+        x, segment_ids, position_ids = self._find_documents(hidden, segment_ids, position_ids)  # ids: [B or 1, S]
+        new = heads.project(x)  # query: [B, S, H, D]; key and value: [B, S, G, D]
+
+        angles = self._angles(segment_ids, position_ids, new.query)  # cos and sin: [B or 1, S, 1, rotated channels]
+        q = self._apply_temperature(heads.rotate_query(new.query, angles), position_ids)
+        q, k, v = heads.for_attention(q, heads.rotate_key(new.key, angles), new.value, cached=False)
+
+        selecting = None
+        if config.selector is not None and x.numel():  # Each token chooses its blocks of keys.
+            learned = self.indexer(x, new.query_latent, angles) if config.has_indexer else None
+            selecting = Selecting(config.selector, config._choosing_groups, self.sharding, q, k, learned, segment_ids)
+
+        out = self._attend(q, k, v, self.mask, self.score_mod, segment_ids, self.sharding, selecting)  # [B, S, H, Dv]
+        out = self._project_out(self._apply_gate(out, new.gate), hidden)  # [B, S, hidden]
+
         if not return_indexer_loss:
-            return layout.like(hidden, out)
-        return layout.like(hidden, out), torch.zeros((), device=hidden.device) if loss is None else loss
+            return out
+        if selecting is None or not config.has_indexer:
+            return out, torch.zeros((), device=hidden.device)
+        return out, selecting.loss(config.scale, config.softcap)
+
+    def _decode(self, cache: KVCache, x: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None) -> Tensor:
+        """Returns each head's output, [B, S, H, Dv], as a whole pass over the cached tokens and these would give it."""
+        config, heads = self.config, heads_of(self)
+        split = None if self.sharding is None else split_of(self.sharding)
+        if split is not None:
+            x = reordered(x, 1, split, natural=True)
+            segment_ids, position_ids = (
+                ids if ids is None else reordered(ids, 1, split, natural=True) for ids in (segment_ids, position_ids)
+            )
+        queries = cache._tokens(x.shape[1], segment_ids, position_ids)
+        if segment_ids is not None:
+            x = nan_unless(cache._has_whole_chunks(queries), self.layout.without_padding(x, segment_ids))
+        elif position_ids is not None:
+            x = self._refuse_branches(x, position_ids)
+        new = heads.project(x)
+
+        # If the frequencies follow the length, each new token changes the angles of all keys. Those are cached plain.
+        rotates_late = bool(config.rotary_channels) and follows_length(config.rope_scaling)
+        angles = None if rotates_late else self._angles(queries.segment_ids, queries.positions, new.query)
+        learned = self.indexer(x, new.query_latent, angles) if config.has_indexer else None
+        key, index_key = new.key if rotates_late else heads.rotate_key(new.key, angles), learned and learned.key
+        seen, state, bound = cache._extended(key, new.value, index_key, queries, has_padding=segment_ids is not None)
+        key, value, keys = seen.key.to(new.key.dtype), seen.value.to(new.key.dtype), seen.tokens  # [B, slots, G, D]
+        if rotates_late and new.query.numel():
+            both = (torch.cat(pair, 1) for pair in zip(queries[:2], keys[:2], strict=True))  # type: ignore[arg-type]
+            of_queries, of_keys = document_lengths(*both).split([x.shape[1], key.shape[1]], 1)
+            angles = angles_of(queries._replace(lengths=of_queries), config, new.query.dtype)
+            key = heads.rotate_key(key, angles_of(keys._replace(lengths=of_keys), config, new.query.dtype))
+        query = self._apply_temperature(heads.rotate_query(new.query, angles), queries.positions)
+
+        # The mask becomes a mod that reads where the token in each slot stands.
+        mask, score_mod = placed(
+            self.mask,
+            self.score_mod,
+            query.transpose(1, 2),
+            _lookup(seen.query_indices),
+            at_index if seen.key_indices is None else _lookup(seen.key_indices),
+            cache.max_length,
+            None if queries.ranks is None or keys.ranks is None else (queries.ranks, keys.ranks),
+        )
+        q, k, v = heads.for_attention(query, key, value, cached=True)
+        sharding, selecting = self.sharding and without_sequence(self.sharding), None
+        if config.selector is not None:
+            learned, groups = learned and learned._replace(key=seen.index_key), config._choosing_groups
+            selecting = Selecting(
+                config.selector, groups, sharding, q, k, learned, keys.segment_ids, seen.query_indices
+            )
+        out = self._attend(q, k, v, mask, score_mod, (queries.segment_ids, keys.segment_ids), sharding, selecting)
+        out = self._apply_gate(heads.from_attention(out, cached=True), new.gate)
+        cache._commit(state, bound)
+        return out if split is None else reordered(out, 1, split, natural=False)
+
+    def _find_documents(
+        self, x: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Derives the missing kind of ids if the layer needs it, and zeroes the hidden states of padding."""
+        if segment_ids is None and position_ids is not None:
+            segment_ids, x = segments_from_positions(position_ids), self._refuse_branches(x, position_ids)
+        if position_ids is None and (self.config.rotary_channels or self.config.query_temperature):
+            if segment_ids is not None:
+                position_ids = positions_from_segments(segment_ids)
+            elif self.sharding is not None and self.sharding.balanced:
+                position_ids = torch.tensor(self.sharding.token_order(x.shape[1]), device=x.device)[None]
+            else:
+                position_ids = torch.arange(x.shape[1], device=x.device)[None]
+        return x if segment_ids is None else self.layout.without_padding(x, segment_ids), segment_ids, position_ids
+
+    def _refuse_branches(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Refuses positions that would overrule a mask. A device cannot raise without a wait, and gives NaN."""
+        if is_relative(self.config.mask) and not self.config.mask_mod:
+            return x
+        is_clear = ~branches(positions).any()
+        if is_clear.is_cpu and not torch.compiler.is_compiling() and not is_clear:
+            raise ValueError(BRANCHES)
+        return nan_unless(is_clear, x)
+
+    def _angles(self, segment_ids: Tensor | None, positions: Tensor | None, query: Tensor) -> Angles | None:
+        if positions is None or not self.config.rotary_channels or not query.numel():
+            return None
+        lengths = document_lengths(segment_ids, positions) if follows_length(self.config.rope_scaling) else None
+        return angles_of(Places(segment_ids, positions, lengths), self.config, query.dtype)
+
+    def _apply_temperature(self, query: Tensor, positions: Tensor | None) -> Tensor:
+        config = self.config
+        if positions is None or not config.query_temperature:
+            return query
+        offset = 1 if config.query_temperature_offset is None else config.query_temperature_offset
+        steps = (positions + offset).clamp(min=0) // (config.query_temperature_interval or 8192)
+        gain = 1 + config.query_temperature * steps.to(torch.promote_types(query.dtype, torch.float32)).log1p()
+        return self.layout.map_heads(lambda x, by: (x * by).to(x.dtype), query, gain[:, :, None, None])
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: masks.Mask | None,
+        score_mod: Any,
+        segment_ids: Any,
+        sharding: Sharding | None,
+        selecting: Selecting | None,
+    ) -> Tensor:
+        config, (q, k, v) = self.config, (rearrange(x, "b s h d -> b h s d") for x in (q, k, v))
+        if self.sharding is None and q.device.type == "xla":
+            sharding = found_sharding(*q.shape[:2])
+        out = attention(
+            q,
+            k,
+            v,
+            mask=mask if selecting is None else selecting.narrowed(mask),
+            segment_ids=segment_ids,
+            scale=config.scale,
+            softcap=config.softcap,
+            sinks=self.sinks,
+            dropout=config.attention_dropout if self.training else 0.0,
+            score_mod=score_mod,
+            sharding=sharding,
+            backend=config.backend,
+            tiling=config.tiling,
+        )
+        out = rearrange(out, "b h s d -> b s h d")
+        return out if selecting is None else selecting.checked(out)
+
+    def _apply_gate(self, out: Tensor, gate: Tensor | None) -> Tensor:
+        if gate is None:
+            return out
+        gate = self.layout.map_heads(lambda x: x.to(torch.promote_types(x.dtype, torch.float32)).sigmoid(), gate)
+        return (out * gate).to(out.dtype)
+
+    def _project_out(self, out: Tensor, hidden: Tensor) -> Tensor:
+        out = projections.from_heads(self.linear_proj, self.layout, out)
+        if self.training and self.config.output_dropout:
+            out = self.layout.dropout(out, self.config.output_dropout)
+        return self.layout.like(hidden, out)
 
     def reset_parameters(self) -> None:
         """Resets the layer's own parameter, as after `to_empty`. Its submodules reset theirs."""
@@ -139,7 +301,7 @@ class SparseSelfAttention(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if self.config.chunk_size:  # Older pickles hold another mask for the same chunks.
+        if self.config.chunk_size:  # Stored pickles may hold another mask for the same chunks.
             self.mask = self.config.build_mask()
 
     def extra_repr(self) -> str:
@@ -147,7 +309,7 @@ class SparseSelfAttention(nn.Module):
         return f"heads={config.num_attention_heads}, kv_heads={config.kv_heads}, mask={self.mask}"
 
     def _check_inputs(
-        self, hidden: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None, cache: KVCache | None
+        self, hidden: Tensor, segment_ids: Any, position_ids: Any, cache: KVCache | None, with_loss: bool
     ) -> None:
         if hidden.dim() != 3 or hidden.shape[2] != self.config.hidden_size:
             raise ValueError(f"hidden must be [batch, length, {self.config.hidden_size}], got {tuple(hidden.shape)}")
@@ -160,6 +322,8 @@ class SparseSelfAttention(nn.Module):
             if not isinstance(cache, KVCache):
                 raise TypeError(f"cache must come from layer.new_cache(...), got {type(cache).__name__}")
             cache._check(self, hidden)
+            if with_loss:
+                raise ValueError("return_indexer_loss needs a whole pass: leave out the cache")
         batch, length = hidden.shape[:2]
         for name, ids in (("segment_ids", segment_ids), ("position_ids", position_ids)):
             if ids is None:
@@ -209,3 +373,7 @@ def build_score_mod(config: AttentionConfig) -> Callable[..., Any] | None:
     if config.score_mod == "relative_bias":
         return mods.RelativeBias(config.num_attention_heads, *config.relative_buckets, not config.is_causal)
     return load_function("score_mod", config.score_mod) if isinstance(config.score_mod, str) else config.score_mod
+
+
+def _lookup(values: Tensor) -> Any:
+    return lambda b, index: values[b, index]

@@ -3,7 +3,6 @@
 A mask holds no shape. When there are fewer or more queries than keys, the last query sits at the last key.
 """
 
-from megattn.common.old_paths import old_paths
 from megattn.masks.bands import causal, chunked, prefix, window
 from megattn.masks.base import Mask
 from megattn.masks.block_layout import blocks
@@ -28,5 +27,3 @@ __all__ = [
     "selected",
     "window",
 ]
-
-__path__.append(old_paths(__name__))

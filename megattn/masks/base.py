@@ -32,12 +32,7 @@ class Mask(ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # A subclass written for 6d2b7b5 has `_allows` and `_bounds`, and no `allows`. It is trusted as it was then.
-        for name in ("allows", "bounds"):
-            if f"_{name}" in vars(cls) and name not in vars(cls):
-                setattr(cls, name, vars(cls)[f"_{name}"])
-        is_old = cls.allows is getattr(cls, "_allows", None)
-        cls._is_custom = not (is_old or cls.__module__.startswith("megattn."))
+        cls._is_custom = not cls.__module__.startswith("megattn.")
 
     @abstractmethod
     def allows(self, pairs: Pairs) -> Array:
@@ -135,10 +130,8 @@ class OnHost(NamedTuple):
 
 def on_host(mask: Mask, row: int, head: int, q_len: int, k_len: int) -> OnHost:
     starts = None
-    if mask._has_selection():
-        from megattn.masks.selection_parts import selections_on_host  # it imports this module
-
-        mask, starts = selections_on_host(mask, row, head, q_len, k_len)
+    if resolve := next((x for part in mask._walk() if (x := getattr(part, "_all_on_host", None))), None):
+        mask, starts = resolve(mask, row, head, q_len, k_len)  # It has blocks that are selected at run time.
     if not mask._has_mods():
         return OnHost(mask, [], row, head, q_len, k_len, starts)
     from megattn.formulas.tracing.binding import trace_on_host  # it loads torch

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from megattn.masks.pairs import Bounds, Pairs, Rectangles, unknown_bounds
 
-if TYPE_CHECKING:
-    from megattn.masks.base import Mask
-
 _SAMPLES = 12  # pairs drawn from inside each rectangle, besides its four corners
 
 
-def check_is_value(mask: Mask) -> None:
+def check_is_value(mask: Any) -> None:
     """Tile tables and kernels are cached by a mask's fields, so those must say everything and never change."""
     cls: Any = type(mask)
     declared = getattr(cls, "__dataclass_fields__", {})
@@ -30,7 +27,7 @@ def check_is_value(mask: Mask) -> None:
             )
 
 
-def refuse_state(mask: Mask) -> NoReturn:
+def refuse_state(mask: Any) -> NoReturn:
     raise TypeError(
         f"the mask {type(mask).__name__} can change, or holds more than its positional fields: "
         "declare it with @dataclass(frozen=True), and keep all its state in ordinary fields"
@@ -54,7 +51,7 @@ class _Spy:
         return getattr(self._pairs, name)
 
 
-def reads_head(mask: Mask) -> bool:
+def reads_head(mask: Any) -> bool:
     """A mask uses only operators, so it reads the same members whatever their values are, and one trial shows them."""
     index = np.zeros(1, np.int32)
     spy: Any = _Spy(Pairs(index, index, index, index, 0))
@@ -62,7 +59,7 @@ def reads_head(mask: Mask) -> bool:
     return "head" in spy.names_read
 
 
-def checked_bounds(mask: Mask, area: Rectangles) -> Bounds:
+def checked_bounds(mask: Any, area: Rectangles) -> Bounds:
     """Returns the mask's own bounds, after holding them against `allows` at some pairs of each rectangle."""
     if area.head is None:  # The tiles are being narrowed by a call's values. The static tables have these bounds.
         return unknown_bounds(area)
@@ -91,7 +88,7 @@ def checked_bounds(mask: Mask, area: Rectangles) -> Bounds:
     return Bounds(some, every & some)
 
 
-def _allowed(mask: Mask, pairs: Pairs) -> np.ndarray:
+def _allowed(mask: Any, pairs: Pairs) -> np.ndarray:
     allowed = mask.allows(pairs)
     if not isinstance(allowed, np.ndarray) or allowed.dtype != bool:
         raise TypeError(

@@ -1,1 +1,1 @@
-"""The GPT that the trainer builds, and loaders for the weights of other projects."""
+"""The GPT that the trainer builds, its config, and the reading of its weights from files."""

@@ -1,9 +1,11 @@
-"""The settings of the GPT, which are the keys under `model` in a training config."""
+"""The settings of the GPT, which are the keys under `model`, and their plain form in checkpoints and exports."""
 
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -11,6 +13,8 @@ from megattn.common.fields import Checked, Count, Name, Positive, Rule
 from megattn.layers.config import AttentionConfig
 
 _Layers = Annotated[int, Rule(lambda x: 1 <= x <= 4096, "an integer from 1 to 4096")]
+# These keys say where the weights come from and how a step is computed. All others say what the model computes.
+NOT_ARCHITECTURE = ("init_from", "recompute", "keep_attention", "keep_outputs", "scan_layers", "backend", "tiling")
 
 
 @dataclass(frozen=True)
@@ -46,12 +50,9 @@ class ModelConfig(Checked):
                     f"layer_pattern.{index}.hidden_size is {layer.hidden_size}, "
                     f"but all layers share model.attention.hidden_size, {self.hidden_size}"
                 )
-        if self.keep_attention and not self.recompute:
-            raise ValueError(
-                "keep_attention is true, but recompute is false, which keeps everything: change one of them"
-            )
-        if self.keep_outputs and not (self.recompute and self.scan_layers):
-            raise ValueError("keep_outputs needs recompute and scan_layers: set both to true, or set it to false")
+        for key in ("keep_attention", "keep_outputs"):
+            if getattr(self, key) and not self.recompute:
+                raise ValueError(f"{key} is true, but recompute is false, which keeps everything: change one of them")
         if self.scan_layers:
             self._check_scan()
 
@@ -84,3 +85,68 @@ class ModelConfig(Checked):
 def _check_decoder(layer: AttentionConfig, key: str) -> None:
     if not layer.is_causal:
         raise ValueError(f"{key}.causal is false, which would show each token the one it must predict: remove it")
+
+
+def plain(value: Any) -> Any:
+    """Returns a config, or any part of one, as the dicts and lists that JSON holds."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value) if field.name != "mask"]
+        return {name: plain(getattr(value, name)) for name in names}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def architecture(keys: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of a model's or a layer's keys that say what it computes."""
+    kept = {key: value for key, value in keys.items() if key not in NOT_ARCHITECTURE}
+    if "attention" in kept:
+        kept["attention"] = architecture(kept["attention"])
+    if "layer_pattern" in kept:
+        kept["layer_pattern"] = list(map(architecture, kept["layer_pattern"]))
+    return kept
+
+
+def model_config(keys: dict[str, Any]) -> ModelConfig:
+    built: dict[str, Any] = keys | {"attention": AttentionConfig(**keys["attention"])}
+    return ModelConfig(**built)
+
+
+def loose_functions(keys: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields each of a model's keys that names a function by the path of its file, with its value."""
+    for layer in (keys["attention"], *keys.get("layer_pattern", ())):
+        yield from ((key, layer[key]) for key in ("mask_mod", "score_mod") if ".py:" in str(layer.get(key)))
+
+
+def differences(before: ModelConfig, after: ModelConfig) -> dict[str, str]:
+    """Returns each key in which two architectures differ, with the words "from X to Y" for its first such layer.
+
+    It goes through every field, so a field that is added later counts too. Two spellings of one model do not differ.
+    """
+    found: dict[str, str] = {}
+    pairs = [("model", _model_values(before), _model_values(after))]
+    for old, new in zip(before.layers(), after.layers(), strict=False):
+        pairs.append(("model.attention", _layer_values(old), _layer_values(new)))
+    for prefix, old_values, new_values in pairs:
+        for key, then in old_values.items():
+            if (now := new_values[key]) != then:
+                found.setdefault(f"{prefix}.{key}", f"from {json.dumps(then)} to {json.dumps(now)}")
+    return found
+
+
+def _model_values(config: ModelConfig) -> dict[str, Any]:
+    values = architecture(plain(config)) | {"ffn_hidden_size": config.ffn_size}
+    return {key: value for key, value in values.items() if key not in ("attention", "layer_pattern", "init_std")}
+
+
+def _layer_values(layer: AttentionConfig) -> dict[str, Any]:
+    left = (layer.window_size or (-1, 0))[0]
+    return architecture(plain(layer)) | {
+        "num_query_groups": layer.kv_heads,
+        "kv_channels": layer.head_size,
+        "causal": layer.is_causal,
+        "chunk_by_document": layer.chunk_by_document or not layer.chunk_size,
+        "window_size": None if left < 0 else [left, 0],  # A GPT's layers are causal.
+        "softmax_scale": float(f"{layer.scale:.12g}"),
+        "add_qkv_bias": layer.add_qkv_bias or layer.add_bias_linear,
+    }

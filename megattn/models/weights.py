@@ -14,10 +14,10 @@ from megattn.common.errors import InputError
 
 Shapes = dict[str, tuple[int, ...]]
 EMBEDDING, HEAD = "embedding.weight", "head.weight"
-SLAB_ELEMENTS = 1 << 21
+CHUNK_ELEMENTS = 1 << 21
 
 
-class Slab(NamedTuple):
+class WeightChunk(NamedTuple):
     """A rectangular part of a weight, in any floating-point type, and where it lies in that weight."""
 
     offsets: Sequence[int]
@@ -31,15 +31,15 @@ class StoredWeights(abc.ABC):
     shapes: Shapes
 
     @abc.abstractmethod
-    def slabs(self, name: str, rows: range) -> Iterator[Slab]:
+    def read_chunks(self, name: str, rows: range) -> Iterator[WeightChunk]:
         """Yields parts of a weight that cover at least `rows`. A fault may be raised after the part that has it."""
 
     def fill(self, name: str, target: Tensor, offsets: Sequence[int] | None = None) -> Tensor:
         """Fills `target` with the part of a weight that starts at `offsets`, and returns it."""
         offsets = offsets or [0] * target.dim()
-        for slab in self.slabs(name, range(offsets[0], offsets[0] + len(target))):
-            part, values = target, slab.values
-            for axis, (wanted, given) in enumerate(zip(offsets, slab.offsets, strict=True)):
+        for chunk in self.read_chunks(name, range(offsets[0], offsets[0] + len(target))):
+            part, values = target, chunk.values
+            for axis, (wanted, given) in enumerate(zip(offsets, chunk.offsets, strict=True)):
                 start, stop = max(wanted, given), min(wanted + part.shape[axis], given + values.shape[axis])
                 if start >= stop:
                     break
@@ -58,8 +58,8 @@ def shapes_of(model: torch.nn.Module) -> Shapes:
 
 
 def row_blocks(rows: range, shape: Sequence[int]) -> Iterator[range]:
-    """Cuts some rows of a tensor of `shape` into blocks of one slab each."""
-    step = max(SLAB_ELEMENTS // max(math.prod(shape[1:]), 1), 1)
+    """Cuts some rows of a tensor of `shape` into blocks of one chunk each."""
+    step = max(CHUNK_ELEMENTS // max(math.prod(shape[1:]), 1), 1)
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
@@ -93,22 +93,22 @@ class FittedWeights(StoredWeights):
                     "embedding, and would be lost: set model.tie_embeddings=false"
                 )
 
-    def slabs(self, name: str, rows: range) -> Iterator[Slab]:
+    def read_chunks(self, name: str, rows: range) -> Iterator[WeightChunk]:
         if name in self._fresh:
-            yield Slab([0] * len(self.shapes[name]), self._fresh[name]())
+            yield WeightChunk([0] * len(self.shapes[name]), self._fresh[name]())
             return
         name = self._names[name]
         count = self._stored.shapes[name][0]
         if rows.start < count:
-            yield from self._stored.slabs(name, range(rows.start, min(rows.stop, count)))
+            yield from self._stored.read_chunks(name, range(rows.start, min(rows.stop, count)))
         if rows.stop > count:
             # With the mean row, a new token's logit is the mean logit, so that it takes almost no probability.
-            yield Slab((count, 0), self._mean_row(name).expand(rows.stop - count, -1))
+            yield WeightChunk((count, 0), self._mean_row(name).expand(rows.stop - count, -1))
 
     def _mean_row(self, name: str) -> Tensor:
         count, width = self._stored.shapes[name]
         total = torch.zeros(width, dtype=torch.float64)
-        for (_, column), values in self._stored.slabs(name, range(count)):
+        for (_, column), values in self._stored.read_chunks(name, range(count)):
             total[column : column + values.shape[1]] += values.sum(0, dtype=torch.float64)
         return total / count
 

@@ -17,12 +17,10 @@ from megattn.hardware.environment import offline_tpu
 from megattn.masks import Mask
 from megattn.masks.by_document import array_ranks, by_document, counts_tokens
 from megattn.masks.queries import has_mods
-from megattn.masks.selection import Selected
-from megattn.masks.selection_parts import selected_in, with_chosen
-from megattn.pallas.ids import id_words
+from megattn.masks.selection import Selected, selected_in, with_chosen
 from megattn.pallas.jax_compat import older_mosaic_ir
 from megattn.pallas.passes import backward, forward
-from megattn.pallas.problem import Outputs, Problem
+from megattn.pallas.problem import Outputs, Problem, id_words
 
 
 @offline_tpu

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 
 from megattn.core.narrowing import KEY_BLOCK
 from megattn.formulas.graph import Array, Library
-from megattn.pallas.plan.tokens import TokenRanges
-from megattn.pallas.problem import Problem
+from megattn.pallas.problem import Problem, TokenRanges
 
 _DTYPES = {"bool": jnp.bool_, "int": jnp.int32, "float": jnp.float32}
 

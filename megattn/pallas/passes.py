@@ -7,7 +7,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 
 from megattn.core.operands import Operands
-from megattn.masks.selection_parts import Parted
+from megattn.masks.selection import Parted
 from megattn.pallas.gathered import passes as gathered
 from megattn.pallas.gathered.config import worth_gathering
 from megattn.pallas.kernel.backward import backward as dense_backward
@@ -45,7 +45,7 @@ def layout(problem: Problem, operands: Operands, backward: bool) -> list[str]:
     launch = Launch.prepare(problem, operands, backward)
     config, plan = launch.config, launch.plan
     taken = {
-        f"{config.tile} x {config.slice_sizes[0]} x {config.heads}": True,
+        f"{config.block_q} x {config.block_kv_sizes[0]} x {config.heads}": True,
         "streamed keys": config.streams,
         "tails": plan.slicing.tails,
         "partial masks": plan.slicing.has_partial_masks,

@@ -6,11 +6,34 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from megattn.core.operands import Move
 from megattn.core.settings import Settings
 from megattn.core.split import Split
 from megattn.hardware.chips import Chip
+
+
+class TokenRanges(NamedTuple):
+    starts: tuple[Any, ...]  # of each piece; they are arrays if they differ among devices
+    lengths: tuple[int, ...]  # padding included
+    extent: int  # no device's pieces reach past this
+
+    def indices(self) -> jax.Array:
+        pieces = zip(self.starts, self.lengths, strict=True)
+        return jnp.concatenate([start + jnp.arange(length, dtype=jnp.int32) for start, length in pieces])
+
+    def take(self, x: jax.Array, axis: int) -> jax.Array:
+        """Takes this device's tokens from an array that runs along the whole sequence.
+
+        Padding repeats the last value, so that it does not widen a tile's range of values.
+        """
+        missing = max(self.extent - x.shape[axis], 0)
+        x = jnp.pad(x, [(0, missing * (n == axis)) for n in range(x.ndim)], mode="edge")
+        pieces = zip(self.starts, self.lengths, strict=True)
+        return jnp.concatenate([lax.dynamic_slice_in_dim(x, start, length, axis) for start, length in pieces], axis)
 
 
 class Place(NamedTuple):
@@ -86,3 +109,19 @@ class Gradients(NamedTuple):
 
 def _maybe(move: Move, x: jax.Array | None, axis: int) -> jax.Array | None:
     return None if x is None else move(x, axis)
+
+
+def id_words(q_ids: Any, k_ids: Any) -> tuple[jax.Array, ...]:
+    """JAX or numpy ids [B, S] as int32 [B, words, S]. The first word is negative exactly where the id is."""
+    for ids in (q_ids, k_ids):
+        if not jnp.issubdtype(ids.dtype, jnp.integer) or ids.dtype == np.uint64:
+            raise TypeError(f"segment_ids must be integers that fit int64, got {ids.dtype}")
+    if all(np.can_cast(ids.dtype, np.int32) for ids in (q_ids, k_ids)):
+        return tuple(jnp.asarray(ids, jnp.int32)[:, None] for ids in (q_ids, k_ids))
+
+    def two_words(ids: Any) -> jax.Array:
+        ids = ids if ids.dtype.itemsize >= 4 else ids.astype(np.int32)
+        low, high = (ids & 0x7FFFFFFF).astype(np.int32), (ids >> 31).astype(np.int32)
+        return jnp.stack([jnp.where(ids < 0, np.int32(-1), low), high], axis=1)
+
+    return two_words(q_ids), two_words(k_ids)

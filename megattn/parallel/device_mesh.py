@@ -13,9 +13,8 @@ from megattn.core.call import Call
 from megattn.core.operands import Operands, Result
 from megattn.core.settings import Shard
 from megattn.parallel import Sharding, split_of
-from megattn.parallel.exchanges import RankRing, RankUlysses
+from megattn.parallel.collectives import RankRing, RankUlysses, from_local_parts, local_part
 from megattn.parallel.layout.base import PartitionSpec
-from megattn.parallel.placements import from_local_parts, local_part
 from megattn.parallel.reordering import reordered, repeat_kv_heads
 
 Run = Callable[[Call, RankRing | None], Result]  # With a ring, the call has only this rank's keys, but all their ids.

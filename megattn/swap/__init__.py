@@ -1,19 +1,18 @@
-"""Puts megattn's attention into existing models: Hugging Face's, nanoGPT's kind, Megatron-Core's and your own."""
+"""Puts megattn's attention into existing models. This room knows no library: `integrations` has the families."""
 
-import contextlib
-import importlib
+from __future__ import annotations
 
-from megattn.models.megatron_weights import load_megatron_weights
-from megattn.swap._adapters import register
-from megattn.swap._api import restore, swap_attention
-from megattn.swap._megatron import CoreAttention
-from megattn.swap._report import report
+from typing import Any
+
+from megattn.common.imports import from_integrations
+from megattn.swap.api import report, restore, swap_attention
+from megattn.swap.registered import register
 
 __all__ = ["CoreAttention", "load_megatron_weights", "register", "report", "restore", "swap_attention"]
+_OF_MEGATRON = {"CoreAttention": "megatron.core_attention", "load_megatron_weights": "megatron.weights"}
 
 
-def register_with_transformers() -> None:
-    """Makes the name "megattn" known to transformers. `import megattn` arranges for this to be called."""
-    # A version of transformers that lacks the interfaces must still load. It then refuses the name itself.
-    with contextlib.suppress(ImportError):
-        importlib.import_module("megattn.swap._hf")
+def __getattr__(name: str) -> Any:
+    if name not in _OF_MEGATRON:
+        raise AttributeError(f"module 'megattn.swap' has no attribute {name!r}")
+    return from_integrations(_OF_MEGATRON[name], name)

@@ -8,18 +8,18 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from megattn.backends import choice
+from megattn.backends import dispatch
+from megattn.config.schema import RunConfig
 from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.settings import Settings
+from megattn.data.load import Data, LoadedSet
 from megattn.hardware.compiler_flags import VARIABLE
 from megattn.hardware.devices import tpu_chip
 from megattn.layers.self_attention import SparseSelfAttention
 from megattn.models.gpt import GPT
 from megattn.parallel import split_of
-from megattn.training.data import Data, LoadedSet
 from megattn.training.runtimes.base import Runtime
-from megattn.training.schema import RunConfig
 
 _FILES_SHOWN = 20  # This limits only the files that were read. Every file that was left out is named.
 
@@ -107,5 +107,5 @@ def _backend(layer: SparseSelfAttention, runtime: Runtime) -> str:
     q, v = (
         torch.empty(*shape, size, device="meta", requires_grad=True) for size in (config.head_size, config.value_size)
     )
-    chosen = choice.explain(Call(settings, Operands(q, q, v)), runtime.device.type)
+    chosen = dispatch.explain(Call(settings, Operands(q, q, v)), runtime.device.type)
     return f"{chosen.backend}, which auto takes because {chosen.reason}"

@@ -17,18 +17,14 @@ from pathlib import Path
 from torch import Tensor
 from tqdm import tqdm
 
-from megattn.common.errors import InputError
-from megattn.training.checkpoints.claim import LAST
-from megattn.training.checkpoints.health import Diverged
-from megattn.training.data_schema import MAIN
-from megattn.training.flops import Work
-from megattn.training.loader import dump_config
-from megattn.training.locks import locked
-from megattn.training.pace import Pace
-from megattn.training.runtimes.hosts import Hosts
-from megattn.training.schema import RunConfig
-from megattn.training.trackers import TRACKER_FILES, Trackers, check_installed
-from megattn.training.writing import writing
+from megattn.checkpoint.folder import LAST
+from megattn.checkpoint.storage import Diverged
+from megattn.common.errors import InputError, writing
+from megattn.common.locks import locked
+from megattn.config.loader import dump_config
+from megattn.config.schema import MAIN, RunConfig
+from megattn.parallel.hosts import Hosts
+from megattn.training.metrics import TRACKER_FILES, Pace, Trackers, Work, check_installed
 
 _CONFIG, _METRICS, _PLOT, _SAMPLE = _FILES = ("resolved.yaml", "metrics.jsonl", "loss.png", "sample.txt")
 _BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from megattn.common.errors import InputError
+from megattn.config.schema import RunConfig
+from megattn.data.tokenizer import Tokenizer
 from megattn.layers.cache import KVCache
 from megattn.layers.rope_scaling import turns_alike
 from megattn.models.gpt import GPT
-from megattn.training.data.tokenizer import Tokenizer
 from megattn.training.runtimes.base import Runtime
-from megattn.training.schema import RunConfig
 
 
 class Prompt(NamedTuple):

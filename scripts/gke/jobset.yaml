@@ -1,4 +1,4 @@
-# Trains llama3_8b on one v6e-64 slice, and resumes after every preemption. docs/gke.md says what to fill in.
+# Trains llama3_8b on one v6e-64 slice, and resumes after every preemption. docs/hardware.md says what to fill in.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:

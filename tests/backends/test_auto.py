@@ -8,7 +8,7 @@ import torch
 
 import megattn
 from megattn import masks
-from megattn.backends import choice as _choice
+from megattn.backends import dispatch as _choice
 from megattn.backends.flex import limits
 from megattn.core.call import Call
 from megattn.core.operands import Operands

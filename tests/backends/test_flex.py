@@ -13,9 +13,9 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import megattn
 from megattn import masks
+from megattn.backends.custom_op import OpJob
 from megattn.backends.flex import kernel
 from megattn.backends.flex import tiles as _tiles
-from megattn.backends.two_passes import OpJob
 from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.serialization import serialize

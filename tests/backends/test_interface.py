@@ -63,6 +63,6 @@ def test_a_faulty_back_end_is_refused(given, words):
 
 
 def test_the_manual_explains_every_feature_and_the_built_in_back_ends_list_no_other():
-    table = (Path(__file__).parents[2] / "docs/extending.md").read_text().split("| Feature |")[1].split("\n\n")[0]
+    table = (Path(__file__).parents[2] / "docs/architecture.md").read_text().split("| Feature |")[1].split("\n\n")[0]
     assert set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.M)))) == FEATURES
     assert set().union(*(each.supports for each in registry.REGISTERED.values())) == FEATURES

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import megattn
 from megattn import masks, mods
-from megattn.backends import two_passes
+from megattn.backends import custom_op
 from megattn.backends.flex import kernel, limits
 from megattn.backends.flex.mods import _for_metal
 
@@ -67,7 +67,7 @@ def test_the_recorder_notices_a_missing_kernel_and_float64():
 
 
 def test_blockwise_and_the_layer_use_no_float64_and_no_operator_that_mps_lacks(as_on_mps, monkeypatch):
-    monkeypatch.setattr(two_passes, "is_watched", lambda: False)  # or the recorder would see only the custom ops
+    monkeypatch.setattr(custom_op, "is_watched", lambda: False)  # or the recorder would see only the custom ops
     cases = [every_lookup(), odd_lengths_and_every_mask(), oracle.causal_case(stats=False, dtype=torch.bfloat16)]
     cases += [oracle.Case(1, 1, 1, 8, 4500, mods=lambda: (None, mods.Alibi(1))), *map(oracle.random_case, range(6))]
     config = megattn.AttentionConfig(hidden_size=32, num_attention_heads=2, attention_dropout=0.1, qk_layernorm=True)
@@ -135,8 +135,8 @@ def every_operation_that_metal_has(slopes):
 @pytest.mark.stacks("torch-tpu")
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_torch_writes_a_shader_for_all_that_auto_sends_it_at_any_length(shaders, monkeypatch, is_packed):
-    obstacle = limits.obstacle
-    monkeypatch.setattr(limits, "obstacle", lambda call, _: obstacle(call, "mps"))
+    obstacle = limits.unsupported
+    monkeypatch.setattr(limits, "unsupported", lambda call, _: obstacle(call, "mps"))
     mask = masks.per_head([masks.causal() | masks.prefix(9), masks.window(40, 3) & masks.chunked(50)])
     mask = masks.per_head([masks.causal(), masks.window(40, 3)]) if is_packed else mask
     score_mod = every_operation_that_metal_has(torch.tensor([0.5, 2.0]))[1]

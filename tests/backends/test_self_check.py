@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import megattn
 from megattn import Tiles, Tiling, masks
-from megattn.backends import choice
+from megattn.backends import dispatch
 from megattn.backends.flex import kernel as flex_kernel
 from megattn.backends.pallas import bridges
 from megattn.backends.self_check import gate, ladder, trial
@@ -148,7 +148,7 @@ def test_the_statistics_and_a_mods_gradient_are_compared_and_no_kernel_is_tried_
 
 @pytest.mark.stacks("xla", "torch-tpu")
 def test_flex_is_checked_too_and_one_check_serves_lengths_that_are_alike(check, monkeypatch):
-    monkeypatch.setattr(choice, "automatic", lambda _: "flex")
+    monkeypatch.setattr(dispatch, "automatic", lambda _: "flex")
     with stand_ins.flex_as_on_cuda():
         for length in (130, 200, 300):
             oracle.check(training(length, dtype=torch.float32))

@@ -21,7 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import megattn
 from megattn import masks
-from megattn.backends import choice
+from megattn.backends import dispatch
 from megattn.backends.pallas import bridges
 from megattn.backends.self_check import hosts, ladder
 from megattn.hardware import devices
@@ -210,7 +210,7 @@ def on_an_xla_mesh(check, strategy):
     sizes = {"all_gather": (2, 256, 512), "ring": (2, 256, 256), "ulysses": (1, 512, 512)}[strategy]
     assert (*part.operands.q.shape[1:3], part.operands.k.shape[2]) == sizes and not check.warnings()
     if strategy == "ring":
-        with planted("compile"), mock.patch.object(choice, "automatic", lambda _: "pallas"):
+        with planted("compile"), mock.patch.object(dispatch, "automatic", lambda _: "pallas"):
             oracle.check(split_case(300), "xla", sharding=sharding)
         assert "'blockwise'" in check.warnings()[-1]
 

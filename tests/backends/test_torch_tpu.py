@@ -19,9 +19,10 @@ def test_jax_op_lowers_both_kernels_on_meta_tensors_and_the_tpu_compiler_takes_t
     import jax
     from jax.experimental import topologies
 
-    from megattn.backends.pallas.torch_tpu import run_job
+    from megattn.backends.pallas.bridges import program_of
+    from megattn.backends.pallas.torch_tpu import operator_for
 
-    wrapped = run_job._init_fn
+    wrapped = operator_for(program_of)._init_fn
     export, exported = wrapped.exported, []
     monkeypatch.setattr(wrapped, "exported", lambda *x: exported.append(export(*x)) or exported[-1])
 

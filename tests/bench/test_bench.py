@@ -145,8 +145,7 @@ def test_the_cpu_comparison_runs_and_checks_that_both_sides_agree(monkeypatch):
 def test_timing_runs_a_step_on_the_device_present():
     import jax
 
-    from megattn.bench.functions import Function
-    from megattn.bench.worker import time_function
+    from megattn.bench.worker import Function, time_function
 
     calls = []
 

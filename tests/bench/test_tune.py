@@ -9,11 +9,11 @@ import yaml
 
 from megattn import Tiles, Tiling, masks, mods
 from megattn.backends.self_check import verdicts
-from megattn.bench import Workload, chip_tuning, functions, jobs, mod_costs, tuning
-from megattn.bench.layer_calls import chip_part
+from megattn.bench import Workload, chip_tuning, jobs, mod_costs, tuning, worker
+from megattn.bench.tuning import chip_part
 from megattn.cli import main, tune
 from megattn.core.settings import Settings
-from megattn.training.loader import load_config
+from megattn.training.run_config import load_config
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_one_pass_is_estimated_alone_with_documents_dropout_and_a_trained_mod():
 def test_latent_attention_is_measured_with_its_own_sizes():
     config = load_config("latent_attention")
     job = tuning.layer_job(config, config.model.attention, np.zeros((1, 256), np.int32), "v5e")
-    (function,) = functions.functions(job)
+    (function,) = worker.functions(job)
     (out, *_), gradients = jax.eval_shape(function.fn, *function.args)
     assert [x.shape[3] for x in (out, *gradients)] == [32, 48, 48, 32]
 
@@ -109,5 +109,5 @@ def test_chunks_are_measured_as_a_run_counts_them():
     job = tuning.layer_job(config, config.model.attention, np.repeat(np.int32([[0, 1]]), [10, 246], 1), "v5e")
     queries, keys = (x.ravel() for x in job.passes.captured)
     assert np.flatnonzero(keys == queries[100]).tolist() == list(range(74, 138))
-    (function,) = functions.functions(job)
+    (function,) = worker.functions(job)
     assert jax.eval_shape(function.fn, *function.args)[0][0].shape[2] == 256

@@ -14,7 +14,7 @@ import megattn.pallas
 from megattn.backends import BACKENDS
 from megattn.cli import _COMMANDS
 from megattn.common.fields import hints
-from megattn.training.schema import RunConfig
+from megattn.config.schema import RunConfig
 
 # A mask reads these members, and never makes one of the objects.
 GIVEN_TO_USERS = {

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from megattn.estimator import kernel as offline
-from megattn.estimator.kernel import hlo, machine
+from megattn.estimator.hlo import Program
+from megattn.estimator.kernel import hlo, schedule
 from megattn.hardware.chips import CoreRates
 
 CHIP = CoreRates(hz=1e9, hbm=32e9, mxu=0.5, valu=4, store=1, eup=1, dma_latency=100e-9)  # a granule a cycle
@@ -18,7 +19,7 @@ CHIP = CoreRates(hz=1e9, hbm=32e9, mxu=0.5, valu=4, store=1, eup=1, dma_latency=
 
 def run(*bundles, operands=()):
     text = "\n".join(f"{address:#x} : {{ {bundle} }}" for address, bundle in enumerate(bundles))
-    return machine.run(text, operands, ["{0}"] * len(operands), CHIP)
+    return schedule.run(text, operands, ["{0}"] * len(operands), CHIP)
 
 
 @pytest.mark.parametrize(("limit", "trips"), [(1, 1), (7, 7), (-3, 1)])
@@ -86,13 +87,14 @@ ENTRY %main {
 
 
 def test_xla_ops_cost_their_hbm_traffic():
-    assert hlo.traffic(HLO) == (2 + 4 + 4) * 8 * 128
+    assert hlo.traffic(Program(HLO)) == (2 + 4 + 4) * 8 * 128
+    assert hlo.kernel_layouts(Program(HLO)) == {"d": ["{1,0:S(1)}"]}
 
 
 @pytest.mark.parametrize("op", ["f32[8]{0} while(%a)", "f32[2048,2048]{1,0} convolution(%a, %a)"])
 def test_ops_that_traffic_does_not_measure_are_refused(op):
     with pytest.raises(ValueError, match="cannot be estimated"):
-        hlo.traffic(f"{HLO}\n %e = {op}")
+        hlo.traffic(Program(HLO.replace("\n}", f"\n  %e = {op}\n}}")))
 
 
 def test_an_unknown_chip_is_refused():
@@ -137,9 +139,9 @@ def test_what_steers_a_kernel_must_be_known(compiled):
 def test_an_unused_operand_does_not_overwrite_a_register_that_its_bundle_sets():
     from megattn.estimator.kernel import RATES
 
-    schedule = """
+    text = """
      0   :  { %s1_s8 = smov 7  ;;  %s2_s8 = inlined_call_operand.vmem [shape: f32[8], index: 0, kind: input] }
    0x1   :  { %3 = dma.hbm_to_vmem %s4_s0, %s1_s8, %s4_s0, [#allocation1] }
    0x2   :  { %5 = dma.done.wait [#allocation1], 7 }
     """
-    assert machine.run(schedule, [None], [""], RATES["v6e"]).dma_bytes == 7 * RATES["v6e"].dma_unit
+    assert schedule.run(text, [None], [""], RATES["v6e"]).dma_bytes == 7 * RATES["v6e"].dma_unit

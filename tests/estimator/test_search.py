@@ -1,7 +1,7 @@
 """The search of `megattn check`, against a judge whose best config is known."""
 
 from megattn.estimator.step.search import Verdict, overrides, search
-from megattn.training.loader import load_config
+from megattn.training.run_config import load_config
 
 
 def start(*keys):
@@ -12,7 +12,7 @@ def start(*keys):
 
 def judge(config):
     """More rows and less recomputation are faster, and take memory. Other meshes and chunks cost time."""
-    rows, model = config.train.part_size / 64, config.model
+    rows, model = config.train.microbatch_size / 64, config.model
     kept = 3 if not model.recompute else 0.15 if model.keep_attention else 0.05
     seconds = (
         1 + 0.4 / rows - 0.1 * model.keep_attention - 0.3 * (not model.recompute) + 0.002 * config.train.loss_chunks

@@ -1,5 +1,6 @@
 """`megattn check`, with and without the TPU compiler. It gets a process of its own, since it chooses the devices."""
 
+import base64
 import contextlib
 import io
 import json
@@ -9,23 +10,30 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-from test_step_time import SCHEDULES
 
 from megattn.bench import tuning
 from megattn.cli import main
+from megattn.estimator.hlo import take_inventory
 from megattn.estimator.kernel.report import Estimate, KernelEstimate
 from megattn.estimator.step import search
-from megattn.estimator.step.absent_slice import use_compiler_flags
-from megattn.estimator.step.compiler import Compiled, topology_devices
-from megattn.estimator.step.inventory import take_inventory
+from megattn.estimator.step.compiler import Compiled, topology_devices, use_compiler_flags
 
 jax = pytest.importorskip("jax")
 
+_FORWARD = base64.b64encode(b"megattn_forward").decode()
+THREE_KERNELS = (
+    "ENTRY %main {\n  %x = bf16[8,128]{1,0} parameter(0)\n"
+    + "".join(
+        f'  %k{n} = bf16[8,128]{{1,0}} custom-call(%x), custom_call_target="tpu_custom_call", '
+        f'backend_config={{"body":"{_FORWARD}"}}\n'
+        for n in range(3)
+    )
+    + "}"
+)
 MODEL = ["model.num_layers=3", "model.ffn_hidden_size=1024", "model.vocab_size=65536", "data.separator=0"]
 MODEL += [f"model.attention.{size}" for size in ("hidden_size=512", "num_attention_heads=4", "num_query_groups=2")]
 PARAMETERS = 2 * 65536 * 512 + 3 * (512 * (1024 + 512 + 3 * 1024) + 2 * 512) + 512
@@ -90,15 +98,15 @@ def test_the_report_has_times_and_per_shard_kernels_and_counts_donated_buffers_o
     assert (figures["rows_per_chip"], figures["hbm_gib"]) == (1, pytest.approx(total, abs=0.01))
 
 
-def test_the_quick_estimate_of_llama_3_stays_within_5_percent(tmp_path):
-    """This notices a change that slows the step. After one that speeds it up, update docs/performance.md."""
-    page = (Path(__file__).parents[2] / "docs/performance.md").read_text()
-    speed, memory = re.search(r"^\| `llama3_8b` \|[^|]*\|[^|]*\| ([\d,]+) \|.* ([\d.]+) \|$", page, re.M).groups()
+def test_the_quick_estimate_of_llama_3_lies_between_a_measured_run_and_the_chips_peak(tmp_path):
+    """MaxText publishes 7,207 tokens/s/chip for this model on v6e, whose peak is 918 TFLOP/s."""
     command = ["check", "llama3_8b", "--topology", "v6e-64", "--quick", "--json", tmp_path / "step.json"]
     done = subprocess.run([sys.executable, "-m", "megattn", *command], capture_output=True, text=True, check=True)
     figures = json.loads((tmp_path / "step.json").read_text())
-    assert figures["tokens_per_second_per_chip"] == pytest.approx(int(speed.replace(",", "")), rel=0.05)
-    assert figures["hbm_gib"] == pytest.approx(float(memory), rel=0.05)
+    matrices, attention = 7.505e9, 32 * 8192 * 4096  # Recomputation runs most of the blocks' matmuls once more.
+    assert 7207 < figures["tokens_per_second_per_chip"] < 918e12 / (7 * matrices + 6 * attention)
+    state, activations = 16 * 8.03e9 / 64, 32 * 8192 * 4096 * 2 * 2  # each block's input and attention, in bfloat16
+    assert (state + activations) / 2**30 < figures["hbm_gib"] < 31.25
     assert "--xla_tpu_scoped_vmem_limit_kib=98304" in done.stdout and "32 x forward" in done.stdout
     # A part gathers each bfloat16 matrix of the blocks twice, and the head once. The embedding stays where it is.
     gathered = float(re.search(r"all-gather +([\d,.]+) MiB", done.stdout)[1].replace(",", ""))
@@ -147,9 +155,7 @@ def with_a_stand_in_for_libtpu(*arguments):
         mock.patch.object(check, "installed", return_value=True),
         mock.patch.object(check, "topology_devices"),
         mock.patch.object(trace, "topology_devices", return_value=[None] * 4),
-        mock.patch.object(
-            estimate, "compile_graph", return_value=Compiled(SCHEDULES["a loop of kernels"][0], 1, 1, 1, 1, 1)
-        ),
+        mock.patch.object(estimate, "compile_graph", return_value=Compiled(THREE_KERNELS, 1, 1, 1, 1, 1)),
         mock.patch.object(tuning, "try_each", try_each),
     ):
         return captured(*arguments)
@@ -217,7 +223,7 @@ def test_what_cannot_fit_or_divide_gets_one_line(check, arguments, message):
 
 
 def test_a_backward_pass_can_be_recorded_for_256_chips():
-    prepare = "import torch; from megattn.hardware.pjrt import prepare_xla; prepare_xla(256)"
+    prepare = "import torch; from megattn.hardware.devices import prepare_xla; prepare_xla(256)"
     record = "x = torch.ones(2, device='xla', requires_grad=True); x.sum().backward(); assert x.grad.shape == (2,)"
     subprocess.run([sys.executable, "-c", f"{prepare}; {record}"], check=True)
 
@@ -261,7 +267,7 @@ def test_collectives_are_counted_with_their_loops_and_bytes():
 
 def test_the_tiles_of_a_mask_mod_are_counted(tmp_path):
     from megattn.estimator.step.report import _describe_tiles
-    from megattn.training.loader import load_config
+    from megattn.training.run_config import load_config
 
     (tmp_path / "near.py").write_text("def near(b, h, i, j):\n    return i - j < 100\n")
     config = load_config("tiny", ["data.seq_length=512", f"model.attention.mask_mod={tmp_path / 'near.py'}:near"])

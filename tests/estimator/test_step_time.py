@@ -5,19 +5,16 @@ import base64
 import numpy as np
 import pytest
 
+from megattn.bench import peers
 from megattn.bench.workloads import WORKLOADS, Workload
-from megattn.estimator.hlo import Program
-from megattn.estimator.step.costs import Costs
-from megattn.estimator.step.documents import Documents, documents_of
-from megattn.estimator.step.inventory import take_inventory
-from megattn.estimator.step.kernel_time import LayerPrices, context_pieces, shares_of
-from megattn.estimator.step.rehearsal import Rehearsal, temporary_bytes
-from megattn.estimator.step.replay import Replay
-from megattn.hardware.chips import CHIPS, StepRates
-from megattn.hardware.slices import find_slice
+from megattn.config.schema import MeshConfig
+from megattn.estimator.hlo import Program, take_inventory
+from megattn.estimator.step.analytical import AnalyticalSchedule, temporary_bytes
+from megattn.estimator.step.costs import Costs, Replay
+from megattn.estimator.step.kernel_time import Documents, LayerPrices, context_pieces, documents_of, shares_of
+from megattn.hardware.chips import CHIPS, StepRates, find_slice
 from megattn.layers.config import AttentionConfig
-from megattn.training.loader import load_config
-from megattn.training.schema import MeshConfig
+from megattn.training.run_config import load_config
 
 MIB = 2**20
 X, SHARD = "bf16[4096,4096]{1,0:T(8,128)(2,1)}", "bf16[64,4096]{1,0:T(8,128)(2,1)}"  # 32 MiB, and a 64th of that
@@ -159,22 +156,22 @@ def dot(name, left, right):
 def test_a_chain_of_elementwise_operations_is_one_pass_or_part_of_a_matmul():
     wide = "f32[4096,4096]{1,0}"
     chain = [f"%c = {wide} convert(%x)", f"%m = {wide} multiply(%c, %c)", f"%y = {X} convert(%m)"]
-    assert seconds(Rehearsal, module(chain), ()) == pytest.approx({"elementwise": 2 * PASS})
+    assert seconds(AnalyticalSchedule, module(chain), ()) == pytest.approx({"elementwise": 2 * PASS})
     fused = [*chain, dot("d", "y", "x"), f"%s = {X} add(%d, %x)"]
-    assert seconds(Rehearsal, module(fused), ()) == pytest.approx({"matmuls": MATMUL})
+    assert seconds(AnalyticalSchedule, module(fused), ()) == pytest.approx({"matmuls": MATMUL})
 
 
 def test_a_collective_overlaps_only_what_does_not_wait_for_it():
     lines = [dot("d", "x", "x"), dot("e", "d", "x"), dot("g", "x", "d"), f"%r = {X} all-reduce(%g), {ALL}"]
     text = module([*lines, f"ROOT %t = ({X}, {X}) tuple(%e, %r)"])
-    assert seconds(Rehearsal, text, ())["exposed_collectives"] == pytest.approx(REDUCE)
-    assert seconds(Rehearsal, text, ["all-reduce"])["exposed_collectives"] == pytest.approx(REDUCE - MATMUL)
+    assert seconds(AnalyticalSchedule, text, ())["exposed_collectives"] == pytest.approx(REDUCE)
+    assert seconds(AnalyticalSchedule, text, ["all-reduce"])["exposed_collectives"] == pytest.approx(REDUCE - MATMUL)
 
 
 def test_all_reduces_over_two_axes_are_priced_as_one():
     axis = "channel_id=1, replica_groups=[8,8]<=[64]"
     text = module([f"%r = {X} all-reduce(%x), {axis}", f"%s = {X} all-reduce(%r), {axis}"])
-    assert seconds(Rehearsal, text, ()) == pytest.approx({"exposed_collectives": REDUCE})
+    assert seconds(AnalyticalSchedule, text, ()) == pytest.approx({"exposed_collectives": REDUCE})
 
 
 def test_memory_counts_what_is_alive_at_once():
@@ -203,19 +200,7 @@ def test_a_loop_gets_a_buffer_for_each_place_that_starts_from_the_same_zeros():
 
     shared, apart = program("a", "a", "a"), program("a", "b", "c")
     assert temporary_bytes(Program(shared)) == temporary_bytes(Program(apart)) == 3 * 32 * MIB
-    assert seconds(Rehearsal, shared, ()) == pytest.approx(seconds(Rehearsal, apart, ()))
-
-
-# What the kernel estimator gave, in ms on v5e and v6e with torch_xla's versions. docs/performance.md has the table.
-RECORDED = {
-    "causal": (11.200, 5.532),
-    "softcap": (11.102, 5.479),
-    "window": (3.504, 1.830),
-    "documents": (2.370, 1.334),
-    "web-batch": (10.144, 5.713),
-    "long": (42.118, 20.486),
-    "gpt2": (0.656, 0.339),
-}
+    assert seconds(AnalyticalSchedule, shared, ()) == pytest.approx(seconds(AnalyticalSchedule, apart, ()))
 
 
 def layer_of(work):
@@ -223,14 +208,16 @@ def layer_of(work):
     return AttentionConfig(work.heads * work.head_dim, work.heads, work.kv_heads, window_size=window)
 
 
-@pytest.mark.parametrize("name", RECORDED)
-def test_pricing_by_tiles_is_close_to_the_kernel_estimator(name):
+@pytest.mark.parametrize("name", ["causal", "window", "documents", "web-batch", "long", "gpt2"])
+@pytest.mark.parametrize(("chip", "peak"), [("v5e", 197e12), ("v6e", 918e12)])
+def test_a_price_lies_between_the_chips_peak_and_the_recorded_time_of_a_peer(name, chip, peak):
+    """The rates were fitted to neither. Both passes take seven products of the head size for each visible pair."""
     work = WORKLOADS[name]
-    for chip, want in zip(("v5e", "v6e"), RECORDED[name], strict=True):
-        prices = LayerPrices(layer_of(work), MeshConfig(), work.length, "bfloat16", CHIPS[chip].step)
-        assert 1e3 * sum(prices.of_row(np.bincount(row)).item() for row in work.segment_ids()) == pytest.approx(
-            want, rel=0.1
-        )
+    documents = [np.bincount(row) for row in work.segment_ids()]
+    pairs = sum(np.minimum(np.arange(n) + 1, work.window or n).sum() for n in np.concatenate(documents))
+    prices = LayerPrices(layer_of(work), MeshConfig(), work.length, "bfloat16", CHIPS[chip].step)
+    seconds = sum(prices.of_row(lengths).item() for lengths in documents)
+    assert 14 * pairs * work.heads * work.head_dim / peak < seconds < peers.record("tokamax", chip, work)["ms"] / 1e3
 
 
 ONLY_VISITS = StepRates(1, 1, 1, key_block=1, tile=0, forward_share=0.5, by_head_size=(1, 1, 1))

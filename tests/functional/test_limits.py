@@ -11,8 +11,8 @@ import torch
 
 import megattn
 from megattn import masks
+from megattn.backends.custom_op import OpJob
 from megattn.backends.pallas import bridges
-from megattn.backends.two_passes import OpJob
 from megattn.bench import precision
 from megattn.core import serialization
 from megattn.core.schedule import CACHE_SIZE, schedule

@@ -24,10 +24,10 @@ assert started, "the user's own JAX code is kept from the chips"
 torch.testing.assert_close(megattn.attention(q, q, q, backend="pallas"), want)
 
 from megattn.cli import check
-from megattn.hardware import pjrt
-from megattn.hardware.slices import find_slice
+from megattn.hardware import devices
+from megattn.hardware.chips import find_slice
 
-pjrt.prepare_xla = lambda *_, **__: print(os.environ.get("JAX_PLATFORMS"), flush=True) or os._exit(0)
+devices.prepare_xla = lambda *_, **__: print(os.environ.get("JAX_PLATFORMS"), flush=True) or os._exit(0)
 check._prepare(find_slice("v6e-8"), {}, quick=False)
 """
 

@@ -3,7 +3,7 @@
 import pytest
 
 from megattn.common.errors import InputError
-from megattn.hardware.slices import find_slice
+from megattn.hardware.chips import find_slice
 
 
 @pytest.mark.parametrize(

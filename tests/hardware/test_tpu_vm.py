@@ -120,9 +120,9 @@ def test_doctor_names_a_kernel_that_needed_its_fallback(tmp_path):
 
 FULL_DOCTOR = """
 import sys
-from megattn.bench.checkup import features, machine
+from megattn.doctor import features
 
-found = machine.describe("auto")
+found = features.describe("auto")
 print(found["configs"])
 for name in sys.argv[1:] or found["configs"]:
     print(features.check_config(name, found["kind"]))

@@ -17,7 +17,7 @@ from dockerfile_parse import DockerfileParser
 from kubeflow_trainer_api.models import JobsetV1alpha2JobSet
 
 from megattn.cli import main
-from megattn.training.loader import load_config
+from megattn.training.run_config import load_config
 
 ROOT = Path(__file__).parents[2]
 TEXT = string.Template((ROOT / "scripts/gke/jobset.yaml").read_text()).substitute(IMAGE="image", BUCKET="bucket")

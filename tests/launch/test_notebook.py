@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from megattn.training.loader import load_config
+from megattn.training.run_config import load_config
 
 ROOT = Path(__file__).parents[2]
 CELLS = json.loads((ROOT / "scripts/free_tpu.ipynb").read_text())["cells"]

@@ -12,9 +12,8 @@ from layer_kinds import SELECTING, assert_near, make_layer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megattn import AttentionConfig, masks
-from megattn.layers.selectors import choice, scores
-from megattn.layers.selectors.example import random_blocks
-from megattn.layers.selectors.settings import Selector
+from megattn.layers.selectors import scores
+from megattn.layers.selectors.settings import Selector, random_blocks
 
 LENGTHS = [[1, 37, -3, 22], [-2, 50, 11]]  # A negative length is padding.
 IDS = torch.tensor(
@@ -97,7 +96,7 @@ def by_document(layer, hidden):
 def test_outputs_loss_and_gradients(selector, as_on_a_device, monkeypatch):
     monkeypatch.setattr(scores, "_ON_CPU", 2000)
     if as_on_a_device:
-        monkeypatch.setattr(choice, "_cells_in_reach", lambda index, first, stop, size: range(-(-stop // size)))
+        monkeypatch.setattr(scores, "_cells_in_reach", lambda index, first, stop, size: range(-(-stop // size)))
     layer = make_layer("plain", selector=selector, softcap=3.0).double()
     hidden, cotangent = torch.randn(2, *IDS.shape, 32, dtype=torch.float64)
     inputs = [hidden.requires_grad_(), *layer.parameters()]
@@ -173,7 +172,7 @@ def test_no_array_grows_with_the_square_of_the_length(kind, monkeypatch):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func is torch.ops.megattn.choose_blocks.default:
                 with self:
-                    return choice.choose_blocks._init_fn(*args)
+                    return scores.choose_blocks._init_fn(*args)
             out = func(*args, **kwargs or {})
             sizes.extend(x.numel() for x in torch.utils._pytree.tree_leaves(out) if isinstance(x, torch.Tensor))
             return out

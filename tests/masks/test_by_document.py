@@ -17,7 +17,7 @@ from megattn.core.operands import Operands
 from megattn.core.placement import within_documents
 from megattn.core.settings import Settings
 from megattn.masks.queries import parts
-from megattn.plot._survey import SKIPPED, survey
+from megattn.plot import SKIPPED, survey
 
 STREAMING = masks.window(63) | (masks.causal() & masks.prefix(4))
 BAND = np.eye(64, dtype=bool) | (np.arange(64) == 0)

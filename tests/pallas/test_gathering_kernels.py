@@ -13,8 +13,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from megattn import masks
 from megattn.bench import selection
-from megattn.bench.functions import functions
 from megattn.bench.jobs import measure
+from megattn.bench.worker import functions
 from megattn.bench.workloads import Workload
 from megattn.estimator.kernel.operands import kernel_operands
 from megattn.layers.selectors.settings import Selector

@@ -218,7 +218,7 @@ def test_mosaic_lays_out_bfloat16_training_and_decoding(chip, q_len):
 def test_a_tiling_is_obeyed(layouts):
     tiling = Tiling(Tiles(256, 384, 4), Tiles(128, 128, 1))
     check(packed(520, batch=2), tiling=tiling)
-    assert [(x.tile, x.slice_sizes[0], x.heads) for x in layouts] == [(256, 384, 4), (128, 128, 1)]
+    assert [(x.block_q, x.block_kv_sizes[0], x.heads) for x in layouts] == [(256, 384, 4), (128, 128, 1)]
 
 
 def test_tables_that_outgrow_scalar_memory_are_coarsened(monkeypatch):

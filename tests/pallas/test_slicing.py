@@ -130,7 +130,7 @@ def trace(chip, mask, has_ids, heads=32, kv_heads=8, length=8192, size=128, run=
 )
 def test_the_layout_of_llama_3s_heads(chip, mask, has_ids, tiles, tails, plans):
     trace(chip, mask, has_ids)
-    assert [((x.tile, x.slice_sizes[0], x.heads), list(y.tails)) for x, y in plans] == [(tiles, tails)] * 2
+    assert [((x.block_q, x.block_kv_sizes[0], x.heads), list(y.tails)) for x, y in plans] == [(tiles, tails)] * 2
 
 
 def test_mosaic_lays_out_short_tiles_with_tails(plans):

@@ -9,7 +9,7 @@ import oracle
 import pytest
 import torch
 from shared_cases import SMALL, every_lookup, odd_lengths_and_every_mask
-from test_xla_sharding import SHUFFLED, kernel_operands, make_mesh, xs
+from xla_meshes import SHUFFLED, kernel_operands, make_mesh, xs
 
 import megattn
 from megattn import masks

@@ -15,7 +15,7 @@ from torch.profiler import profile
 import megattn
 from megattn import Sharding, masks
 from megattn.backends import Backend, register
-from megattn.parallel.exchanges import RankRing
+from megattn.parallel.collectives import RankRing
 
 STRATEGIES = ("ring", "ulysses")
 

@@ -7,6 +7,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from xla_meshes import SHUFFLED, kernel_operands, make_mesh, xs
 
 import megattn
 from megattn import masks
@@ -14,20 +15,7 @@ from megattn.estimator.step.compiler import compile_graph
 from megattn.hardware import devices, xla_compat
 
 torch_xla = pytest.importorskip("torch_xla")
-xs = pytest.importorskip("torch_xla.distributed.spmd")
-
-SHUFFLED = [3, 6, 0, 5, 7, 1, 4, 2]
 COLLECTIVES = r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
-
-
-def make_mesh(order=None, **axes):
-    return xs.Mesh(np.array(order or range(np.prod(list(axes.values())))), tuple(axes.values()), tuple(axes))
-
-
-def kernel_operands(hlo):
-    """The shapes of each kernel's floating-point operands."""
-    calls = re.findall(r'"tpu_custom_call", operand_layout_constraints=\{(.*?\})\}', hlo)
-    return [re.findall(r"bf16\[([\d,]+)\]", call) for call in calls]
 
 
 def check_sharded(axes, roles, backend, order=None, **sizes):
@@ -95,8 +83,8 @@ def test_bad_meshes_are_refused_before_anything_compiles(spmd):
 
 
 def export_training_step():
+    from megattn.config.schema import ModelConfig
     from megattn.models.gpt import GPT
-    from megattn.training.schema import ModelConfig
 
     mesh = make_mesh(data=2, fsdp=1, tensor=2)
     attention = megattn.AttentionConfig(hidden_size=256, num_attention_heads=8, num_query_groups=4, kv_channels=128)

@@ -8,7 +8,7 @@ from matplotlib.image import imread
 import megattn
 from megattn import masks
 from megattn.cli import main
-from megattn.plot._survey import FULL, SKIPPED, survey
+from megattn.plot import FULL, SKIPPED, survey
 
 DOCUMENTS = np.searchsorted([200, 700, 768], np.arange(1000), side="right").astype(np.int32)
 TABLE = torch.tensor(np.stack([0 * DOCUMENTS, DOCUMENTS]))

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import megattn
 from megattn.cli import _COMMANDS
-from megattn.training.loader import load_config
+from megattn.training.run_config import load_config
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,20 +29,21 @@ def run_examples(name, folder, count=None):
     return variables
 
 
-@pytest.mark.parametrize("name", ["README.md", *(f"docs/{x}.md" for x in ("api", "configuration", "layer", "mods"))])
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/layer.md"])
 def test_examples_give_finite_results(name, tmp_path):
     variables = run_examples(name, tmp_path)
-    assert variables["table"].grad.isfinite().all() if "mods" in name else abs(variables["out"]).max() < 100
+    assert abs(variables["out"]).max() < 100
+    if "api" in name:
+        assert variables["table"].grad.isfinite().all() and (tmp_path / "streaming.png").stat().st_size > 1000
 
 
-def test_the_examples_of_masks_draw_a_picture(tmp_path):
-    run_examples("docs/masks.md", tmp_path)
-    assert (tmp_path / "streaming.png").stat().st_size > 1000
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## (.*)", (ROOT / "docs/changelog.md").read_text(), re.M)[1] == megattn.__version__
 
 
 @pytest.mark.libtpu
 def test_the_example_of_the_architecture_prints_a_report(tmp_path, capsys):
-    run_examples("docs/architecture.md", tmp_path)
+    run_examples("docs/architecture.md", tmp_path, count=1)
     assert "megattn_backward" in capsys.readouterr().out
 
 
@@ -52,8 +54,8 @@ def test_the_first_example_of_swapping_prints_a_report(tmp_path, capsys):
 
 
 def test_the_example_of_checkpoints_reads_the_stored_one(tmp_path):
-    read = run_examples("docs/checkpoints.md", tmp_path)["read_tensor"]
-    folder = ROOT / "tests/training/format_1/checkpoints/step-00000002"
+    read = run_examples("docs/training.md", tmp_path)["read_tensor"]
+    folder = ROOT / "tests/compatibility/format_1/checkpoints/step-00000002"
     name = re.search(r'"tensors": ?\{"(.*?)"', (folder / "index.json").read_text())[1]
     assert abs(read(folder, name)).max() < 100
 

@@ -1,4 +1,4 @@
-"""The worked examples of docs/extending.md run, and give what the float64 reference gives."""
+"""The worked examples of docs/architecture.md run, and give what the float64 reference gives."""
 
 import os
 import re
@@ -16,14 +16,14 @@ from megattn import masks
 from megattn.backends.registry import REGISTERED
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/extending.md").read_text()
+PAGE = (ROOT / "docs/architecture.md").read_text().partition("## Extending")[2]
 
 
 @pytest.fixture(scope="module")
 def examples():
     variables = {"__name__": __name__}
     for code in re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S):
-        exec(compile(code, "extending.md", "exec"), variables)
+        exec(compile(code, "architecture.md", "exec"), variables)
     yield variables
     del REGISTERED["sdpa"]
 

@@ -37,7 +37,7 @@ from jax._src import xla_bridge
 jax.devices()
 
 def state():
-    finders = [each for each in sys.meta_path if type(each).__module__.startswith("megattn")]
+    finders = [each for each in sys.meta_path if type(each).__module__.startswith("megattn.common")]
     return dict(os.environ), set(xla_bridge.FORCE_FORWARD_COMPAT_LOWERING_PLATFORMS), dict(jax.config.values), finders
 
 import jax.experimental.pallas.tpu

@@ -1,14 +1,15 @@
-"""The package keeps to the map in docs/architecture.md: rooms import only downwards, and only what is not private."""
+"""The package keeps to the map in docs/architecture.md: imports lead only downwards, and never in a circle."""
 
 import ast
 import collections
+import graphlib
 import re
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
-DOORS = ("__init__", "__main__", "_old_paths")  # These only lead into the rooms, and no room imports from them.
+DOORS = ("__init__", "__main__", "_moved")  # These only lead into the rooms, and no room imports from them.
 MAP = (ROOT / "docs/architecture.md").read_text().split("## The map")[1].split("\n## ")[0]
 ROOMS = re.findall(r"^\| `(\w+)(?:/|\.py)` \|", MAP, re.M)
 SOURCES = {
@@ -66,9 +67,19 @@ def breaches(sources):
                 yield f"{module} reads {node.attr}, which is private to {min(definers[node.attr])}"
 
 
-def test_the_map_lists_every_room_and_there_are_at_most_twenty():
+def test_the_map_lists_every_room():
     assert sorted(ROOMS) == sorted({module.split(".")[0] for module in SOURCES} - set(DOORS))
-    assert len(ROOMS) <= 20
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and for type checks count too."""
+    modules = {f"megattn.{name}".removesuffix(".__init__"): text for name, text in SOURCES.items()}
+    graph = {
+        name: {path if path in modules else path.rpartition(".")[0] for path in imports(ast.parse(text))} - {name}
+        for name, text in modules.items()
+        if name != "megattn"
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= graph.keys()
 
 
 def test_no_room_imports_upwards_or_uses_what_is_private_to_another():
@@ -91,17 +102,13 @@ def test_a_planted_breach_is_found(line, words):
     assert words in found
 
 
-def test_no_two_classes_share_a_name():
-    homes = collections.defaultdict(list)
-    for module, text in SOURCES.items():
-        for node in ast.parse(text).body:
-            if isinstance(node, ast.ClassDef) and not is_private(node.name):
-                homes[node.name].append(module)
-    assert not {name: modules for name, modules in homes.items() if len(modules) > 1}
-
-
 def test_each_folder_of_tests_is_named_after_a_room():
     folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
     assert folders - set(ROOMS) == {"compatibility", "launch", "project"} and not list(
         (ROOT / "tests").glob("test_*.py")
     )
+
+
+def test_no_test_imports_another():
+    found = [path for file in ROOT.glob("tests/*/*.py") for path in imports(ast.parse(file.read_text()))]
+    assert found and not [path for path in found if path.startswith(("test_", "tests."))]

@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from megattn.training.loader import load_config
+from megattn.training.run_config import load_config
 from megattn.training.runtimes.base import Runtime
 
 VOCABULARY = 260
@@ -86,9 +86,9 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def started_from(origin, *overrides):
+def started_from(pretrained, *overrides):
     """The trainer's model before its first step."""
-    config = load_config("tiny", [f"model.init_from={origin}", *overrides])
+    config = load_config("tiny", [f"model.init_from={pretrained}", *overrides])
     return Runtime(torch.device("cpu"), config).build_model(config.model.vocab_size).eval()
 
 

@@ -16,12 +16,12 @@ def flex_as_on_cuda():
     """FlexAttention's unfused form computes row maxima and gradients anywhere, but torch refuses them on a CPU."""
     from torch.nn.attention import flex_attention as flex
 
-    obstacle = limits.obstacle
+    obstacle = limits.unsupported
     with (
         mock.patch.object(flex, "_validate_device", _accept),
         mock.patch.object(flex, "_apply_kernel_options", _kernel_options),
         mock.patch.object(limits, "_missing_on_cuda", lambda: None),
-        mock.patch.object(limits, "obstacle", lambda call, _: obstacle(call, "cuda")),
+        mock.patch.object(limits, "unsupported", lambda call, _: obstacle(call, "cuda")),
     ):
         yield
 

@@ -34,17 +34,10 @@ def doubled(score, b, h, q_idx, kv_idx):
 
 @dataclass(frozen=True)
 class EveryThird(masks.Mask):
-    """A mask written against the methods that 6d2b7b5 had."""
-
     first: int
 
-    def _allows(self, pairs):
+    def allows(self, pairs):
         return pairs.key % 3 == self.first
-
-    def _bounds(self, area):
-        from megattn.masks._base import Bounds
-
-        return Bounds(area.first_key >= 0, area.first_key < 0)
 
 
 class NanoAttention(nn.Module):
@@ -79,9 +72,8 @@ def layer(sharding=None, **settings):
 
 
 def trainers_gpt():
-    from megattn.training.model import GPT
-
-    from megattn.training.schema import ModelConfig
+    from megattn.models.config import ModelConfig
+    from megattn.models.gpt import GPT
 
     return GPT(ModelConfig(1, megattn.AttentionConfig(8, 2), ffn_hidden_size=8), 13)
 
@@ -182,7 +174,13 @@ SAMPLES = {
     "layer_on_an_xla_mesh": (layer_on_an_xla_mesh, lambda x: x.to("xla")(HIDDEN.to("xla"), IDS.to("xla")).cpu()),
 }
 _INDEXER = {"kind": "shared_indexer", "block_size": 2, "blocks": 2, "head_size": 4}
-_LATENT = {"multi_latent_attention": True, "kv_lora_rank": 4, "qk_head_dim": 4, "qk_pos_emb_head_dim": 2, "v_head_dim": 4}
+_LATENT = {
+    "multi_latent_attention": True,
+    "kv_lora_rank": 4,
+    "qk_head_dim": 4,
+    "qk_pos_emb_head_dim": 2,
+    "v_head_dim": 4,
+}
 SINCE_09052F5 = {
     "layer_with_an_indexer": (functools.partial(layer, selector=_INDEXER, qk_layernorm=True), _run_layer),
     "latent_layer": (lambda: megattn.SparseSelfAttention(megattn.AttentionConfig(8, 2, **_LATENT)), _run_layer),

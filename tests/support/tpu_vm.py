@@ -68,7 +68,7 @@ class Vm:
 
 
 def boot():
-    from megattn.common.import_hook import after_import
+    from megattn.common.imports import after_import
 
     vm = SimpleNamespace(**json.loads(os.environ["TPU_VM"]))
     find, find_in, bus = glob.glob, Path.glob, f"{vm.folder}/pci"
@@ -78,7 +78,7 @@ def boot():
     if HAS_XLA:
         changes |= {"torch_xla": _start_torch_xla, "megattn.pallas.export": _interpret_hlo}
     else:
-        changes |= {"megattn.hardware.devices": _cpu_as_chip, "megattn.hardware.present": _list_cpu_as_chip}
+        changes |= {"megattn.hardware.devices": _cpu_as_chip}
         changes |= {"megattn.backends.pallas.bridges": _export_as_torch_tpu}
     if not vm.runs:
         changes["megattn.backends.self_check.trial"] = _stop_the_check_at_the_compiler
@@ -159,10 +159,7 @@ def _interpret_hlo(export, vm):
 def _cpu_as_chip(devices, vm):
     devices.tpu_chip = lambda device_type: vm.chip if device_type == "cpu" else None
     devices.is_accelerator = lambda device_type: device_type == "cpu"
-
-
-def _list_cpu_as_chip(present, vm):
-    present.devices_present = lambda *_: {"cpu": f"TPU {vm.chip}"}
+    devices.devices_present = lambda *_: {"cpu": f"TPU {vm.chip}"}
 
 
 def _export_as_torch_tpu(bridges, vm):

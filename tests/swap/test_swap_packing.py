@@ -7,7 +7,7 @@ from tiny_models import GROUPED, PADDING, POSITIONS, TOKENS, assert_same, build,
 
 import megattn
 from megattn import masks
-from megattn.swap._segments import inbox_in
+from megattn.swap.segment_ids import context_in
 
 ONES = torch.ones_like(TOKENS)
 IDS = torch.tensor([[0] * 4 + [1] * 6])
@@ -30,30 +30,23 @@ def alone(model):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "needs_positions"),
+    ("family", "changes"),
     [
-        ("llama4_text", TUNED, False),
-        ("stablelm", {**SMALL, "num_key_value_heads": 2}, False),  # it hands no keywords down to its attention
-        ("persimmon", SMALL, False),
-        ("gpt2", {}, True),
-        ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.2}, True),
-        ("ctrl", {"dff": 32}, True),
-        ("ministral3", {**GROUPED, "rope_parameters": {**YARN, "llama_4_scaling_beta": 1.0}}, True),
+        ("llama4_text", TUNED),
+        ("stablelm", {**SMALL, "num_key_value_heads": 2}),  # it hands no keywords down to its attention
+        ("persimmon", SMALL),
+        ("gpt2", {}),
+        ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.2}),
+        ("ctrl", {"dff": 32}),
+        ("ministral3", {**GROUPED, "rope_parameters": {**YARN, "llama_4_scaling_beta": 1.0}}),
     ],
 )
-def test_documents_are_parted(family, changes, needs_positions):
-    """Each model that is only loaded as "megattn" is new, because its first call has no hooks yet."""
+def test_documents_are_parted(family, changes):
     eager = build(family, **changes)
-    model, want = swapped(eager), alone(eager)
-    for inputs in PACKED.values():
-        assert_same(model(TOKENS, **inputs).logits, want)
-        loaded = build(family, "megattn", **changes)
-        for _ in range(2):
-            if needs_positions and "position_ids" not in inputs:
-                with pytest.raises(ValueError, match=r"packs documents.*pass position_ids that restart"):
-                    loaded(TOKENS, **inputs)
-            else:
-                assert_same(loaded(TOKENS, **inputs).logits, want)
+    want = alone(eager)
+    for model in (swapped(eager), build(family, "megattn", **changes)):
+        for inputs in PACKED.values():
+            assert_same(model(TOKENS, **inputs).logits, want)
 
 
 def test_positions_restart_where_the_model_starts_them_and_skip_padding():
@@ -170,7 +163,7 @@ def test_a_block_that_was_swapped_alone_refuses_documents_that_the_other_blocks_
     model = build("llama")
     megattn.swap_attention(model.model.layers[1])
     for _ in range(2):
-        with pytest.raises(ValueError, match=r"layers\.0\.self_attn is not swapped"):
+        with pytest.raises(ValueError, match=r"only 1 of the \d layers in its config were swapped together"):
             model(TOKENS, segment_ids=IDS)
     assert_same(model(TOKENS, **PACKED["positions"]).logits, alone(build("llama")))
 
@@ -243,12 +236,12 @@ def test_positions_that_branch_off_a_prompt_do_not_overrule_the_mask():
 def test_a_model_of_real_size_is_tried_without_its_weights(family):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))
-    inbox = inbox_in(megattn.swap_attention(model).base_model)
-    assert [x.kind for x in inbox.crossings] == ["positions"] * (family == "gpt2")
+    context = context_in(megattn.swap_attention(model).base_model)
+    assert [x.kind for x in context.leaks] == ["positions"] * (family == "gpt2")
 
 
 def test_a_model_whose_copy_cannot_run_is_tried_itself(monkeypatch):
-    monkeypatch.setattr("megattn.swap._twin._copied", None)
+    monkeypatch.setattr("megattn.swap.stand_in._copied", None)
     for family in ("llama", "gpt2"):
         assert_same(swapped(build(family))(TOKENS, segment_ids=IDS).logits, alone(build(family)))
     with pytest.raises(ValueError, match="carries state"):

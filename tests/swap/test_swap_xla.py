@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from layer_kinds import assert_near
-from test_swap_nanogpt import GPT, IDS
+from nano_models import GPT, IDS
 from tiny_models import POSITIONS, TOKENS, assert_same, build, swapped
 
 import megattn

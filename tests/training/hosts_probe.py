@@ -17,7 +17,7 @@ import torch_xla
 import torch_xla.runtime as xr
 
 from megattn.cli import main
-from megattn.estimator.step.absent_slice import placed_like
+from megattn.estimator.step.compiler import placed_like
 from megattn.hardware import devices
 from megattn.training.runtimes.xla import XlaRuntime
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from megattn import AttentionConfig, Sharding, SparseSelfAttention
 from megattn.cli import main
 from megattn.training import loop
-from megattn.training.loader import load_config
+from megattn.training.run_config import load_config
 from megattn.training.runtimes import base
 from megattn.training.runtimes.base import Runtime
 from megattn.training.runtimes.ranks import RanksRuntime

@@ -10,13 +10,13 @@ from pathlib import Path
 import fsspec
 import pytest
 from fsspec.implementations.dirfs import DirFileSystem
+from runs import FIXED, RUN, in_a_process, losses, on_call
 
+from megattn.checkpoint import transfer
 from megattn.cli import main
-from megattn.training import locks, loop
-from megattn.training.ahead import read_ahead
-from megattn.training.checkpoints import saving
-
-from .runs import FIXED, RUN, in_a_process, losses, on_call
+from megattn.common import locks
+from megattn.common.prefetch import read_ahead
+from megattn.training import loop
 
 pytestmark = pytest.mark.usefixtures("no_chart")
 STORE = "train.checkpoint_dir=distant://checkpoints"
@@ -95,7 +95,7 @@ def test_transfers_run_side_by_side_in_both_directions(run, whole, stop_at, monk
         monkeypatch.setattr(Distant, "before", before)
         return arrived
 
-    monkeypatch.setattr(saving, "_LEAST_FILE_BYTES", 1)
+    monkeypatch.setattr(transfer, "_LEAST_FILE_BYTES", 1)
     written = meeting("open")
     stop_at(1, STORE)
     read = meeting("cat_file")
@@ -180,16 +180,16 @@ def test_the_tpu_compilers_lack_of_memory_is_worded(run, monkeypatch, capsys, sp
 
 
 def test_the_next_batch_is_read_during_a_step(run, monkeypatch):
-    read, read_parts = {}, loop.read_parts
+    read, read_microbatches = {}, loop.read_microbatches
 
     def reading(rows, first, runtime):
         read.setdefault(first, threading.Event()).set()
-        return read_parts(rows, first, runtime)
+        return read_microbatches(rows, first, runtime)
 
     def in_step_two(*_):
         assert read.setdefault(4, threading.Event()).wait(60)
 
-    monkeypatch.setattr(loop, "read_parts", reading)
+    monkeypatch.setattr(loop, "read_microbatches", reading)
     on_call(loop, "train_step", 2, in_step_two, monkeypatch.setattr)
     assert run(*RUN) == 0
     assert sorted(read) == [0, 2, 4, 6, 8, 10]

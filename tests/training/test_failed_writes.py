@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
+from runs import FIXED, in_a_process
 
 from megattn.cli import main
-
-from .runs import FIXED, in_a_process
 
 
 def train_with_small_files(limit, *overrides):

@@ -9,19 +9,17 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from runs import FIXED, RUN, VARIED, column
 from torch.utils.flop_counter import FlopCounterMode
 
+from megattn.config.schema import TrainConfig
+from megattn.data.load import load_data
 from megattn.hardware.devices import lowering_for
 from megattn.models.gpt import GPT
-from megattn.training.data import load_data
-from megattn.training.flops import Flops, Meter, Work
-from megattn.training.loader import load_config
-from megattn.training.pace import Pace
+from megattn.training.metrics import Flops, Meter, Pace, Work
+from megattn.training.run_config import load_config
 from megattn.training.runtimes.base import Runtime
-from megattn.training.schema import TrainConfig
 from megattn.training.step import learning_rate
-
-from .runs import FIXED, RUN, VARIED, column
 
 
 def test_warm_up_stable_and_decay():

@@ -13,20 +13,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from chats import TURNS, chat, save_tokenizer, write_lines
+from runs import FIXED, RUN, VARIED, column, losses, on_call, saved, write_megatron
 
+from megattn.checkpoint import open_pretrained
 from megattn.cli import main
 from megattn.training import loop
-from megattn.training.origins import open_origin
-
-from .chats import TURNS, chat, save_tokenizer, write_lines
-from .runs import FIXED, RUN, VARIED, column, losses, on_call, saved, write_megatron
 
 pytestmark = pytest.mark.usefixtures("no_chart")
 UNSAVED = [*RUN, "train.checkpoint_every=null"]
 
 
 def embedding(name):
-    return open_origin(name).weights.read("embedding.weight")
+    return open_pretrained(name).weights.read("embedding.weight")
 
 
 def test_every_run_keeps_its_last_weights_and_the_next_one_starts_anew(run, whole, tmp_path):
@@ -68,7 +67,7 @@ def test_a_bad_token_late_in_megatron_data_saves_the_steps_before_it(run, capsys
     assert run("data.path=d", "data.validation_fraction=0", "train.batch_size=1", "train.steps=40") == 1
     steps = losses(tmp_path / "out")[0]
     assert re.search(f"is 999, outside.*saved step {steps[-1]} ", capsys.readouterr().err)
-    assert open_origin("out").name.endswith(f"{steps[-1]:08}")
+    assert open_pretrained("out").name.endswith(f"{steps[-1]:08}")
 
 
 def test_labels_that_are_corrected_in_place_are_noticed(run, capsys):
@@ -147,7 +146,7 @@ def test_an_exported_tokenizer_has_the_length_that_yarn_gives(tune):
 
 def test_a_run_of_09052f5_resumes_with_the_meaning_that_it_had(tmp_path, monkeypatch):
     """Never rewrite its files. It trained on test splits and a README, and its chunks counted in the row."""
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("reading_1"), tmp_path / "stored"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "compatibility/reading_1", tmp_path / "stored"))
     command = ["train", "run.yaml", "train.checkpoint_dir=checkpoints"]
     assert main([*command, "train.steps=3"]) == main(command) == 0
     for key, values in json.loads(Path("metrics.json").read_text()).items():

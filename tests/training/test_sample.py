@@ -5,17 +5,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from chats import chat, save_tokenizer, write_lines
 from published_models import publish
+from runs import SMALL, column
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megattn.cli import main
-from megattn.training.data.tokenizer import load_tokenizer
-from megattn.training.loader import load_config
+from megattn.data.tokenizer import load_tokenizer
+from megattn.training.run_config import load_config
 from megattn.training.runtimes.base import Runtime
 from megattn.training.sample import _next_logits, generate, prompt_of
-
-from .chats import chat, save_tokenizer, write_lines
-from .runs import SMALL, column
 
 pytestmark = pytest.mark.usefixtures("no_chart")
 

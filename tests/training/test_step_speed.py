@@ -7,17 +7,15 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from runs import VARIED, assert_same_metrics, losses
 
 from megattn.backends.blockwise import passes
 from megattn.common.errors import InputError
+from megattn.data.rows import PackedRows, attention_cost, balanced_order
+from megattn.data.store import TokenStore
 from megattn.models.gpt import GPT, Block
 from megattn.training import runtimes
-from megattn.training.data.balance import attention_cost, balanced_order
-from megattn.training.data.rows import PackedRows
-from megattn.training.data.store import TokenStore
-from megattn.training.loader import load_config
-
-from .runs import VARIED, assert_same_metrics, losses
+from megattn.training.run_config import load_config
 
 KEEP = ["model.recompute=true", "model.keep_attention=true"]
 
@@ -116,7 +114,7 @@ def test_a_bfloat16_residual_stream_stays_close_to_a_float32_one(run, tmp_path, 
     ("settings", "words"),
     [
         (["train.bfloat16_residual=true"], "bfloat16_residual is true, but train.precision is float32"),
-        (["model.recompute=true", "model.keep_outputs=true"], "keep_outputs needs recompute and scan_layers"),
+        (["model.keep_outputs=true"], "keep_outputs is true, but recompute is false"),
         (["train.loss_chunks=5"], "train.loss_chunks 5 x mesh.context 1 must divide data.seq_length 48"),
         (["mesh.context=2", "mesh.context_chunk_size=128"], "needs a data.seq_length that is a multiple of 512"),
         (["mesh.context_chunk_size=100"], "mesh.context_chunk_size must be a positive multiple of 128"),
@@ -168,7 +166,7 @@ def test_a_run_without_a_tpu_says_that_it_uses_no_flags(run, capsys):
     assert "which this run does not use" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("change", ["model.recompute=false", "model.scan_layers=false", "train.precision=float32"])
+@pytest.mark.parametrize("change", ["model.recompute=false", "train.precision=float32"])
 def test_a_key_that_conflicts_with_a_shipped_one_is_refused(change):
     with pytest.raises(InputError, match=r"keep_attention|keep_outputs|bfloat16_residual"):
         load_config("gemma2_9b", [change])
@@ -192,5 +190,5 @@ def test_a_resumed_run_keeps_the_residual_stream_that_it_began_with(run):
 
     shared = "train.steps=1", "train.checkpoint_every=1", "train.precision=bfloat16"
     assert run(*shared, "output_dir=wide") == run(*shared, "train.bfloat16_residual=true") == 0
-    folders = "new", "out", "wide", Path(__file__).with_name("format_1")
+    folders = "new", "out", "wide", Path(__file__).parents[1] / "compatibility/format_1"
     assert [is_narrow(folder) for folder in folders] == [True, True, False, False]

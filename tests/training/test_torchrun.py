@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from .runs import FIXED, SELECTORS, VARIED, assert_same_metrics, column
+from runs import FIXED, SELECTORS, VARIED, assert_same_metrics, column
 
 RANKS = str(Path(__file__).with_name("ranks_probe.py"))
 RUN = [VARIED, "train.steps=4", "train.eval_batches=1", "train.batch_size=4", "train.accumulation_steps=2"]
@@ -45,7 +44,7 @@ def test_four_ranks_hand_one_run_from_mesh_to_mesh(run, tmp_path):
     settings = [*RUN, "data.seq_length=512", "train.steps=7"]
     meshes = [
         "mesh.tensor=2 mesh.context=2 mesh.sequence_parallel=true train.loss_chunks=2",
-        "mesh.fsdp=2 mesh.tensor=2 model.recompute=true model.keep_attention=true",
+        "mesh.fsdp=2 mesh.tensor=2 model.recompute=true model.keep_attention=true model.keep_outputs=true",
         "mesh.data=2 mesh.fsdp=2 train.accumulation_steps=1 train.loss_chunks=4",
         "mesh.tensor=4",  # more than the KV heads
         "mesh.data=2 mesh.context=2",

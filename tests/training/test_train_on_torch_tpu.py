@@ -9,7 +9,7 @@ import torch
 
 from megattn.cli import main
 from megattn.common.imports import installed
-from megattn.training.runtimes import torch_tpu
+from megattn.training import runtimes
 
 SMALL = ["model.num_layers=1", "model.attention.hidden_size=32", "data.seq_length=48", "data.path=text.jsonl"]
 
@@ -24,15 +24,15 @@ def train(tmp_path, monkeypatch):
 
 @pytest.fixture
 def chip(monkeypatch):
-    monkeypatch.setattr(torch_tpu, "has_tpu", lambda: True)
-    monkeypatch.setattr(torch_tpu, "_KIND", "cpu")
+    monkeypatch.setattr(runtimes, "has_tpu", lambda: True)
+    monkeypatch.setattr(runtimes, "_KIND", "cpu")
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
 
 @pytest.mark.stacks("torch-tpu")
 def test_it_gets_a_compile_cache_and_full_float32(train, chip, monkeypatch):
     precisions = []
-    monkeypatch.setattr(torch_tpu, "require_installed", lambda *_: None)
+    monkeypatch.setattr(runtimes, "require_installed", lambda *_: None)
     monkeypatch.setattr(torch, "set_float32_matmul_precision", precisions.append)
     assert train("device=tpu") == 0
     assert precisions == ["highest"]
@@ -42,8 +42,8 @@ def test_it_gets_a_compile_cache_and_full_float32(train, chip, monkeypatch):
 @pytest.mark.libtpu
 @pytest.mark.stacks("torch-tpu")
 def test_auto_takes_it_and_gives_the_losses_of_the_cpu(train, chip, tmp_path, monkeypatch):
-    started, start = [], torch_tpu.start
-    monkeypatch.setattr(torch_tpu, "start", lambda *x: started.append(x) or start(*x))
+    started, start = [], runtimes._start_torch_tpu
+    monkeypatch.setattr(runtimes, "start", lambda *x: started.append(x) or start(*x))
     assert train("device=cpu", "model.attention.backend=reference", "output_dir=want") == 0
     with stand_ins.torch_tpu_on_cpu() as launcher:
         before = launcher.launches

@@ -15,26 +15,24 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from runs import FIXED, SELECTORS, VARIED, assert_same_metrics, column
 from self_checks import checking, planted
 
 from megattn import AttentionConfig, Sharding, SparseSelfAttention
 from megattn.backends.pallas import bridges
+from megattn.checkpoint import open_pretrained
 from megattn.cli import main
 from megattn.common.errors import InputError
 from megattn.core.serialization import deserialize
-from megattn.estimator.step.absent_slice import placed_like
-from megattn.estimator.step.compiler import topology_devices
+from megattn.data.tokenizer import load_tokenizer
+from megattn.estimator.step.compiler import placed_like, topology_devices
 from megattn.hardware import xla_compat
-from megattn.layers.selectors import choice
-from megattn.training import loop, monitor
-from megattn.training.data.tokenizer import load_tokenizer
-from megattn.training.loader import load_config
-from megattn.training.monitor import Monitor
-from megattn.training.origins import open_origin
+from megattn.layers.selectors import scores
+from megattn.training import loop, recompute
+from megattn.training.loop import Monitor
+from megattn.training.run_config import load_config
 from megattn.training.runtimes.base import Runtime
 from megattn.training.sample import generate, prompt_of
-
-from .runs import FIXED, SELECTORS, VARIED, assert_same_metrics, column
 
 xs = pytest.importorskip("torch_xla.distributed.spmd")
 metrics = pytest.importorskip("torch_xla.debug.metrics")
@@ -234,11 +232,11 @@ def test_a_sharded_table_gives_its_rows_and_gets_their_gradients_on_shuffled_mes
 
 
 def count_choices(folder, *overrides):
-    choose, calls = choice._choose, []
+    choose, calls = scores._choose, []
     metrics.clear_all()
     with (
-        mock.patch.object(choice, "_choose", lambda *arguments: calls.append(1) or choose(*arguments)),
-        mock.patch.object(monitor, "evaluate", lambda *_: 5.0),  # The last save would run the model again.
+        mock.patch.object(scores, "_choose", lambda *arguments: calls.append(1) or choose(*arguments)),
+        mock.patch.object(loop, "evaluate", lambda *_: 5.0),  # The last save would run the model again.
     ):
         assert train(folder, *overrides)[0] == 0
     return len(calls), fallbacks()
@@ -249,7 +247,7 @@ def test_selectors_train_on_a_mesh_and_keep_their_choices(run, spmd, tmp_path, s
     shared = [*RUN, SELECTORS, "train.steps=2", "train.batch_size=2"]
     assert run(*shared, "output_dir=cpu") == 0
     shared += [*XLA, "mesh.fsdp=2", "mesh.context=2", "mesh.tensor=2", f"model.scan_layers={scan}"]
-    shared += [f"model.keep_outputs={scan}"]
+    shared += ["model.keep_outputs=true"]
     calls, on_host = spmd(count_choices, tmp_path, *shared, "model.recompute=true", "model.keep_attention=true")
     assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-3)
     assert (calls, on_host) == (8 if scan == "true" else 4, [])  # two layers and two steps, which scan lowers twice
@@ -281,18 +279,32 @@ def test_keeping_attention_runs_the_forward_kernel_once(run, spmd, tmp_path, sca
 
 
 def count_backward_matmuls(folder, *overrides):
-    from megattn.training.runtimes import scan
-
-    partition, counts = scan.min_cut_rematerialization_partition, []
+    partition, counts = recompute.min_cut_rematerialization_partition, []
 
     def counted(*arguments, **options):
         graphs = partition(*arguments, **options)
         counts.append(sum(bool(re.search("mm|einsum|linear", str(node.target))) for node in graphs[1].graph.nodes))
         return graphs
 
-    with mock.patch.object(scan, "min_cut_rematerialization_partition", counted):
+    with mock.patch.object(recompute, "min_cut_rematerialization_partition", counted):
         assert train(folder, *overrides)[0] == 0
     return counts[0]
+
+
+def count_dots_without_scan(*overrides):
+    runtime = XlaRuntime(load_config("tiny", [*FIXED, "device=xla", "mesh.fsdp=8", *overrides]))
+    model, tokens = runtime.build_model(257), runtime.place_rows(np.zeros((8, 48), np.int32))
+    model(tokens, tokens, tokens).sum().backward()
+    return (
+        sys.modules["torch_xla"]
+        ._XLAC._get_xla_tensors_hlo([weight.grad for weight in model.parameters()])
+        .count(" dot(")
+    )
+
+
+def test_kept_outputs_spare_their_matmuls_without_scan_too(spmd):
+    keys = "model.post_norms=true", "model.recompute=true"
+    assert spmd(count_dots_without_scan, *keys) - spmd(count_dots_without_scan, *keys, "model.keep_outputs=true") == 4
 
 
 def test_keeping_outputs_spares_a_block_with_post_norms_two_matmuls(run, spmd, tmp_path):
@@ -381,13 +393,13 @@ def check_loading(folder):
         runtime = XlaRuntime(load_config("tiny", ["model.init_from=out", "mesh.fsdp=2", "mesh.tensor=2"]))
         runtime.mesh = xs.Mesh(np.array([3, 6, 0, 5, 7, 1, 4, 2]), (1, 2, 2, 2), runtime.mesh.axis_names)
         runtime.sharding = Sharding(runtime.mesh, ("data", "fsdp"), "tensor", "context")
-        model, stored = runtime.build_model(257), open_origin("out").weights
+        model, stored = runtime.build_model(257), open_pretrained("out").weights
     assert shard_shape(model.embedding.weight) == (129, 8)
     for name, weight in model.named_parameters():
         assert weight.cpu().equal(stored.read(name)), name
 
     runtime = XlaRuntime(load_config("tiny", ["model.init_from=HuggingFaceTB/SmolLM2-135M-Instruct", "mesh.fsdp=8"]))
-    sizes = [4 * np.prod(shape) / 2**20 for shape in runtime.origin.weights.shapes.values()]
+    sizes = [4 * np.prod(shape) / 2**20 for shape in runtime.pretrained.weights.shapes.values()]
     ctypes.CDLL(None).malloc_trim(0)  # Otherwise the memory that earlier tests have freed would hide a copy.
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before = mebibytes("VmRSS")

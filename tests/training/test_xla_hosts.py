@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from .runs import FIXED, VARIED, assert_same_metrics, column, saved
+from runs import FIXED, VARIED, assert_same_metrics, column, saved
 
 pytest.importorskip("torch_xla")
 RUN = [VARIED, "data.validation_fraction=0", "model.num_layers=1", "model.init_std=0.1", "train.batch_size=4"]

@@ -16,7 +16,7 @@ from megattn.backends.blockwise.plan import Span, Strip, strips
 from megattn.core.call import Call
 from megattn.masks import Rectangles
 from megattn.masks.queries import bounds_of
-from megattn.masks.selection_parts import Parted, parted
+from megattn.masks.selection import Parted, parted
 
 # The costs are in units of one score, and were fitted to timings on one core.
 _PER_STRIP = 3 << 14

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megattn.backends.blockwise import passes
 from megattn.backends.blockwise.scores import score_unit
-from megattn.backends.two_passes import OpJob, TwoPasses
+from megattn.backends.custom_op import CustomOp, OpJob
 from megattn.core.call import Call
 from megattn.core.operands import Result, check_shapes
 from megattn.core.serialization import deserialize
@@ -52,4 +52,4 @@ def _as_op(one_pass: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]
     return keeping_views(run)
 
 
-_PASSES = TwoPasses("blockwise", _as_op(_forward), _as_op(_backward), _shapes, eager=(_forward, _backward))
+_PASSES = CustomOp("blockwise", _as_op(_forward), _as_op(_backward), _shapes, eager=(_forward, _backward))

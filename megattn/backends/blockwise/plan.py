@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from megattn.backends.blockwise.captured import VALUE_BLOCK, captured_bounds
-from megattn.backends.blockwise.documents import document_ranges
+from megattn.backends.blockwise.reach import VALUE_BLOCK, captured_bounds, document_ranges
 from megattn.core.call import Call
 from megattn.core.schedule import Axis, schedule
 from megattn.masks import Bounds

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from megattn.backends.blockwise.plan import LAZY_DEVICES, Span, Strip
-from megattn.core.call import Call
-from megattn.core.coverage import covered
+from megattn.core.call import Call, covered
 from megattn.core.dropout import keeps
 from megattn.core.settings import LOG2_E, Settings
 from megattn.formulas.derivative import Modified, with_derivatives

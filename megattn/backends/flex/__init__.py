@@ -42,4 +42,4 @@ class Flex(Backend):
     def obstacle(self, call: Call, device_type: str) -> str | None:
         from megattn.backends.flex import limits
 
-        return limits.obstacle(call, device_type)
+        return limits.unsupported(call, device_type)

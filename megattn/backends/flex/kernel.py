@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
 from megattn.backends.derivatives import first_order_only
-from megattn.backends.flex import cuda_options, tiles
+from megattn.backends.flex import limits, tiles
 from megattn.backends.flex import mods as _mods
-from megattn.backends.flex.large_scores import Shift, Stage
+from megattn.backends.flex.mods import Shift, Stage
 from megattn.core import torch_compat
 from megattn.core.call import Call
 from megattn.core.operands import Result
@@ -98,7 +98,7 @@ def _flex(
 
     layout: list[Any] = [(q.shape[2], k.shape[2]), *lists, (tiles.TILE, tiles.TILE), mask_mod]
     wanted = flex.AuxRequest(lse=needs_lse, max_scores=needs_max)
-    options: Any = cuda_options.kernel_options(q, k, v, reads_pairs) if _is_on_cuda(q) else None
+    options: Any = limits.kernel_options(q, k, v, reads_pairs) if _is_on_cuda(q) else None
     blocks = flex.BlockMask(*layout)
     result: Any = flex.flex_attention(
         q, k, v, score_mod, blocks, scale, True, kernel_options=options, return_aux=wanted

@@ -1,4 +1,4 @@
-"""What FlexAttention cannot do on each kind of device."""
+"""What FlexAttention cannot do on each kind of device, and the options that keep its CUDA kernels within limits."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import functools
 
 import torch
 from packaging.version import Version
+from torch import Tensor
 
-from megattn.backends.flex import cuda_options
 from megattn.backends.interface import TRANSFORMS
 from megattn.common.imports import installed
 from megattn.core.call import Call
@@ -22,6 +22,11 @@ from megattn.masks.heads import PerHead
 from megattn.masks.mask_mod import Traced
 from megattn.masks.queries import formulas_in, parts
 
+MOST_ROW_BYTES = 2048  # Beyond this, even the smallest blocks overflow an H100's shared memory.
+_TUNED_HEAD_SIZES = (64, 128, 256)  # Inductor gives all other sizes one default, which suits only small heads.
+_BLOCK_BYTES = 32 << 10
+_LEAST_BLOCK = 16
+_DECODING_ROWS = 128
 # torch's Metal lowering has few operators and computes them all in float32, which holds integers up to 2**24.
 _METAL_INTEGERS = 1 << 24
 _METAL_MASKS = (Causal, Window, Chunked, Prefix, Both, Either, PerHead, Traced)
@@ -33,7 +38,33 @@ _METAL_OPERATIONS = {
 }
 
 
-def obstacle(call: Call, device_type: str) -> str | None:
+def row_bytes(q: Tensor, v: Tensor) -> int:
+    """Returns the size of one token's head in the kernel, which pads it to a power of two."""
+    size = 1
+    while size < max(q.shape[3], v.shape[3]):
+        size *= 2
+    return size * q.dtype.itemsize
+
+
+def kernel_options(q: Tensor, k: Tensor, v: Tensor, reads_pairs: bool) -> dict[str, int | bool]:
+    """If a mod reads a value for each pair, every stage of the pipeline would hold a whole tile of those."""
+    return _blocks(q, k, v) | ({"fwd_num_stages": 1, "bwd_num_stages": 1} if reads_pairs else {})
+
+
+def _blocks(q: Tensor, k: Tensor, v: Tensor) -> dict[str, int | bool]:
+    if row_bytes(q, v) >= 512 and not (q.shape[3] in _TUNED_HEAD_SIZES and v.shape[3] <= q.shape[3]):
+        rows = _BLOCK_BYTES // row_bytes(q, v)
+        half = max(rows // 2, _LEAST_BLOCK)
+        forward = {"fwd_BLOCK_M": rows, "fwd_BLOCK_N": half, "fwd_num_stages": 2 if rows > _LEAST_BLOCK else 1}
+        backward = {f"bwd_BLOCK_{name}": half for name in ("M1", "N1", "M2", "N2")}
+        return {"FORCE_USE_FLEX_ATTENTION": True, **forward, **backward, "bwd_num_stages": 1}
+    # The decoding kernel holds a group's queries in one block, and Inductor picks it even if they exceed a tile.
+    if q.shape[2] < _DECODING_ROWS and q.shape[2] * (q.shape[1] // k.shape[1]) > _DECODING_ROWS:
+        return {"FORCE_USE_FLEX_ATTENTION": True}
+    return {}
+
+
+def unsupported(call: Call, device_type: str) -> str | None:
     """Returns what FlexAttention lacks for this call on such a device, or None if it can take the call."""
     settings = call.settings
     if (missing := _missing_kernel(device_type)) is not None:
@@ -41,13 +72,13 @@ def obstacle(call: Call, device_type: str) -> str | None:
     if is_transformed():
         return TRANSFORMS
     if device_type == "cuda":
-        fits = cuda_options.row_bytes(call.q, call.v) <= cuda_options.MOST_ROW_BYTES
+        fits = row_bytes(call.q, call.v) <= MOST_ROW_BYTES
         return None if fits else "room in shared memory for heads of this size"
     if settings.needs_max:
         return f"row maxima on {device_type}"
     if call.needs_gradient() and _is_torch_2_13():
         return f"backward pass on {device_type}"
-    return _obstacle_on_metal(call) if device_type == "mps" else None
+    return _unsupported_on_metal(call) if device_type == "mps" else None
 
 
 @torch.compiler.assume_constant_result
@@ -76,7 +107,7 @@ def _is_torch_2_13() -> bool:
     return Version(torch.__version__).release >= (2, 13)
 
 
-def _obstacle_on_metal(call: Call) -> str | None:
+def _unsupported_on_metal(call: Call) -> str | None:
     if call.settings.needs_lse:
         return "lse, which sinks need too, on mps"
     if call.q.shape[0] > 1 and 0 in (call.k.stride(0), call.v.stride(0)):

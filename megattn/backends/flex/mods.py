@@ -7,26 +7,30 @@ They read their tensors from a dictionary, and so serve every batch.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from megattn.backends.flex import large_scores, selection
+from megattn.backends.flex import selection
 from megattn.core import torch_compat
 from megattn.core.call import Call
+from megattn.core.operands import Result
 from megattn.core.settings import Settings
 from megattn.formulas.graph import Array, Library
 from megattn.masks.pairs import Pairs
 from megattn.masks.queries import layouts_in
-from megattn.masks.selection import Chosen
-from megattn.masks.selection_parts import chosen_in
+from megattn.masks.selection import Chosen, chosen_in
 
 _DTYPES = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
+Stage = Literal["only", "first", "second"]
+_SAFE = 2.0**126
+_STEP = 32.0  # After `Shift.factor`, distinct scores lie at least this far apart. It exceeds the log of any length.
 
 
 class Form(NamedTuple):
@@ -36,7 +40,7 @@ class Form(NamedTuple):
     has_ids: bool
     has_offset: bool
     axes: tuple[tuple[int, ...], ...]  # along which each captured input varies
-    stage: large_scores.Stage = "only"
+    stage: Stage = "only"
     heads_per_choice: int = 1  # the query heads that share a row of the selection
 
     def reads_pairs(self) -> bool:
@@ -174,8 +178,8 @@ class _Reader:
     def _in_range(self, score: Array) -> Array:
         if self.form.stage == "second":
             b, h, query, _ = self.local
-            return large_scores.shifted(score, *(self.operands[name][b, h, query] for name in ("amount", "factor")))
-        return large_scores.halved(score) if self.form.stage == "first" else large_scores.squeezed(score)
+            return shifted(score, *(self.operands[name][b, h, query] for name in ("amount", "factor")))
+        return halved(score) if self.form.stage == "first" else squeezed(score)
 
     def _captured(self, place: int) -> Array:
         (b, h), (query, key) = self.local[:2], self.whole[2:]
@@ -207,3 +211,50 @@ class _Reader:
             return selection.is_set(self.operands[f"selected_{chosen.first_column}"], where, key, chosen)
 
         return _Pairs(b, h, query, key, offset, np.asarray, library, captured, score, selected, layout)
+
+
+def squeezed(score: Array) -> Array:
+    """For a single run: moves the largest floats a little towards 0, and keeps their order."""
+    inner = torch.minimum(torch.maximum(score, score.new_full((), -_SAFE)), score.new_full((), _SAFE))
+    return inner + (score - inner) * 0.25
+
+
+def halved(score: Array) -> Array:
+    """For the first run. Twice its lse is close to the row's greatest score."""
+    return score * 0.5
+
+
+def shifted(score: Array, amount: Array, factor: Array) -> Array:
+    """For the second run. The factor changes the value but not the slope."""
+    rest = score - amount
+    return torch.where(rest == -math.inf, rest, (rest * factor).detach() + (rest - rest.detach()))
+
+
+class Shift(NamedTuple):
+    """What the second run applies to each row's scores. Both are [B, H, Sq].
+
+    The amount may miss the greatest score by a few roundings, which beyond 2**30 is a large number again. But there
+    any two distinct floats are so far apart that the smaller gets no weight, so the factor can draw them closer.
+    """
+
+    amount: Tensor
+    factor: Tensor
+
+    @classmethod
+    def from_first_run(cls, lse: Tensor) -> Shift:
+        limits = torch.finfo(torch.float32)
+        amount = (2 * lse).clamp(limits.min, limits.max).masked_fill(lse == -math.inf, 0).contiguous()
+        power = (amount.view(torch.int32) & 0x7F800000).view(torch.float32)  # the exponent's bits alone
+        return cls(amount, (2**24 * _STEP / power).clamp(max=1))
+
+    def undo(self, second: Result) -> Result:
+        if second.lse is None:
+            return second
+        # Where the factor is below 1, lse is a whole number of steps plus the log of the number of tied scores.
+        steps = ((second.lse.detach() + _STEP / 4) / _STEP).floor() * _STEP
+        steps = torch.where((self.factor < 1) & (second.lse > -math.inf), steps, 0.0)
+        offset = self.amount + steps / self.factor
+        if second.max_logit is None:
+            return Result(second.out, second.lse - steps, None, offset)
+        max_logit = offset + (second.max_logit - steps)
+        return Result(second.out, second.lse - steps, max_logit, offset)

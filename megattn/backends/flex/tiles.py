@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megattn.backends.custom_op import OpJob
 from megattn.backends.flex.selection import touched
-from megattn.backends.two_passes import OpJob
 from megattn.core.call import Call
 from megattn.core.narrowing import KEY_BLOCK, allowed_by_values, shared_documents, values_at
 from megattn.core.operands import check_shapes
@@ -23,7 +23,7 @@ from megattn.formulas.tensors import torch_library
 from megattn.masks.base import Mask
 from megattn.masks.pairs import Bounds
 from megattn.masks.queries import captured_by, distinct_heads, formulas_in, layouts_in, varies_by_head
-from megattn.masks.selection_parts import Parted, parted
+from megattn.masks.selection import Parted, parted
 
 TILE = KEY_BLOCK
 LISTS = 8  # counts and indices, of partial and full tiles, by query tile and by key tile

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megattn.backends.custom_op import OpJob
 from megattn.backends.self_check import gate
 from megattn.backends.self_check.outline import Dims, Outline
-from megattn.backends.two_passes import OpJob
 from megattn.common.imports import installed
 from megattn.core.schedule import CACHE_SIZE
 from megattn.core.serialization import deserialize, serialize
@@ -34,9 +34,9 @@ def run(job: str, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def program_of(job: OpJob) -> Callable[..., Any]:
     """Returns a new JAX function of the job's flat arrays. This loads JAX."""
-    from megattn.pallas import export, ids
+    from megattn.pallas import export, problem
 
-    return ids.id_words if job.names == _IDS else export.program(job.settings, job.names, job.chip)
+    return problem.id_words if job.names == _IDS else export.program(job.settings, job.names, job.chip)
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -112,9 +112,9 @@ def _through_call_jax(job: OpJob, signature: Signature) -> Runner:
 
 
 def _through_jax_op(job: OpJob, signature: Signature) -> Runner:
-    from megattn.backends.pallas.torch_tpu import run_job
+    from megattn.backends.pallas.torch_tpu import operator_for
 
-    return _lowering_as_it_runs(functools.partial(run_job, serialize(job)), signature)
+    return _lowering_as_it_runs(functools.partial(operator_for(program_of), serialize(job)), signature)
 
 
 def _lowering_as_it_runs(function: Callable[[list[Any]], Sequence[Tensor]], signature: Signature) -> Runner:

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megattn import masks
+from megattn.backends.custom_op import CustomOp
 from megattn.backends.pallas import bridges
-from megattn.backends.two_passes import TwoPasses
 from megattn.core.call import Call
 from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.operands import Result
@@ -62,4 +62,4 @@ def _shapes(job: str, operands: list[Tensor]) -> list[Tensor]:
     return [q.new_empty((*q.shape[:3], v.shape[3])), *statistics]
 
 
-_PASSES = TwoPasses("pallas", bridges.run, _backward, _shapes)
+_PASSES = CustomOp("pallas", bridges.run, _backward, _shapes)

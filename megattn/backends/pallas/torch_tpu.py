@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import torch
 
-from megattn.backends.pallas.bridges import program_of
 from megattn.core.serialization import deserialize
 
 
-def _run_job(job: str, arguments: list[jax.Array | None]) -> list[jax.Array]:
-    return list(program_of(deserialize(job))(*arguments))
+@functools.cache
+def operator_for(program_of: Callable[[Any], Any]) -> Any:
+    def run_job(job: str, arguments: list[jax.Array | None]) -> list[jax.Array]:
+        return list(program_of(deserialize(job))(*arguments))
 
-
-run_job = torch.tpu.pallas.jax_op("megattn::pallas_on_torch_tpu", _run_job)  # type: ignore[attr-defined]
+    return torch.tpu.pallas.jax_op("megattn::pallas_on_torch_tpu", run_job)  # type: ignore[attr-defined]

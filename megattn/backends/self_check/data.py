@@ -14,7 +14,7 @@ from torch import Tensor
 from megattn.backends.self_check.outline import Dims, Outline
 from megattn.core.call import Call, zeroed
 from megattn.core.operands import Operands
-from megattn.masks.selection_parts import chosen_in
+from megattn.masks.selection import chosen_in
 
 FILLINGS = 3  # ways to fill the tensors that a mod reads
 _LARGEST = 15

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import torch
 
 from megattn.backends.interface import Backend
-from megattn.backends.kept import is_keeping
 from megattn.backends.registry import PALLAS_BACKENDS, REGISTERED, lacking
+from megattn.backends.saved_activations import is_keeping
 from megattn.backends.self_check import hosts, ladder, verdicts
 from megattn.backends.self_check.ladder import Question, Rung
 from megattn.backends.self_check.outline import Dims, Outline, kernel_sizes

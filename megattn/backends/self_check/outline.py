@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from megattn.core.operands import Operands
-from megattn.core.ring import sees_anything
 from megattn.core.settings import KeyShard, Settings, Shard
+from megattn.core.split import sees_anything
 from megattn.core.torch_compat import size_hint
 
 

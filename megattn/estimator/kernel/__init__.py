@@ -11,8 +11,7 @@ The XLA ops around the kernels are charged only for their HBM traffic, which mak
 Importing this package has no side effects, and loads neither JAX nor libtpu.
 """
 
-from megattn.estimator.kernel.dumps import prepare
 from megattn.estimator.kernel.report import Estimate
-from megattn.estimator.kernel.total import RATES, estimate, rates_of
+from megattn.estimator.kernel.total import RATES, estimate, prepare, rates_of
 
 __all__ = ["RATES", "Estimate", "estimate", "prepare", "rates_of"]

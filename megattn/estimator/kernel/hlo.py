@@ -1,4 +1,4 @@
-"""Parses optimised HLO text for its kernels, their operands' layouts, and the HBM traffic of the other ops."""
+"""What a compiled program says about its kernels' operands, and about the HBM traffic of its other ops."""
 
 from __future__ import annotations
 
@@ -6,23 +6,16 @@ import re
 
 import numpy as np
 
-from megattn.estimator.hlo import array_bytes
+from megattn.estimator.hlo import Program, array_bytes
 
 _LARGEST_MATMUL = 1 << 22  # the largest result, in bytes, that a matmul outside the kernels may have
 _MOVES_NOTHING = re.compile(r"parameter|constant|bitcast|custom-call|.*tuple.*|.*-start")
-_NAME = re.compile(r"%[\w.-]+")
 
 
-def kernel_calls(hlo: str) -> list[str]:
-    return re.findall(r'%([\w.-]+) = .*custom_call_target="tpu_custom_call"', hlo)
-
-
-def operand_layouts(hlo: str, kernel: str) -> list[str]:
-    """Returns the memory layout of each operand of the kernel's custom call."""
-    call = re.search(rf"%{re.escape(kernel)} = .*? custom-call\((.*?)\), custom_call_target", hlo)
-    if call is None:
-        raise ValueError(f"kernel {kernel} is not in the HLO")
-    return [re.findall(rf"{re.escape(name)} = \S*?(\{{\S*\}})", hlo)[0] for name in _NAME.findall(call[1])]
+def kernel_layouts(program: Program) -> dict[str, list[str]]:
+    """Returns the memory layout of each operand, for each call of a kernel by its name."""
+    calls = [each for each in program.entry.values() if each.kernel is not None]
+    return {x.name: [re.findall(r"\{\S*\}", program.entry[name].shape)[0] for name in x.operands] for x in calls}
 
 
 def words(value: np.ndarray, layout: str) -> list[int]:
@@ -39,24 +32,21 @@ def words(value: np.ndarray, layout: str) -> list[int]:
     return np.frombuffer(value.tobytes(), np.uint32).tolist()
 
 
-def traffic(hlo: str) -> int:
+def traffic(program: Program) -> int:
     """Returns the HBM bytes that the fusions and copies around the kernels move.
 
     Raises a ValueError for control flow and large matmuls, whose time cannot be judged from their traffic.
     """
-    if re.search(r" (while|conditional)\(", hlo):
-        raise ValueError("XLA control flow around the kernels cannot be estimated")
-    if any(_bytes(shape) > _LARGEST_MATMUL for shape in re.findall(r"= (\S+) convolution\(", hlo)):
-        raise ValueError("a large matmul outside the kernels cannot be estimated from its HBM traffic")
-    entry = re.findall(r"(%[\w.-]+) = (\(.*?\}\)|\S+) ([\w-]+)\(([^)]*)\)", hlo[hlo.index("\nENTRY") :])
-    shapes, total = {name: shape for name, shape, _, _ in entry}, 0
-    for _, shape, op, operands in entry:
-        if op.endswith("-done"):
-            total += _bytes(shape)
-        elif not _MOVES_NOTHING.fullmatch(op):
-            total += _bytes(shape + "".join(shapes.get(name, "") for name in _NAME.findall(operands)), hbm_only=True)
+    for each in (each for computation in program.computations.values() for each in computation.values()):
+        if each.op in ("while", "conditional"):
+            raise ValueError("XLA control flow around the kernels cannot be estimated")
+        if each.op == "convolution" and each.nbytes > _LARGEST_MATMUL:
+            raise ValueError("a large matmul outside the kernels cannot be estimated from its HBM traffic")
+    total, entry = 0, program.entry
+    for each in entry.values():
+        if each.op.endswith("-done"):
+            total += each.nbytes
+        elif not _MOVES_NOTHING.fullmatch(each.op):
+            shapes = each.shape + "".join(entry[name].shape for name in each.operands if name in entry)
+            total += sum(array_bytes(shapes, hbm_only=True))
     return total
-
-
-def _bytes(shapes: str, hbm_only: bool = False) -> int:
-    return sum(array_bytes(shapes, hbm_only))

@@ -1,4 +1,4 @@
-"""Prices one operation of a compiled program: its arithmetic, its HBM traffic, and its time on the links."""
+"""Prices each operation of a compiled program, and plays the TPU compiler's schedule through on one chip."""
 
 from __future__ import annotations
 
@@ -8,10 +8,17 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from megattn.estimator.hlo import COLLECTIVES, Computation, Instruction, Program, array_bytes
-from megattn.estimator.step.inventory import chain_of, is_reduce_scatter
-from megattn.hardware.chips import CHIPS
-from megattn.hardware.slices import Slice
+from megattn.estimator.hlo import (
+    COLLECTIVES,
+    CONTROL,
+    Computation,
+    Instruction,
+    Program,
+    array_bytes,
+    chain_of,
+    is_reduce_scatter,
+)
+from megattn.hardware.chips import CHIPS, Slice
 
 KINDS = ("matmuls", "kernels", "elementwise", "exposed_collectives")
 Seconds = defaultdict[str, float]  # by kind
@@ -19,6 +26,7 @@ _HOP = 1e-6  # seconds for a message to reach a neighbour
 _RING = 16  # An axis of this many chips is closed, and so sends in both directions.
 FLOAT32_PASSES = 6  # of the bfloat16 matrix unit, for one exact float32 matmul
 _SLICING, _UPDATING = ("slice", "dynamic-slice", "gather"), ("dynamic-update-slice", "scatter")
+_FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "custom-call", "partition-id", "opt-barrier"}
 
 
 def add_to(spent: Seconds, more: Mapping[str, float], runs: int = 1) -> None:
@@ -132,3 +140,54 @@ def _matmul_flops(op: Instruction, scope: Computation) -> float:
         summed = of_right["i"] * math.prod(windows)
     passes = FLOAT32_PASSES if left.shape.startswith("f32") and "highest" in op.attribute("operand_precision") else 1
     return 2.0 * passes * summed * math.prod(op.dimensions)
+
+
+class Replay:
+    """`kernels` gives the seconds of one call of each kernel."""
+
+    def __init__(self, costs: Costs, kernels: Mapping[str, float]) -> None:
+        self.costs, self.program, self.kernels = costs, costs.program, kernels
+
+    def run(self, scope: Computation) -> Seconds:
+        spent: Seconds = defaultdict(float)
+        busy = {"elementwise": 0.0, "exposed_collectives": 0.0}  # until when the DMA queue and the links are
+        arrivals: dict[str, tuple[str, float]] = {}
+        unsent: Seconds = defaultdict(float)  # by chain. A chain advances only during the fusions that belong to it.
+        for op in scope.values():
+            now = sum(spent.values())
+            queued = max(busy["exposed_collectives"] - now, 0)
+            if op.op in CONTROL:
+                add_to(spent, self._slowest_branch(op), self.program.trips(op))
+            elif kernel := op.kernel:
+                spent["kernels"] += self.kernels[kernel]
+            elif op.op.endswith("-update"):
+                arrivals[op.name] = arrivals.get(op.operands[0], ("elementwise", 0))
+            elif op.op.endswith("-done"):
+                kind, arrival = arrivals.get(op.operands[0], ("elementwise", 0))
+                spent[kind] += max(arrival - now, 0)
+            elif op.op not in _FREE:
+                transfer = self.costs.transfer(op, scope)
+                if op.op.endswith("-start"):
+                    kind = "exposed_collectives" if transfer else "elementwise"
+                    busy[kind] = max(busy[kind], now) + (transfer.seconds if transfer else self.costs.copying(op))
+                    arrivals[op.name] = kind, busy[kind]
+                elif transfer and transfer.chain and "-start" in op.name:
+                    unsent[transfer.chain] = transfer.seconds
+                elif transfer and transfer.chain and "-done" in op.name:
+                    left = unsent.pop(transfer.chain, 0)
+                    spent["exposed_collectives"] += queued + left if left > 0 else 0
+                else:
+                    flops, seconds = self.costs.flops(op, scope), 0.0
+                    if flops or transfer is None or transfer.chain:
+                        seconds = self.costs.compilers_own(op) or self.costs.roofline(
+                            flops, self.costs.traffic(op, scope)
+                        )
+                        spent["matmuls" if flops else "elementwise"] += seconds
+                    if transfer and transfer.chain:
+                        unsent[transfer.chain] -= max(seconds - queued, 0)
+                    elif transfer:
+                        spent["exposed_collectives"] += max(queued - seconds, 0) + transfer.seconds
+        return spent
+
+    def _slowest_branch(self, op: Instruction) -> Seconds:
+        return max(map(self.run, self.program.callees(op)), key=lambda spent: sum(spent.values()))

@@ -10,21 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megattn.estimator.hlo import Program
-from megattn.estimator.step.compiler import Compiled, compile_graph
-from megattn.estimator.step.costs import KINDS, Costs
-from megattn.estimator.step.documents import Documents
-from megattn.estimator.step.inventory import take_inventory
-from megattn.estimator.step.kernel_time import LayerPrices, shares_of
-from megattn.estimator.step.partitioner import partition
-from megattn.estimator.step.rehearsal import Rehearsal, temporary_bytes
-from megattn.estimator.step.replay import Replay
-from megattn.hardware.chips import CHIPS, GIB, StepRates
+from megattn.config.schema import MeshConfig, RunConfig
+from megattn.estimator.hlo import Program, take_inventory
+from megattn.estimator.step.analytical import AnalyticalSchedule, temporary_bytes
+from megattn.estimator.step.compiler import Compiled, compile_graph, partition
+from megattn.estimator.step.costs import KINDS, Costs, Replay
+from megattn.estimator.step.kernel_time import Documents, LayerPrices, shares_of
+from megattn.hardware.chips import CHIPS, GIB, Slice, StepRates
 from megattn.hardware.compiler_flags import overlaps_all_reduce
-from megattn.hardware.slices import Slice
 from megattn.layers.config import AttentionConfig
-from megattn.training.flops import Flops
-from megattn.training.schema import MeshConfig, RunConfig
+from megattn.training.metrics import Flops
 
 # Returns the kernel estimator's seconds for each pass of a layer on one row of segment ids, or None if it has none.
 Measure = Callable[[RunConfig, AttentionConfig, np.ndarray], Mapping[str, float] | None]
@@ -64,7 +59,7 @@ class StepEstimate:
             "documents": self.documents,
             "hbm_gib": self.compiled.peak_bytes / GIB,
             "fits": self.compiled.peak_bytes <= self.target.hbm,
-            "rows_per_chip": config.train.part_size // config.mesh.row_shards,
+            "rows_per_chip": config.train.microbatch_size // config.mesh.row_shards,
             "accumulation_steps": config.train.accumulation_steps,
         }
         if timing is None:
@@ -116,12 +111,15 @@ def estimate_step(
         kernels, costs = _kernel_seconds(config, target, documents, measure), Costs(program, target)
         each = {name: kernels.slowest[name] / calls for name, calls in _calls(program).items()}
         overlapping = ["all-gather", "collective-permute"] + ["all-reduce"] * overlaps_all_reduce(flags)
-        spent = (Rehearsal(costs, each, overlapping) if quick else Replay(costs, each)).run(program.entry)
-        parts, shares = config.train.accumulation_steps, len(documents.steps) * config.mesh.size
+        spent = (AnalyticalSchedule(costs, each, overlapping) if quick else Replay(costs, each)).run(program.entry)
+        microbatches, shares = config.train.accumulation_steps, len(documents.steps) * config.mesh.size
         lengths = np.concatenate([row for rows in documents.steps for row in rows])
         work = int(lengths.sum()) / shares, Flops(empty_model(config), config.data.seq_length).of(lengths) / shares
         timing = StepTime(
-            {kind: parts * spent[kind] for kind in KINDS}, parts * kernels.waiting, *work, kernels.measured
+            {kind: microbatches * spent[kind] for kind in KINDS},
+            microbatches * kernels.waiting,
+            *work,
+            kernels.measured,
         )
     return StepEstimate(config, target, quick, compiled, step.token_order, documents.description, timing)
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from megattn.common.errors import InputError
+from megattn.config.schema import RunConfig
 from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.schedule import Axis, schedule
+from megattn.estimator.hlo import take_inventory
 from megattn.estimator.step.estimate import StepEstimate, why_no_time
-from megattn.estimator.step.inventory import take_inventory
-from megattn.estimator.step.memory import gib
+from megattn.hardware.chips import GIB, Slice
 from megattn.hardware.compiler_flags import spelled
-from megattn.hardware.slices import Slice
 from megattn.layers.selectors.settings import Selector
 from megattn.masks import Mask
 from megattn.masks.base import on_host
-from megattn.training.schema import RunConfig
 
 if TYPE_CHECKING:
     from megattn.estimator.step.compiler import Compiled
@@ -30,6 +31,7 @@ _QUICK = (
     "The quick estimate assumes good fusion and tiling. The TPU compiler has given up to a third more time and "
     "memory, so leave out --quick before you rent the slice."
 )
+_BYTES_PER_PARAMETER = 16  # the weight, its gradient and AdamW's two moments, all in float32
 
 
 def heading(config: RunConfig, target: Slice, parameters: int, flags: Mapping[str, str] | None = None) -> str:
@@ -37,7 +39,7 @@ def heading(config: RunConfig, target: Slice, parameters: int, flags: Mapping[st
     lines = [
         f"{parameters:,} parameters on {target.name} ({target.chips} chips), {mesh}"
         + (f" ({mesh.context_strategy})" if mesh.context > 1 else ""),
-        f"A step is {train.accumulation_steps} x {train.part_size} rows of {config.data.seq_length:,} tokens, "
+        f"A step is {train.accumulation_steps} x {train.microbatch_size} rows of {config.data.seq_length:,} tokens, "
         f"in {train.precision}. Figures are for one chip.",
     ]
     if flags is not None:
@@ -134,3 +136,41 @@ def _runs(tokens: np.ndarray) -> tuple[range, ...]:
 def _table(title: str, rows: Sequence[tuple[str, str]]) -> Iterable[str]:
     width = max((len(label) for label, _ in rows), default=0)
     return ["", title, *([f"  {label:{width}}  {value}" for label, value in rows] or ["  none"])]
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.2f} GiB"
+
+
+def check_state_fits(parameters: int, target: Slice) -> None:
+    """Checks that the weights, gradients and optimiser state would fit the slice if they were perfectly sharded.
+
+    This bound holds for every mesh, and needs no compiler.
+    """
+    state = parameters * _BYTES_PER_PARAMETER
+    if state / target.chips > target.hbm:
+        raise InputError(
+            f"out of memory on {target.name}, whatever the mesh: {parameters:,} parameters with their gradients and "
+            f"optimiser state take {gib(state / target.chips)} of HBM on each of {target.chips} chips, which have "
+            f"{gib(target.hbm)}. Use a smaller model, or a slice of more than {math.ceil(state / target.hbm)} chips"
+        )
+
+
+def refusal(reason: str, config: RunConfig, target: Slice) -> InputError:
+    """Returns an out-of-memory error that lists the remedies that apply to this config."""
+    mesh, rows = config.mesh, config.train.microbatch_size // config.mesh.row_shards
+    remedies = {
+        "set model.recompute=true": not config.model.recompute,
+        "set model.keep_outputs=false": config.model.keep_outputs,
+        "set model.keep_attention=false": config.model.keep_attention,
+        "raise train.loss_chunks": config.train.loss_chunks < 16,
+        "set train.bfloat16_residual=true": config.train.precision == "bfloat16" and not config.train.bfloat16_residual,
+        "set train.precision=bfloat16": config.train.precision != "bfloat16",
+        f"raise train.accumulation_steps, since a chip takes {rows} rows at once": rows > 1,
+        "move chips from mesh.data to mesh.fsdp": mesh.shape["data"] > mesh.slices,
+        "set mesh.sequence_parallel=true": mesh.tensor > 1 and not mesh.sequence_parallel,
+        "raise mesh.context or mesh.tensor": True,
+        "shorten data.seq_length, or use a larger slice": True,
+    }
+    advice = "; ".join(remedy for remedy, applies in remedies.items() if applies)
+    return InputError(f"out of memory on {target.name}, whose chips have {gib(target.hbm)}: {reason}. Try: {advice}")

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from megattn.training.schema import RunConfig
+from megattn.config.schema import RunConfig
 
 ROOM = 0.77  # the share of HBM that a quick estimate may fill. The TPU compiler has needed up to 29% more.
 _LEAST_GAIN = 0.01
@@ -87,9 +87,11 @@ def _moves(config: RunConfig) -> Iterator[Changes]:
         if mesh.shape[giver] % 2 == 0:
             shape = mesh.shape | {giver: mesh.shape[giver] // 2, taker: mesh.shape[taker] * 2}
             # A chip keeps its number of tokens, if the batch allows that.
-            parts = math.gcd(train.accumulation_steps, max(train.batch_size // (shape["data"] * shape["fsdp"]), 1))
+            microbatches = math.gcd(
+                train.accumulation_steps, max(train.batch_size // (shape["data"] * shape["fsdp"]), 1)
+            )
             split_stream = mesh.sequence_parallel if shape["tensor"] == mesh.tensor else shape["tensor"] > 1
-            yield {"mesh": shape | {"sequence_parallel": split_stream}, "train": {"accumulation_steps": parts}}
+            yield {"mesh": shape | {"sequence_parallel": split_stream}, "train": {"accumulation_steps": microbatches}}
 
 
 def _parts(config: RunConfig, direction: int) -> int:

@@ -12,18 +12,17 @@ import torch
 import torch_xla.core.xla_builder as xb
 from torch import Tensor
 
-from megattn.estimator.step.absent_slice import placed_like
-from megattn.estimator.step.compiler import topology_devices
+from megattn.config.schema import RunConfig
+from megattn.data.load import vocab_size
+from megattn.data.rows import Batch
+from megattn.data.tokenizer import load_tokenizer
+from megattn.estimator.step.compiler import placed_like, topology_devices
 from megattn.hardware import devices, xla_compat
-from megattn.hardware.slices import Slice
+from megattn.hardware.chips import Slice
 from megattn.models.gpt import GPT
 from megattn.models.weights import StoredWeights
 from megattn.parallel.layout import PartitionSpec
-from megattn.training.data import vocab_size
-from megattn.training.data.rows import Batch
-from megattn.training.data.tokenizer import load_tokenizer
 from megattn.training.runtimes.xla import XlaRuntime
-from megattn.training.schema import RunConfig
 from megattn.training.step import make_optimizer, prepare_update, set_steps_done, train_step
 
 
@@ -52,16 +51,16 @@ def trace_step(config: RunConfig, target: Slice, *, placed: bool = True) -> Reco
         # From its second call on, use_spmd warns of its own variable.
         warnings.filterwarnings("ignore", "XLA_USE_SPMD")
         runtime, settings = _Recorder(config), config.train
-    model = runtime.build_model(_vocab_size(config), from_origin=False)
+    model = runtime.build_model(_vocab_size(config), from_pretrained=False)
     optimizer = make_optimizer(model, runtime)
     set_steps_done(optimizer, 1, runtime)
     if settings.accumulation_steps > 1:
         for parameter in model.parameters():
             parameter.grad = runtime.zeros_like(parameter)
-    part = Batch(*np.zeros((4, settings.part_size, config.data.seq_length), np.int32))
+    microbatch = Batch(*np.zeros((4, settings.microbatch_size, config.data.seq_length), np.int32))
     prepare_update(optimizer, settings.steps, runtime)
     with devices.lowering_for(target.chip):
-        results = train_step(model, optimizer, [part], part.targets.size, runtime)
+        results = train_step(model, optimizer, [microbatch], microbatch.targets.size, runtime)
 
     state = [tensor for tensors in optimizer.state.values() for tensor in tensors.values()]
     placeholders, shardings = zip(*runtime.placeholders, strict=True)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from megattn.core.positions import is_in_pieces, run_firsts
-from megattn.layers.selectors.choice import choose_blocks
-from megattn.layers.selectors.indexer import Index
-from megattn.layers.selectors.loss import summed_divergence
+from megattn.layers.selectors.indexer import Index, summed_divergence
+from megattn.layers.selectors.scores import choose_blocks
 from megattn.layers.selectors.settings import Selector
 from megattn.masks import Mask
 from megattn.masks.selection import Selected

@@ -10,7 +10,7 @@ from megattn.core.operands import Operands
 from megattn.core.settings import Settings
 from megattn.hardware.chips import INTERPRETER, LANES, MIB
 from megattn.masks.queries import is_causal, layouts_in, reach
-from megattn.masks.selection_parts import Parted, parted
+from megattn.masks.selection import Parted, parted
 from megattn.pallas.plan.kernel_config import round_up
 from megattn.pallas.problem import Problem
 

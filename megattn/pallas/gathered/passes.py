@@ -14,7 +14,7 @@ from jax import lax
 
 from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
-from megattn.masks.selection_parts import Parted
+from megattn.masks.selection import Parted
 from megattn.pallas.gathered import kernels, tables
 from megattn.pallas.gathered.config import choose
 from megattn.pallas.gathered.scores import Fixed, Inputs

@@ -53,7 +53,7 @@ def backward(problem: Problem, operands: Operands, given: Saved) -> Gradients:
     d_captured = {n: launch.captured(jax.ShapeDtypeStruct(shape, jnp.float32), kinds[n]) for n, shape in whole.items()}
     zeros = [launch.by_keys(jnp.zeros(shape, dtype), 1) for shape in shapes if config.streams]
     heights = q.shape[3], *[1] * (2 + launch.relative)
-    state = State(*(pltpu.VMEM((rows, config.heads * config.tile), jnp.float32) for rows in heights))
+    state = State(*(pltpu.VMEM((rows, config.heads * config.block_q), jnp.float32) for rows in heights))
     sums = None if config.streams else launch.key_scratch(length=k.shape[2], dtype=jnp.float32)
     if sums and config.turned_sums:
         sums = [pltpu.VMEM(_turned(x.shape), jnp.float32) for x in sums]

@@ -12,8 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
-from megattn.pallas.kernel.folding import unfold
-from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref
+from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref, unfold
 from megattn.pallas.kernel.loops import Stages, walk
 from megattn.pallas.kernel.padding import clear_queries
 from megattn.pallas.kernel.scores import TileScores
@@ -36,7 +35,7 @@ class Sums(NamedTuple):
 
 def forward(problem: Problem, operands: Operands) -> Outputs:
     launch = Launch.prepare(problem, operands, backward=False)
-    columns, size = launch.config.heads * launch.config.tile, launch.padded.v.shape[3]
+    columns, size = launch.config.heads * launch.config.block_q, launch.padded.v.shape[3]
     ones = launch.config.ones_under_values
     sums = Sums(
         pltpu.VMEM((size + ones * HEAD_MULTIPLE, columns), jnp.float32),

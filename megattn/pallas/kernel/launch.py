@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from einops import rearrange
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -15,17 +17,35 @@ from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
 from megattn.formulas.graph import Captured
-from megattn.masks.selection import Chosen
-from megattn.masks.selection_parts import chosen_in
+from megattn.masks.selection import Chosen, chosen_in
 from megattn.pallas.jax_compat import tracing_kernel
-from megattn.pallas.kernel.block_layouts import layout_words
-from megattn.pallas.kernel.folding import fold
-from megattn.pallas.kernel.selection_bits import packed
+from megattn.pallas.kernel.lookups import layout_words, packed
 from megattn.pallas.plan.kernel_config import HEAD_MULTIPLE, STREAM_SLOTS, KernelConfig, choose
 from megattn.pallas.plan.tables import Plan, make_plan
 from megattn.pallas.problem import Problem
 
 Ref = Any  # a Pallas reference inside a kernel
+
+
+def fold(x: jax.Array, config: KernelConfig) -> jax.Array:
+    """Turns [B, H, 128 queries, D] into [B, G, 128 columns, D]. If all heads share x, the result has one head too."""
+    if x.shape[1] == 1:
+        return jnp.tile(x[:, :, : config.fold_stride], (1, 1, KEY_BLOCK // config.fold_stride, 1))
+    packed = rearrange(x[:, :, : config.fold_stride], "b (g n) s d -> b g (n s) d", n=config.folded)
+    return jnp.pad(packed, [(0, 0), (0, 0), (0, KEY_BLOCK - packed.shape[2]), (0, 0)])
+
+
+def unfold(x: jax.Array, config: KernelConfig) -> jax.Array:
+    """Turns [B, G, 128 columns, D] into [B, H, stride, D]."""
+    if not config.fold_stride:
+        return x
+    return rearrange(x[:, :, : config.folded * config.fold_stride], "b g (n s) d -> b (g n) s d", n=config.folded)
+
+
+def heads_and_queries(config: KernelConfig) -> tuple[jax.Array, jax.Array]:
+    """Returns each column's head within the group, and its query, as [1, 128]."""
+    column = lax.broadcasted_iota(jnp.int32, (1, KEY_BLOCK), 1)
+    return column >> (config.fold_stride.bit_length() - 1), column & (config.fold_stride - 1)
 
 
 class Queries(NamedTuple):
@@ -223,7 +243,7 @@ class Launch:
         """Returns the buffers and semaphores of a pass that streams its keys, or None if it does not."""
         if not self.config.streams:
             return None
-        chunk, ids = self.config.slice_sizes[0], self.padded.k_ids
+        chunk, ids = self.config.block_kv_sizes[0], self.padded.k_ids
         k, v = self.key_scratch(STREAM_SLOTS, length=chunk, dtype=self.padded.k.dtype)
         sums = self.key_scratch(STREAM_SLOTS, length=chunk, dtype=jnp.float32) if backward else []
         id_rows = None if ids is None else pltpu.VMEM((STREAM_SLOTS, ids.shape[1], chunk), jnp.int32)

@@ -169,7 +169,7 @@ def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run,
     after it.
     """
     config, (batch, kv_head_block, _, _) = tile.config, tile.grid_index
-    size = config.slice_sizes[0]
+    size = config.block_kv_sizes[0]
     key_blocks = size // KEY_BLOCK
     first, stop = lax.div(run.start, key_blocks), lax.div(run.stop - 1, key_blocks) + 1
 

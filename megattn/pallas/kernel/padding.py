@@ -22,7 +22,7 @@ from megattn.pallas.kernel.tile import Tile, as_columns, loop
 
 def clear_queries(tile: Tile, *refs: Ref) -> None:
     """Clears the tile's padded queries in each of these blocks, which are shaped like q's."""
-    count = tile.config.tile // KEY_BLOCK
+    count = tile.config.block_q // KEY_BLOCK
     first_held = tile.grid_index.query_block * (tile.config.query_block // KEY_BLOCK)
     clear = partial(_clear, tile, refs, tile.queries.ids, first_held)
     _on_padded_blocks(tile, 0, tile.row * count, (tile.row + 1) * count, clear)

@@ -19,14 +19,11 @@ from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.settings import LOG2_E, Settings
 from megattn.formulas.derivative import Modified, with_derivatives
 from megattn.masks.queries import layouts_in, varies_by_head
-from megattn.masks.selection import Chosen
-from megattn.masks.selection_parts import chosen_in
+from megattn.masks.selection import Chosen, chosen_in
 from megattn.pallas.jax_formulas import JAX
-from megattn.pallas.kernel import diagonals
-from megattn.pallas.kernel.block_layouts import KeyBlockPairs
-from megattn.pallas.kernel.folding import heads_and_queries
-from megattn.pallas.kernel.launch import Ref
-from megattn.pallas.kernel.selection_bits import unpacked
+from megattn.pallas.kernel import lookups
+from megattn.pallas.kernel.launch import Ref, heads_and_queries
+from megattn.pallas.kernel.lookups import KeyBlockPairs, unpacked
 from megattn.pallas.kernel.tile import KeySlice, SubTile, Tile, as_columns, assemble, dot
 
 
@@ -48,8 +45,8 @@ class TileScores:
         shared = min(config.group, config.heads)
         groups = [range(first, first + shared) for first in range(0, config.heads, shared)]
         return [
-            SubTile(start, min(config.sub_tile_keys, size - start), heads[first : first + config.sub_tile_heads])
-            for start in range(0, size, config.sub_tile_keys)
+            SubTile(start, min(config.block_kv_compute, size - start), heads[first : first + config.sub_tile_heads])
+            for start in range(0, size, config.block_kv_compute)
             for heads in groups
             for first in range(0, shared, config.sub_tile_heads)
         ]
@@ -91,7 +88,7 @@ class TileScores:
                 parts[start, head] = with_derivatives(mod, self.settings.captured, JAX, pairs.read)
             else:
                 parts[start, head] = Modified(mod(JAX, pairs.read), None, {})
-        shape = KEY_BLOCK, self.config.tile
+        shape = KEY_BLOCK, self.config.block_q
         logits = assemble(sub_tile, sub_tile.heads, lambda *at: jnp.broadcast_to(parts[at].score, shape))
         # This selects, where the code above takes a minimum, since a score_mod may give NaN for a hidden pair.
         return Logits(jnp.where(self._ceiling(sub_tile) > 0, logits, -math.inf) if masked else logits, slope, parts)
@@ -105,12 +102,12 @@ class TileScores:
         ]
 
     def piece(self, sub_tile: SubTile, x: jax.Array, start: int, head: int) -> jax.Array:
-        row, column = start - sub_tile.start, (head - sub_tile.heads.start) * self.config.tile
-        return x[row : row + KEY_BLOCK, column : column + self.config.tile]
+        row, column = start - sub_tile.start, (head - sub_tile.heads.start) * self.config.block_q
+        return x[row : row + KEY_BLOCK, column : column + self.config.block_q]
 
     def add_to_captured(self, ref: Ref, along: str, start: int, head: int, term: jax.Array) -> None:
         """Adds one piece's term to the gradient of a captured input. This is the transpose of `_captured`."""
-        squares = [term[:, first : first + KEY_BLOCK] for first in range(0, self.config.tile, KEY_BLOCK)]
+        squares = [term[:, first : first + KEY_BLOCK] for first in range(0, self.config.block_q, KEY_BLOCK)]
         if along == "query":
             ref[head, :, self.tile.columns] += term.sum(0, keepdims=True)
         elif along == "key":
@@ -119,7 +116,7 @@ class TileScores:
             ref[head, self.tile.columns, self._own_keys(start)] = term.T
         else:
             for square, span in zip(squares, self._diagonal_spans(start), strict=True):
-                ref[head, :, span] += square if self.config.sheared else diagonals.gather(square)
+                ref[head, :, span] += square if self.config.sheared else lookups.gather(square)
 
     def _captured(self, start: int, head: int, place: int) -> jax.Array:
         """Reads a captured input for one key block and head. The result broadcasts to [keys, queries]."""
@@ -130,11 +127,11 @@ class TileScores:
             if along == "query":
                 return ref[head, :, self.tile.columns]
             if along == "key":
-                return as_columns(ref[head, :, self._own_keys(start)], self.config.tile)
+                return as_columns(ref[head, :, self._own_keys(start)], self.config.block_q)
             if along == "pair":
                 return ref[head, self.tile.columns, self._own_keys(start)].T
             parts = [ref[head, :, span] for span in self._diagonal_spans(start)]
-            return jnp.concatenate(parts if self.config.sheared else list(map(diagonals.spread, parts)), axis=1)
+            return jnp.concatenate(parts if self.config.sheared else list(map(lookups.spread, parts)), axis=1)
 
         return self._once(("captured", start, head, place), read)
 
@@ -155,7 +152,7 @@ class TileScores:
         first_key = self.tile.global_indices(self.key_slice.key_block + start // KEY_BLOCK, keys=True)
         firsts = (self.tile.launch.plan.held.first_diagonal(query, first_key) for query in self._first_queries)
         skipped = KEY_BLOCK * self.config.sheared  # the shifted copies hold the earlier diagonals
-        return [pl.ds(pl.multiple_of(first + skipped, KEY_BLOCK), diagonals.WIDTH - skipped) for first in firsts]
+        return [pl.ds(pl.multiple_of(first + skipped, KEY_BLOCK), lookups.WIDTH - skipped) for first in firsts]
 
     def dropped(self, sub_tile: SubTile, x: jax.Array) -> jax.Array:
         """Returns `x` with zeros where dropout strikes. The caller scales up what remains."""
@@ -184,13 +181,13 @@ class TileScores:
         tests = [] if mask is None else [mask.allows(self._pairs(start, head))]
         if ids is not None:
             for word in (slice(n, n + 1) for n in range(ids.shape[0])):
-                key_ids = as_columns(ids[word, self._span(start, KEY_BLOCK)], self.config.tile)
+                key_ids = as_columns(ids[word, self._span(start, KEY_BLOCK)], self.config.block_q)
                 tests.append(key_ids == self.tile.queries.ids[word, self.tile.columns])
         # A mask may ignore the queries or the keys, and so return a single row or column.
-        return jnp.broadcast_to(reduce(operator.and_, tests), (KEY_BLOCK, self.config.tile))
+        return jnp.broadcast_to(reduce(operator.and_, tests), (KEY_BLOCK, self.config.block_q))
 
     def _pairs(self, start: int, head: int) -> KeyBlockPairs:
-        tile, problem, shape = self.tile, self.tile.launch.problem, (KEY_BLOCK, self.config.tile)
+        tile, problem, shape = self.tile, self.tile.launch.problem, (KEY_BLOCK, self.config.block_q)
         first_key = tile.global_indices(self.key_slice.key_block + start // KEY_BLOCK, keys=True)
         heads = jnp.full((1, shape[1]), tile.first_head + head)
         return KeyBlockPairs(
@@ -209,7 +206,7 @@ class TileScores:
 
     @cached_property
     def _first_queries(self) -> list[Any]:
-        count = self.config.tile // KEY_BLOCK
+        count = self.config.block_q // KEY_BLOCK
         return [self.tile.global_indices(self.tile.row * count + n, keys=False) for n in range(count)]
 
     @cached_property

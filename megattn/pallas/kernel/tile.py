@@ -91,7 +91,7 @@ class Tile:
     def __init__(self, launch: Launch, tables: Tables, queries: Queries, grid_index: GridIndex, index: Any) -> None:
         self.launch, self.tables, self.queries, self.grid_index = launch, tables, queries, grid_index
         self.config, self.settings = launch.config, launch.problem.settings
-        size = self.config.tile
+        size = self.config.block_q
         self.row = grid_index.query_block * self.config.tiles_per_block + index  # among all the device's tiles
         self.columns = pl.ds(index * size if isinstance(index, int) else pl.multiple_of(index * size, size), size)
         self.batch = grid_index.batch
@@ -101,7 +101,7 @@ class Tile:
 
     def lanes(self, heads: range) -> slice:
         """Returns where these heads lie in a buffer that has a column for each query of each head."""
-        return slice(heads.start * self.config.tile, heads.stop * self.config.tile)
+        return slice(heads.start * self.config.block_q, heads.stop * self.config.block_q)
 
     def load(self, ref: Ref, heads: range) -> jax.Array:
         """Reads this tile's queries of these heads from a block, end to end and in the arrays' orientation."""

@@ -15,7 +15,7 @@ from megattn.core.tiling import Tiles, head_counts
 from megattn.hardware.chips import INTERPRETER, MIB
 from megattn.masks.bands import Causal
 from megattn.masks.queries import captured_by, layouts_in, reach, varies_by_head
-from megattn.masks.selection_parts import chosen_in
+from megattn.masks.selection import chosen_in
 from megattn.pallas.problem import Problem
 
 STREAM_SLOTS = 3  # one chunk is loading while another is used and a third is written back
@@ -33,11 +33,11 @@ _MOST_SQUARES = {128: 264, 256: 480}
 class KernelConfig:
     """How one pass is tiled, unrolled and buffered."""
 
-    tile: int  # queries in a tile
+    block_q: int  # queries in a tile
     heads: int  # query heads in a tile
     group: int  # query heads that share a KV head
-    slice_sizes: tuple[int, ...]  # the numbers of keys that a key slice can have, largest first
-    sub_tile_keys: int  # a key slice is unrolled into sub-tiles of this many keys ...
+    block_kv_sizes: tuple[int, ...]  # the numbers of keys that a key slice can have, largest first
+    block_kv_compute: int  # a key slice is unrolled into sub-tiles of this many keys ...
     sub_tile_heads: int  # ... and at most this many query heads
     lookahead: int  # how many sub-tiles' scores are computed ahead of their use
     tiles_per_block: int  # query tiles in one grid step
@@ -60,7 +60,7 @@ class KernelConfig:
 
     @property
     def query_block(self) -> int:
-        return self.tile * self.tiles_per_block
+        return self.block_q * self.tiles_per_block
 
     @property
     def streams(self) -> bool:
@@ -68,7 +68,7 @@ class KernelConfig:
 
     @property
     def key_multiple(self) -> int:
-        return self.slice_sizes[0] if self.streams else KEY_BLOCK
+        return self.block_kv_sizes[0] if self.streams else KEY_BLOCK
 
 
 def choose(problem: Problem, operands: Operands, backward: bool) -> KernelConfig:
@@ -206,14 +206,14 @@ def _config(
     is_sum_free = operands.q.dtype.name == "bfloat16" and not (problem.settings.dropout or problem.settings.needs_lse)
     ones = half_fills and is_sum_free and not backward and problem.settings.score_mod is None
     ones = ones and "rows of ones" not in without
-    sub_tile_keys, sub_tile_columns, lookahead = (256, 256, 5) if ones else _unrolling(problem, backward)
+    block_kv_compute, sub_tile_columns, lookahead = (256, 256, 5) if ones else _unrolling(problem, backward)
     kv_head_blocks = batch * kv_heads // max(1, tiles.heads // group)
     return KernelConfig(
-        tile=tiles.query,
+        block_q=tiles.query,
         heads=tiles.heads,
         group=group,
-        slice_sizes=(largest, *halves),
-        sub_tile_keys=sub_tile_keys,
+        block_kv_sizes=(largest, *halves),
+        block_kv_compute=block_kv_compute,
         sub_tile_heads=max(1, sub_tile_columns // tiles.query),
         lookahead=lookahead,
         tiles_per_block=max(n for n in range(1, per_block + 1) if math.ceil(q_len / tiles.query) % n == 0),
@@ -243,7 +243,7 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, config: Ke
     """
     item = 2 if operands.q.dtype.name == "bfloat16" else 4
     sizes = sum(round_up(x.shape[3], HEAD_MULTIPLE) for x in (operands.q, operands.v))
-    columns, row = config.heads * config.tile, 8 * 4  # a row of int32 or float32 takes eight sublanes
+    columns, row = config.heads * config.block_q, 8 * 4  # a row of int32 or float32 takes eight sublanes
     words = sum(round_up(math.ceil(each.shape[1] / 32), 8) * 4 for each in layouts_in(problem.settings.mask))
     if operands.selection is not None:  # It takes a bit for each key.
         copies = len(chosen_in(problem.settings.mask)) * min(config.kv_heads, operands.selection.shape[1])
@@ -254,14 +254,14 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, config: Ke
     per_key = config.kv_heads * sizes * item + row * (operands.k_ids is not None)
     gradient = backward * config.kv_heads * sizes
     if config.streams:
-        keys = STREAM_SLOTS * config.slice_sizes[0] * (per_key + 4 * gradient)
+        keys = STREAM_SLOTS * config.block_kv_sizes[0] * (per_key + 4 * gradient)
     else:
         keys = round_up(operands.k.shape[2], KEY_BLOCK) * (
             config.key_buffers * (per_key + item * gradient) + 4 * gradient
         )
-    sub_tile = config.sub_tile_keys * min(config.sub_tile_heads, config.heads) * config.tile * 4
+    sub_tile = config.block_kv_compute * min(config.sub_tile_heads, config.heads) * config.block_q * 4
     spills = (config.lookahead + 2) * sub_tile * (2 + backward) * item // 2 + (
-        config.slice_sizes[0] + columns
+        config.block_kv_sizes[0] + columns
     ) * sizes * 2 * item
     spills += config.turned_sums * columns * sizes * item + config.ones_under_values * columns * HEAD_MULTIPLE * 4
     captured = _captured_bytes(problem, operands, backward, config)

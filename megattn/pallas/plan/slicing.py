@@ -52,7 +52,7 @@ def choose_slicing(config: KernelConfig, runs: np.ndarray, is_narrowed: bool, on
         is_commonest = every == np.bincount(every).argmax()
         choices = [every, every * is_commonest] if is_commonest.mean() >= _COMMON else [every]
         slicing = min((_slicing(config, lengths, full, x, widest_full) for x in choices), key=lambda x: x.unrolled)
-        if slicing.unrolled * config.heads * config.tile // KEY_BLOCK <= config.most_squares:
+        if slicing.unrolled * config.heads * config.block_q // KEY_BLOCK <= config.most_squares:
             return slicing
     return _slicing(config, lengths, full, np.zeros_like(lengths), widest_full)
 
@@ -67,7 +67,7 @@ def _slicing(
         blocks = range(max(int(start.max()), 0), min(int(stop.min()), size))
         return blocks if config.partial_masks or len(blocks) == size else range(0)
 
-    rest, (largest, *halves) = lengths - tails, (size // KEY_BLOCK for size in config.slice_sizes)
+    rest, (largest, *halves) = lengths - tails, (size // KEY_BLOCK for size in config.block_kv_sizes)
     by_tail = {size: always_full(size, rest, tails == size) for size in np.unique(tails[tails > 0]).tolist()}
 
     covered = rest - rest % largest

@@ -20,8 +20,7 @@ from megattn.masks.queries import captured_by, varies_by_head
 from megattn.pallas.jax_formulas import OUTSIDE_THE_KERNEL, HeldTokens
 from megattn.pallas.plan.kernel_config import KernelConfig
 from megattn.pallas.plan.slicing import Slicing, choose_slicing
-from megattn.pallas.plan.tokens import TokenRanges
-from megattn.pallas.problem import Place, Problem
+from megattn.pallas.problem import Place, Problem, TokenRanges
 
 SMEM_WORDS = 240 << 10  # of the 256 Ki that a core has
 _MOST_RANGES = SMEM_WORDS // 8  # of four words each, which leaves half for the other tables
@@ -67,17 +66,17 @@ def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded
 
     narrowed, count = [], 1
     if padded.q_ids is not None and padded.k_ids is not None:
-        narrowed.append(shared_documents(padded.q_ids, padded.k_ids, config.tile, jnp))
+        narrowed.append(shared_documents(padded.q_ids, padded.k_ids, config.block_q, jnp))
     if mask is not None and captured_by(mask):
         rows = jnp.arange(batch, dtype=jnp.int32) + (0 if origin is None else origin[0])
-        indices = rows, held.queries.indices().reshape(-1, config.tile), held.keys.indices().reshape(-1, KEY_BLOCK)
+        indices = rows, held.queries.indices().reshape(-1, config.block_q), held.keys.indices().reshape(-1, KEY_BLOCK)
         parts = [x.mT if kind.along == "query" else x for x, kind in zip(captured, kinds, strict=True)]
 
         def values(place: int) -> jax.Array | None:
             return None if kinds[place].along == "diagonal" else parts[place]
 
         narrowed.append(allowed_by_values(mask, indices, problem.k_len - problem.q_len, values, OUTSIDE_THE_KERNEL))
-        count = max(min(separate_runs(mask), _MOST_RANGES // (batch * q_len // config.tile)), 1)
+        count = max(min(separate_runs(mask), _MOST_RANGES // (batch * q_len // config.block_q)), 1)
     ranges = key_ranges(narrowed, count).reshape(-1) if narrowed else None
     clears = operands.q_ids is not None and "clearing" not in problem.settings.without
     padding = _padding_bits(operands, padded) if clears else None
@@ -86,8 +85,8 @@ def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded
     offsets, runs, schedule_of = _stack([_schedules(problem, config, mask, place) for place in places], words)
     if offsets[0].size + runs[0].size > words:
         raise ValueError(
-            f"the tile tables of {batch} rows of {q_len} queries, in tiles of {config.tile}, do not fit scalar memory: "
-            f"shard the batch or the sequence, or set tiling to query tiles of {2 * config.tile} or more"
+            f"the tile tables of {batch} rows of {q_len} queries, in tiles of {config.block_q}, do not fit scalar "
+            f"memory: shard the batch or the sequence, or set tiling to query tiles of {2 * config.block_q} or more"
         )
     if captured_by(mask):  # The ranges alone then say which tiles are full.
         runs[..., 2:] = runs[..., :2]
@@ -150,7 +149,7 @@ def _stretched(pieces: tuple[range, ...], length: int) -> tuple[range, ...]:
 
 def _schedules(problem: Problem, config: KernelConfig, mask: masks.Mask | None, place: Place) -> list[Schedule]:
     """Returns a schedule for each tile's heads, or a single one if all heads share the mask."""
-    axes = Axis(place.queries, config.tile), Axis(place.keys, KEY_BLOCK)
+    axes = Axis(place.queries, config.block_q), Axis(place.keys, KEY_BLOCK)
     offset = problem.k_len - problem.q_len
     if not varies_by_head(mask):
         return [schedule(mask, *axes, offset)]

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from megattn.core.operands import Operands
-from megattn.core.ring import live_hops
+from megattn.core.split import live_hops
 from megattn.pallas.merging import merged
 from megattn.pallas.passes import backward, forward
 from megattn.pallas.problem import Gradients, Outputs, Problem, Saved

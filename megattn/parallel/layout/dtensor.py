@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from megattn.parallel.collectives import from_local_parts, local_part, placements, redistributed
 from megattn.parallel.layout.base import MeshLayout, MeshShare, Parallelism, PartitionSpec, QueryShare
-from megattn.parallel.placements import from_local_parts, local_part, placements, redistributed
 
 if TYPE_CHECKING:
     from megattn.parallel import Sharding

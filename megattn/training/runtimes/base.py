@@ -16,18 +16,19 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.utils.checkpoint import checkpoint
 
-from megattn.backends.kept import Kept
+from megattn.checkpoint import open_pretrained
 from megattn.common.errors import InputError
+from megattn.config.schema import RunConfig
 from megattn.core import torch_compat
+from megattn.data.rows import NO_TARGET
 from megattn.models.gpt import GPT, Block, BlockResult
 from megattn.models.weights import StoredWeights
-from megattn.training.data.rows import NO_TARGET
-from megattn.training.runtimes.hosts import Hosts
-from megattn.training.schema import RunConfig
+from megattn.parallel.hosts import Hosts
+from megattn.training.recompute import Policy
 
 if TYPE_CHECKING:
+    from megattn.checkpoint.pretrained import Pretrained
     from megattn.parallel import Sharding
-    from megattn.training.origins.base import Origin
 
 COMPILERS = {"tpu": "tpu"}
 _MOST_GRAPHS = 256  # one for each kind of block, in training and in validation
@@ -47,21 +48,19 @@ class Runtime:
         return self.device.type
 
     @functools.cached_property
-    def origin(self) -> Origin | None:
+    def pretrained(self) -> Pretrained | None:
         """What `model.init_from` names. All hosts get the same checkpoint, even of a run that is still saving."""
-        from megattn.training.origins import open_origin  # It imports the checkpoints, which import this module.
-
         if (name := self.config.model.init_from) is None:
             return None
         if self.hosts.count > 1:
-            name = self.hosts.from_first(lambda: open_origin(str(name)).name)
-        return open_origin(name)
+            name = self.hosts.from_first(lambda: open_pretrained(str(name)).name)
+        return open_pretrained(name)
 
-    def build_model(self, vocab_size: int, *, from_origin: bool = True) -> GPT:
+    def build_model(self, vocab_size: int, *, from_pretrained: bool = True) -> GPT:
         """Builds the GPT, and places its initial weights on the devices.
 
         The host holds only one weight at a time. Each is read from `model.init_from`, or else drawn on the CPU, so that
-        every mesh starts from the same model. A caller that will overwrite the weights turns `from_origin` off.
+        every mesh starts from the same model. A caller that will overwrite the weights turns `from_pretrained` off.
         """
         with torch.device("meta"):
             model = GPT(self.config.model, vocab_size, self.sharding, self.config.mesh.sequence_parallel)
@@ -70,9 +69,11 @@ class Runtime:
         if self.config.model.recompute:
             model.run_block = self.recomputed
         if self.config.train.compile and not self.compiles:
+            if self.config.model.keep_outputs:
+                raise InputError("model.keep_outputs cannot reach into a block under train.compile: set one to false")
             model.run_block = _compiling(model.run_block, self.device, self.config.model.recompute)
-        origin = self.origin if from_origin else None
-        self.place_weights(model, None if origin is None else origin.weights_for(model, self.config.seed))
+        pretrained = self.pretrained if from_pretrained else None
+        self.place_weights(model, None if pretrained is None else pretrained.weights_for(model, self.config.seed))
         return model
 
     def place_weights(self, model: GPT, stored: StoredWeights | None) -> None:
@@ -92,11 +93,9 @@ class Runtime:
         stored.fill(name, weight)
 
     def recomputed(self, block: Block, *inputs: Tensor) -> BlockResult:
-        """Runs the block with activation checkpointing, which keeps its inputs and perhaps attention's results."""
-        if not self.config.model.keep_attention:
-            return checkpoint(block, *inputs, use_reentrant=False)
-        kept = Kept()
-        return checkpoint(block, *inputs, use_reentrant=False, context_fn=lambda: (kept.recording(), kept.replaying()))
+        """Runs the block with activation checkpointing, which keeps its inputs and what the policy names."""
+        contexts = functools.partial(Policy.of(self.config.model).contexts, block)
+        return checkpoint(block, *inputs, use_reentrant=False, context_fn=contexts)
 
     def zeros_like(self, parameter: Tensor) -> Tensor:
         return torch.zeros_like(parameter)

@@ -1,1 +1,0 @@
-from megattn.parallel.layout.base import Layout, MeshLayout, ParallelLinear

@@ -1,1 +1,0 @@
-from megattn.parallel.layout.dtensor import DTensorLayout

@@ -1,1 +1,0 @@
-from megattn.parallel.layout.xla import XlaLayout

@@ -1,1 +1,0 @@
-from megattn.core.split import Split

@@ -1,2 +1,0 @@
-from megattn.cli.arguments import choose_chips
-from megattn.cli.bench import add_arguments, run

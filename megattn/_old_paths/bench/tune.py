@@ -1,1 +1,0 @@
-from megattn.cli.tune import add_arguments, run

@@ -1,1 +1,0 @@
-from megattn.cli.check import add_arguments, run

@@ -1,1 +1,0 @@
-from megattn.estimator.step.memory import check_state_fits, gib, refusal

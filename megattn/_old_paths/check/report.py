@@ -1,1 +1,0 @@
-from megattn.estimator.step.report import Order, body, heading

@@ -1,2 +1,0 @@
-from megattn.hardware.chips import GIB
-from megattn.hardware.slices import Slice, find_slice

@@ -1,1 +1,0 @@
-from megattn.layers.config import AttentionConfig

@@ -1,1 +1,0 @@
-from megattn.cli.doctor import add_arguments, run

@@ -1,1 +1,0 @@
-from megattn.bench.trials import TOLERANCE, TRIALS, Trial, choices, dtype_for, errors

@@ -1,1 +1,0 @@
-from megattn.hardware.versions import PACKAGES, Finding, Versions, findings, installed

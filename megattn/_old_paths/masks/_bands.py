@@ -1,1 +1,0 @@
-from megattn.masks.bands import Causal, Chunked, Prefix, Window

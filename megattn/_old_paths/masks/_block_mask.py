@@ -1,1 +1,0 @@
-from megattn.masks.flex_block_mask import PerRow

@@ -1,1 +1,0 @@
-from megattn.masks.block_layout import Blocks

@@ -1,1 +1,0 @@
-from megattn.masks.heads import PerHead

@@ -1,1 +1,0 @@
-from megattn.masks.mask_mod import Mod

@@ -1,1 +1,0 @@
-from megattn.layers.self_attention import SparseSelfAttention

@@ -1,1 +1,0 @@
-from megattn.cli.plot import add_arguments, run

@@ -1,1 +1,0 @@
-from megattn.core.tiling import Tiles, Tiling

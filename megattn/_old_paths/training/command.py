@@ -1,1 +1,0 @@
-from megattn.cli.train import add_arguments, run

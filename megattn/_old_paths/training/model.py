@@ -1,1 +1,0 @@
-from megattn.models.gpt import GPT, Block

@@ -1,1 +1,0 @@
-"""The checks and timings of `megattn doctor --full`, and its report."""

@@ -1,0 +1,6 @@
+"""Hugging Face transformers. Only `family` can be imported where that library is absent.
+
+The swap starts in `family`, and `from_transformers` in `convert`. `config`, `weights` and `export` translate the GPT.
+"""
+
+IMPLEMENTATION = "megattn"  # the name under which transformers knows this attention

@@ -1,1 +1,0 @@
-"""Translates between the GPT and Hugging Face's models: their files, their configs and the names of their weights."""
