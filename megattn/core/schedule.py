@@ -51,10 +51,6 @@ class Schedule(NamedTuple):
     def live_tiles(self) -> int:
         return int((self.runs[:, 1] - self.runs[:, 0]).sum())
 
-    @property
-    def full_tiles(self) -> int:
-        return int((self.runs[:, 3] - self.runs[:, 2]).sum())
-
     def grid(self, key_tiles: int) -> Bounds:
         """Returns which tiles are live and which are full, as booleans [query tiles, key tiles]."""
         grid = Bounds(*np.zeros((2, len(self.offsets) - 1, key_tiles), bool))
