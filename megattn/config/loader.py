@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import importlib.resources
 import re
 from collections.abc import Iterator, Sequence
@@ -44,8 +45,7 @@ class Draft:
 
     def select(self, key: str, default: Any = None) -> Any:
         with _reporting(self.source):
-            tree = _tree(merged(self.shipped, self.own), self._early())
-            return OmegaConf.select(tree, key, default=default, throw_on_resolution_failure=False)
+            return OmegaConf.select(self._early_tree, key, default=default, throw_on_resolution_failure=False)
 
     def given(self) -> dict[str, Any]:
         """Returns the keys that the user has set, in files or as overrides."""
@@ -57,6 +57,10 @@ class Draft:
             values = merged(merged(self.shipped, _escaped(inherited or {})), self.own)
             config: RunConfig = _build(RunConfig, _resolved(_tree(values, self.overrides)), "")
             return config
+
+    @functools.cached_property
+    def _early_tree(self) -> DictConfig:
+        return _tree(merged(self.shipped, self.own), self._early())
 
     def _early(self) -> list[str]:
         """An override of one entry of layer_pattern has to wait until the pattern is known."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -95,6 +96,7 @@ class Family(ABC):
         return {}
 
 
+@functools.cache
 def families() -> tuple[Family, ...]:
     return from_integrations("families", "FAMILIES")  # type: ignore[no-any-return]
 

@@ -56,7 +56,7 @@ def refuse_packed(
             wrong = wrong & ((given["input_ids"] == leak.token).any(1) if "input_ids" in given else False)
         fix = "give each document a row of its own, with any padding in attention_mask"
         if leak.kind == "positions":
-            fix = "pass position_ids that restart with each document, or call megattn.swap_attention(model) first"
+            fix = "pass position_ids that restart with each document"
         refuse_if(wrong, f"this call packs documents, which would not stay apart: {leak.cause}; {fix}")
 
 

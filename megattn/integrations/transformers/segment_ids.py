@@ -243,11 +243,6 @@ def with_received(module: nn.Module, given: dict[str, Any], description: Descrip
     return {**given, **{name: received[name] for name in missing}}
 
 
-def is_recomputing() -> bool:
-    """Says whether checkpointing is running a layer again in a backward pass, which torch does not tell in public."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() >= 0
-
-
 def is_cross(module: nn.Module) -> bool:
     """Returns whether the module is cross-attention. No single attribute says so in every model family."""
     in_decoder = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
