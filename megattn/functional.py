@@ -14,6 +14,7 @@ from megattn.core.call import Call
 from megattn.core.dropout_seed import draw_seed
 from megattn.core.operands import Operands, Result
 from megattn.core.placement import Ids, with_offset, within_documents
+from megattn.core.rotation import Rotation
 from megattn.core.selection import with_selection
 from megattn.core.settings import Settings, check_dropout, check_mask, check_scale, check_softcap, check_tiling
 from megattn.core.tensor_checks import checked_operands, without_autocast
@@ -101,6 +102,18 @@ def attention_with_stats(
     settings = _settings(operands, mask, scale, softcap, dropout, tiling, stats=True)
     result = around_a_ring(_attend, sharding)(settings, operands, score_mod, q_offset, sharding, backend)
     return result.out, result.lse, result.max_logit
+
+
+def layer_attention(
+    q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, segment_ids: Any, sinks: Tensor | None, **options: Any
+) -> Tensor:
+    """`attention` for the layer, which may leave RoPE and QK norm to the kernel. It gives all of its options."""
+    if rotation is None:
+        return attention(q, k, v, segment_ids=segment_ids, sinks=sinks, **options)
+    operands = checked_operands(q, k, v, segment_ids, sinks)._replace(angles=rotation.angles, gains=rotation.gains)
+    fixed = {name: options[name] for name in ("mask", "scale", "softcap", "dropout", "tiling")}
+    settings = _settings(operands, **fixed, stats=False)._replace(rotary=rotation.rotary)
+    return _attend(settings, operands, options["score_mod"], None, options["sharding"], options["backend"]).out
 
 
 def _settings(

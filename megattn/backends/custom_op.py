@@ -35,8 +35,9 @@ class OpJob(NamedTuple):
         return Call(self.settings, Operands.unflatten(self.names, tensors))
 
     def differentiated(self) -> list[int]:
-        """Returns the places of the tensors that get gradients: q, k, v, and then the trained captured inputs."""
-        return [0, 1, 2, *(self.names.index("captured") + place for place in self.settings.trained())]
+        """Returns the places of the tensors that get gradients: q, k, v, the trained captured inputs, the gains."""
+        trained = [self.names.index("captured") + place for place in self.settings.trained()]
+        return [0, 1, 2, *trained, *(place for place, name in enumerate(self.names) if name == "gains")]
 
 
 class CustomOp:

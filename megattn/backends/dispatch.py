@@ -19,6 +19,7 @@ from megattn.backends.self_check import gate
 from megattn.common.imports import installed
 from megattn.core.call import Call, zeroed
 from megattn.core.operands import Result
+from megattn.core.rotation import without_rotary
 from megattn.hardware import devices
 from megattn.parallel import Sharding, is_on_xla, xla_mesh
 
@@ -87,6 +88,8 @@ def _logged_once(device_type: str, on_tpu: bool, strategy: str, unsupported: str
 
 def attend(name: str, call: Call, sharding: Sharding | None) -> Result:
     backend, split, mesh = REGISTERED[automatic(call) if name == "auto" else name], call.settings.split, None
+    if "rotary" not in backend.supports:
+        call = without_rotary(call)
     if sharding is not None and split is not None:
         split.check(call.q.shape[0], call.q.shape[1])
         if is_on_xla(sharding):

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
+import torch
 from torch import Tensor
 
 from megattn.common.errors import InputError
@@ -17,6 +18,7 @@ from megattn.common.errors import InputError
 Forward = Callable[[], Sequence[Tensor]]
 Through = Callable[[Forward, bool], Sequence[Tensor]]  # The flag is false for what only prepares attention.
 _through: ContextVar[Through | None] = ContextVar("megattn_kept", default=None)
+_on_projections: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("megattn_projections", default=None)
 
 
 class SavedActivations:
@@ -63,6 +65,24 @@ def is_keeping() -> bool:
 def run_or_replay(forward: Forward, is_attention: bool = True) -> Sequence[Tensor]:
     through = _through.get()
     return forward() if through is None else through(forward, is_attention)
+
+
+def as_kept(projection: Tensor) -> Tensor:
+    """The layer passes q, k and v through here, as [B, S, H, D]. They are kept in the order that the kernel reads.
+
+    A hook on their module would end its direct projection on XLA.
+    """
+    change = None if torch.compiler.is_dynamo_compiling() else _on_projections.get()
+    return projection if change is None else change(projection.transpose(1, 2)).transpose(1, 2)
+
+
+@contextlib.contextmanager
+def changing_projections(change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    token = _on_projections.set(change)
+    try:
+        yield
+    finally:
+        _on_projections.reset(token)
 
 
 @contextlib.contextmanager

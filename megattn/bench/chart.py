@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from megattn.bench.peers import PEERS
 from megattn.bench.rows import Row
+from megattn.estimator.kernel import METHODS, usual_method
 
 _COLOURS = {"megattn": "#1f6fb5", "tokamax": "#e69f00", "splash": "#9a9a9a"}
 _BAR = 0.27
@@ -20,7 +21,11 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     figure = Figure(figsize=(max(7, 1.5 * len(rows) / len(chips)), 0.8 + 3 * len(chips)), layout="constrained")
     for chip, axes in zip(chips, figure.subplots(len(chips), squeeze=False)[:, 0], strict=True):
         _panel(axes, [row for row in rows if row.chip == chip])
-    method = "timed on a TPU" if rows[0].ours.source == "timed" else "estimated from the compiler's schedule, not timed"
+    method = (
+        "timed on a TPU"
+        if rows[0].ours.source == "timed"
+        else f"ours estimated from {METHODS[usual_method()]}, not timed"
+    )
     figure.suptitle(f"Attention forward and backward, in ms above each bar\n({method})", fontsize=11)
     figure.savefig(path, dpi=130)
 

@@ -38,6 +38,8 @@ class Passes:
     captured: tuple[np.ndarray, ...] = ()
     dtype: str = "bfloat16"
     only: str | None = None  # "forward" or "backward" measures just that pass
+    selection: np.ndarray | None = None
+    rotary_channels: int = 0  # under `Settings.rotary`
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Job:
     segment_ids: np.ndarray | None = None
     passes: Passes | None = None
     selection: Any = None  # a `masks.selected` of numpy indices, which narrows a workload without documents
+    decodes: bool = False  # True measures only the forward pass of each row's last token
+    quick: bool = False  # True prefers Mosaic's layout passes to the TPU compiler
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,9 @@ def environment(job: Job) -> dict[str, str]:
 
 
 def _in_new_process(function: str, calls: list[list[Any]], environment: dict[str, str]) -> list[Any]:
-    require_installed(("jax", "libtpu"), "measuring a TPU kernel", "xla")
+    require_installed(
+        ("jax",) if environment["JAX_PLATFORMS"] == "cpu" else ("jax", "libtpu"), "measuring a TPU kernel", "xla"
+    )
     results = list(call_each(f"megattn.bench.worker:{function}", calls, environment))
     for place, result in enumerate(results):
         if isinstance(result, Failure):

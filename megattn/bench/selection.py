@@ -11,7 +11,7 @@ from megattn.bench.workloads import Workload
 from megattn.layers.selectors.settings import Selector, random_blocks
 
 WORK, SELECTOR = Workload(heads=16, kv_heads=1, length=65536), Selector("moba", 128, 16)
-_SPEEDUPS = {1: {"v5e": 3.0, "v6e": 1.8}, 128: {"v5e": 8.0, "v6e": 8.0}}  # by the queries that share a choice
+_SPEEDUPS = {1: {"v5e": 3.5, "v6e": 1.8}, 128: {"v5e": 8.0, "v6e": 8.0}}  # by the queries that share a choice
 
 
 def random_selection(work: Workload, selector: Selector, query_block: int = 1) -> np.ndarray:

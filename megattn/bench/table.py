@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from megattn.bench.peers import PEERS, recorded_versions
 from megattn.bench.rows import Figure, Row
+from megattn.estimator.kernel import METHODS, usual_method
 
 _HEADER = [
     *("Chip", "Workload", "megattn ms"),
@@ -52,6 +53,10 @@ def versions() -> str:
     return ", ".join(found)
 
 
+def how_estimated() -> str:
+    return f"ESTIMATED from {METHODS[usual_method()]}; no TPU ran ({versions()})."
+
+
 def report(rows: Sequence[Row]) -> str:
     return "\n\n".join([_method(rows), markdown([_HEADER, *map(_cells, rows)]), "\n".join(_notes(rows))])
 
@@ -59,7 +64,7 @@ def report(rows: Sequence[Row]) -> str:
 def _method(rows: Sequence[Row]) -> str:
     if rows[0].ours.source == "timed":
         return f"Forward and backward in bf16, timed on this TPU ({versions()})."
-    return f"Forward and backward in bf16, ESTIMATED from the TPU compiler's schedule; no TPU ran ({versions()})."
+    return f"Forward and backward in bf16. {how_estimated()}"
 
 
 def _cells(row: Row) -> list[str]:
@@ -85,7 +90,7 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     if flags := os.environ.get("LIBTPU_INIT_ARGS", "").strip():
         notes.append(f"These are not default flags: everything was compiled with LIBTPU_INIT_ARGS={flags}")
     if any(_mark(figure) for row in rows for figure in row.peers.values()):
-        notes.append(f"(*) A recorded estimate, not measured in this run. It was made with {recorded_versions()}.")
+        notes.append(f"(*) A recorded estimate, from {METHODS['compiler']} with {recorded_versions()}.")
     return notes + [
         f"No {PEERS[peer]} figure for {row.name} on {row.chip}: {reason}."
         for row in rows

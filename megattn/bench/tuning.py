@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megattn.backends.pallas.bridges import outline_of
-from megattn.backends.self_check.outline import Outline, parts_of
-from megattn.bench.jobs import Job, MeasurementError, try_each
+from megattn.backends.self_check.outline import Dims, Outline, parts_of
+from megattn.bench.jobs import Job, MeasurementError, Passes, try_each
 from megattn.bench.mod_costs import traced_passes
 from megattn.bench.workloads import Workload
-from megattn.common.errors import InputError
 from megattn.config.schema import MeshConfig, RunConfig
 from megattn.core.serialization import deserialize
 from megattn.core.settings import Settings
@@ -24,45 +24,66 @@ from megattn.core.split import Split
 from megattn.core.tiling import Tiles, Tiling, head_counts
 from megattn.estimator.kernel import Estimate
 from megattn.layers.config import AttentionConfig
+from megattn.layers.rotary import kernel_rotary
+from megattn.layers.selectors.settings import Selector, random_blocks
 from megattn.layers.self_attention import SparseSelfAttention, build_score_mod
 from megattn.masks.by_document import array_ranks, by_document
+from megattn.masks.selection import Selected, with_chosen
 
 _QUERIES, _KEYS, _COLUMNS = (128, 256, 512, 1024), (256, 512, 768, 1024), range(512, 2049)
 LEAST_GAIN = 0.01
 
 
 def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: str) -> Job:
-    """Returns a job that estimates the first chip's share of an attention layer."""
-    if layer.selector is not None:
-        raise InputError("the tuner cannot measure a layer with a selector: keep its automatic tiles")
-    shards = config.mesh.tensor * config.mesh.context
+    """Returns a job that estimates the first chip's heads of an attention layer, on whole rows."""
+    mesh, precision = config.mesh, config.train.precision
+    shards = mesh.tensor * (mesh.context if mesh.context_strategy == "ulysses" else 1)
     heads, kv_heads = layer.num_attention_heads, math.lcm(layer.kv_heads, shards)
     work = Workload(len(ids), heads, kv_heads, ids.shape[1], layer.head_size, value_dim=layer.value_size)
-    settings = Settings(layer.build_mask(), layer.scale, layer.softcap, layer.attention_dropout)
-    passes = traced_passes(work, settings, build_score_mod(layer), dtype=config.train.precision)
+    rotary = kernel_rotary(layer, work.length, getattr(torch, precision), chip) if mesh.context == 1 else None
+    settings = Settings(layer.build_mask(), layer.scale, layer.softcap, layer.attention_dropout, layer.learnable_sinks)
+    options = {"dtype": precision, "rotary_channels": layer.rotary_channels}
+    passes = traced_passes(work, settings._replace(rotary=rotary), build_score_mod(layer), **options)
+    ranks = array_ranks(ids[:, None], ids[:, None], np)
     if (mask := passes.settings.mask) is not None:
-        mask, added = by_document(mask, ids, ids, array_ranks(ids[:, None], ids[:, None], np), len(passes.captured))
+        mask, added = by_document(mask, ids, ids, ranks, len(passes.captured))
         settings = passes.settings._replace(mask=mask, captured=(*passes.settings.captured, *(x for _, x in added)))
         passes = dataclasses.replace(passes, settings=settings, captured=(*passes.captured, *(x for x, _ in added)))
     work = dataclasses.replace(work, heads=heads // shards, kv_heads=kv_heads // shards)
     passes = dataclasses.replace(passes, captured=tuple(x[:, : work.heads] for x in passes.captured))
+    if layer.selector is not None and work.length > layer.selector.keys:
+        passes = _selecting(passes, layer.selector, ids, work.kv_heads if layer._choosing_groups > 1 else 1)
     return Job(work, chip, segment_ids=ids, passes=passes)
 
 
-def kernel_seconds(chip: str, config: RunConfig, layer: AttentionConfig, ids: np.ndarray) -> dict[str, float]:
-    """Estimates each of a layer's two kernels, without the XLA operations around it."""
-    job, seconds = layer_job(config, layer, ids, chip), {}
-    assert job.passes is not None
-    jobs = {
-        x: dataclasses.replace(job, tiling=layer.tiling, passes=dataclasses.replace(job.passes, only=x))
-        for x in ("forward", "backward")
-    }
-    for name, result in zip(jobs, try_each(list(jobs.values())), strict=True):
+def _selecting(passes: Passes, selector: Selector, ids: np.ndarray, groups: int) -> Passes:
+    """Gives each token random blocks of its own document."""
+    tokens = np.arange(ids.shape[1])
+    firsts = np.maximum.accumulate(tokens * (np.diff(ids, prepend=ids[:, :1]) != 0), 1)[:, None]
+    blocks = random_blocks(np.repeat(tokens - firsts, groups, 1), selector, np.random.default_rng(0))
+    starts = np.where(blocks < 0, -1, firsts[..., None] + blocks * selector.block_size).astype(np.int32)
+    chosen, mask = Selected(starts, selector.block_size, are_starts=True), passes.settings.mask
+    settings = passes.settings._replace(mask=with_chosen(chosen if mask is None else mask & chosen, [chosen]))
+    return dataclasses.replace(passes, settings=settings, selection=starts)
+
+
+def kernel_seconds(
+    chip: str, config: RunConfig, layer: AttentionConfig, rows: np.ndarray, quick: bool
+) -> tuple[list[dict[str, float]], str]:
+    """Returns the seconds of each of a layer's kernels on each row, and the method that estimated them."""
+    jobs = [
+        dataclasses.replace(layer_job(config, layer, ids[None], chip), tiling=layer.tiling, quick=quick) for ids in rows
+    ]
+    found = []
+    for result in try_each(jobs):
         if isinstance(result, MeasurementError):
             raise result
         assert isinstance(result, Estimate)
-        seconds[name] = sum(kernel.seconds for _, kernel in result.kernels)
-    return seconds
+        seconds, method = defaultdict[str, float](float), result.method
+        found.append(seconds)
+        for name, kernel in result.kernels:
+            seconds[name.removeprefix("megattn_")] += kernel.seconds
+    return list(found), method
 
 
 def search(
@@ -108,7 +129,7 @@ def search_tiles(
     return best([None, *dict.fromkeys(dataclasses.replace(first, key=min(key, longest)) for key in _KEYS)])
 
 
-def chip_part(config: RunConfig, layer: AttentionConfig, device_type: str) -> Outline:
+def chip_part(config: RunConfig, layer: AttentionConfig, device_type: str, chip: str | None) -> Outline:
     """Runs the layer on meta tensors, and cuts the call that reaches the kernel as the config's mesh would."""
     shape, dtype = (config.train.microbatch_size, config.data.seq_length), getattr(torch, config.train.precision)
     with torch.device("meta"), _Spy() as spy:
@@ -116,6 +137,13 @@ def chip_part(config: RunConfig, layer: AttentionConfig, device_type: str) -> Ou
         ids = torch.zeros(shape, dtype=torch.int32)
         module(torch.zeros(*shape, layer.hidden_size, dtype=dtype), segment_ids=ids, position_ids=ids)
     whole = spy.outline._replace(trains=True).with_settings(split=_split(config.mesh))
+    is_whole = config.mesh.context == 1 if device_type == "xla" else config.mesh.size == 1
+    if is_whole and (rotary := kernel_rotary(layer, shape[1], dtype, chip)) is not None:
+        angles = Dims((shape[0], layer.rotary_channels, shape[1]), "float32")
+        gains = None if rotary.epsilon is None else Dims((2, layer.head_size), "float32")
+        whole = whole._replace(operands=whole.operands._replace(angles=angles, gains=gains)).with_settings(
+            rotary=rotary
+        )
     return parts_of(whole, [0] * len(config.mesh.shape) if device_type == "tpu" else None)[0]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import time
 from collections.abc import Callable
@@ -15,7 +16,8 @@ import numpy as np
 from megattn.bench.jobs import Job, Passes, Setting, Timing
 from megattn.bench.workloads import Workload
 from megattn.core.operands import Operands
-from megattn.estimator.kernel import Estimate, estimate, prepare
+from megattn.core.settings import Settings
+from megattn.estimator.kernel import Estimate, estimate, prepare, usual_method
 from megattn.pallas import attention, export, jax_compat
 
 Attend = Callable[[Any, Any, Any, Any], Any]  # q, k, v, segment ids
@@ -36,6 +38,10 @@ def functions(job: Job) -> list[Function]:
     ids = work.segment_ids() if job.segment_ids is None else job.segment_ids
     if job.passes is not None:
         return [_passes(job, job.passes)]
+    if job.decodes:
+        q, k, v, _ = work.shapes(work.batch)
+        shapes = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((*q[:2], 1, q[3]), k, v))
+        return [Function(_ours(job), (*shapes, ids))]
     if job.selection is not None:
         return [_with_backward(_selecting(job), work, (work.batch,), job.selection.indices)]
     if job.peer is None:
@@ -76,10 +82,17 @@ def _selecting(job: Job) -> Attend:
 
 def _passes(job: Job, passes: Passes) -> Function:
     jax_compat.older_mosaic_ir.keep()
-    work, seed = job.work, np.array([1, 2], np.int32) if passes.settings.dropout else None
+    work, rotary = job.work, passes.settings.rotary
     q, k, v, out = (jax.ShapeDtypeStruct(shape, passes.dtype) for shape in work.shapes(work.batch))
-    names, arrays = Operands(q, k, v, job.segment_ids, job.segment_ids, passes.captured, seed=seed).flatten()
-    program = export.program(passes.settings._replace(tiling=job.tiling), names, job.chip)
+    operands = Operands(q, k, v, job.segment_ids, job.segment_ids, passes.captured, selection=passes.selection)
+    if passes.settings.dropout:
+        operands = operands._replace(seed=np.array([1, 2], np.int32))
+    if rotary is not None:
+        angles = jax.ShapeDtypeStruct((work.batch, passes.rotary_channels, work.length), jnp.float32)
+        gains = None if rotary.epsilon is None else jax.ShapeDtypeStruct((2, work.head_dim), jnp.float32)
+        operands = operands._replace(angles=angles, gains=gains)
+    names, arrays = operands.flatten()
+    program = _program(passes.settings._replace(tiling=job.tiling), names, job.chip)
     statistics = 1 + passes.settings.returns_max(q.dtype)
 
     def both_passes(q: Any, k: Any, v: Any, out: Any, d_out: Any, *rest: Any) -> Any:
@@ -90,6 +103,12 @@ def _passes(job: Job, passes: Passes) -> Function:
 
     lse = jax.ShapeDtypeStruct((work.batch, work.heads, 1, work.length), jnp.float32)
     return Function(both_passes, (q, k, v, out, out, *[lse] * statistics, *arrays[3:]))
+
+
+@functools.lru_cache(8)
+def _program(settings: Settings, names: tuple[str, ...], chip: str) -> Callable[..., Any]:
+    """Jobs that differ only in their documents share one trace, and so one layout of each kernel."""
+    return jax.jit(export.program(settings, names, chip))
 
 
 def _peer(peer: str, work: Workload, setting: Setting) -> Attend:
@@ -121,8 +140,9 @@ def measure(job: Job) -> Estimate | Timing:
     if job.timed:
         timings = [time_function(function) for function in functions(job)]
         return Timing(sum(timing.ms for timing in timings), max(timing.temp_bytes for timing in timings))
-    prepare()
-    reports = [estimate(job.chip, function.fn, *function.args) for function in functions(job)]
+    if usual_method() == "compiler":
+        prepare()  # The peers load libtpu as they are built.
+    reports = [estimate(job.chip, function.fn, *function.args, quick=job.quick) for function in functions(job)]
     return dataclasses.replace(
         reports[0],
         kernels=[kernel for report in reports for kernel in report.kernels],

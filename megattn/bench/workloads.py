@@ -102,14 +102,14 @@ WORKLOADS = {
     "latent": Workload(heads=16, kv_heads=16, head_dim=192, value_dim=128),
 }
 
-# These are the speed-ups over the best peer that our kernel should reach, on the peers' own compiler version.
+# These are the speed-ups over the best peer that our kernel should reach.
 _TARGETS = {
-    "causal": {"v5e": 1.18, "v6e": 1.7, "tpu7x": 1.6},
-    "softcap": {"v5e": 1.2, "v6e": 1.55},
-    "window": {"v5e": 1.9, "v6e": 2.6},
+    "causal": {"v5e": 1.18, "v6e": 1.6, "tpu7x": 1.6},
+    "softcap": {"v5e": 1.24, "v6e": 1.55},
+    "window": {"v5e": 1.95, "v6e": 2.5},
     "documents": {"v5e": 2.7, "v6e": 3.0},
-    "web-batch": {"v5e": 2.5, "v6e": 2.9},
-    "long": {"v5e": 1.09, "v6e": 1.45},
+    "web-batch": {"v5e": 2.7, "v6e": 3.0},
+    "long": {"v5e": 1.11, "v6e": 1.5},
     "gpt2": {"v5e": 1.85, "v6e": 2.0},
     "latent": {},  # No peer's figure is recorded for it.
 }

@@ -15,6 +15,7 @@ from megattn.bench.workloads import WORKLOADS, Workload
 from megattn.cli.common import choose_chips, make_room
 from megattn.common.errors import InputError
 from megattn.common.imports import installed
+from megattn.estimator.kernel import usual_method
 from megattn.hardware.chips import CHIPS
 from megattn.hardware.environment import has_tpu
 
@@ -25,6 +26,7 @@ _MODES = {
     "cpu": ("seed",),
     "mods": ("chips", "estimate"),
     "selected": ("chips", "estimate"),
+    "decoding": ("chips", "estimate"),
     "host": (),
     "precision": (),
 }
@@ -52,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cpu", action="store_true", help="instead, time the blockwise back end beside torch's SDPA")
     add("--mods", action="store_true", help="instead, compare mask_mods and score_mods with the built-in masks")
     add("--selected", action="store_true", help="instead, compare blocks chosen at run time with causal attention")
+    add("--decoding", action="store_true", help="instead, compare decoding with the bandwidth of HBM")
     add("--host", action="store_true", help="instead, time the host's share: dispatch and planning")
     add("--precision", action="store_true", help="instead, measure the error in bfloat16 against float64")
 
@@ -74,22 +77,24 @@ def _run_with_torch(mode: str, arguments: argparse.Namespace) -> tuple[dict[str,
             raise InputError(f"--{option} is for the TPU benchmark: leave it out, or leave out --{mode}")
     if not installed("torch"):
         raise InputError(f"--{mode} needs torch, which this environment lacks: run it where megattn is fully installed")
-    from megattn.bench import cpu, host, mod_costs, precision, selection
+    from megattn.bench import cpu, decoding, host, mod_costs, precision, selection
 
     if mode == "cpu":
         comparisons = cpu.compare(arguments.seed)
         print(cpu.report(comparisons))
         rows = [dataclasses.asdict(row) | {"met": row.met} for row in comparisons]
         return {"method": "timed", "rows": rows}, all(row.met for row in comparisons)
-    if mode in ("mods", "selected"):
-        timed, compare = has_tpu() and not arguments.estimate, (mod_costs if mode == "mods" else selection).compare
+    if module := {"mods": mod_costs, "selected": selection, "decoding": decoding}.get(mode):
+        timed, compare = has_tpu() and not arguments.estimate, module.compare
         method, checks = "timed" if timed else "estimated", compare(choose_chips(arguments.chips, timed), timed)
     else:
         method, checks = "measured", host.measure() if mode == "host" else precision.measure()
-    print(f"{'ESTIMATED; no TPU ran' if method == 'estimated' else method.capitalize()} ({table.versions()}).\n")
+    print(
+        table.how_estimated() if method == "estimated" else f"{method.capitalize()} ({table.versions()}).", end="\n\n"
+    )
     print(table.report_checks(checks))
     rows = [check._asdict() | {"met": check.met} for check in checks]
-    return {"method": method, "rows": rows}, all(check.met for check in checks)
+    return _method(method) | {"rows": rows}, all(check.met for check in checks)
 
 
 def _run_tpu(arguments: argparse.Namespace) -> tuple[dict[str, Any], bool]:
@@ -102,18 +107,24 @@ def _run_tpu(arguments: argparse.Namespace) -> tuple[dict[str, Any], bool]:
         raise InputError(f"--chart must name a .png file, got {chart}")
     workloads, chips = _workloads(arguments), choose_chips(arguments.chips, timed)
     make_room(chart)
+    # Mosaic's layout passes overprice the peers, by up to a half.
+    recorded = arguments.recorded or (not timed and usual_method() == "layout")
 
     rows = []
     for chip in chips:
         for name, work in workloads.items():
             print(f"{'Timing' if timed else 'Estimating'} {name} on {chip}", file=sys.stderr, flush=True)
-            rows.append(measure_row(name, chip, work, timed, arguments.recorded))
+            rows.append(measure_row(name, chip, work, timed, recorded))
     print(table.report(rows))
     draw(rows, chart)
     print(f"The chart is in {chart}", file=sys.stderr)
-    about = {"method": rows[0].ours.source, "versions": table.versions(), "recorded_with": peers.recorded_versions()}
+    about = _method(rows[0].ours.source) | {"versions": table.versions(), "recorded_with": peers.recorded_versions()}
     met = all(row.met and row.lean for row in rows if row.target is not None)
     return about | {"rows": [row.as_json() for row in rows]}, met
+
+
+def _method(source: str) -> dict[str, Any]:
+    return {"method": source, "estimator": usual_method() if source == "estimated" else None}
 
 
 def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:

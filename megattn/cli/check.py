@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import json
 import math
 import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-
-import numpy as np
 
 from megattn.bench.tuning import kernel_seconds
 from megattn.cli.common import add_config_arguments, make_room
@@ -20,8 +17,8 @@ from megattn.common.imports import installed, require_installed
 from megattn.config.schema import RunConfig
 from megattn.estimator.step import compiler, report, search
 from megattn.estimator.step.compiler import OutOfMemory, UnknownTopology, topology_devices
-from megattn.estimator.step.estimate import estimate_step, why_no_time
-from megattn.estimator.step.kernel_time import KINDS, Documents, documents_of, has_data
+from megattn.estimator.step.estimate import KernelPrices, Pricer, estimate_step, why_no_time
+from megattn.estimator.step.kernel_time import KINDS, Documents, documents_of, fitted_prices, has_data, sample_rows
 from megattn.hardware.chips import Slice, find_slice
 from megattn.hardware.compiler_flags import flags_for, use_flags
 from megattn.hardware.environment import only_compile
@@ -43,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     config, target = load_config(arguments.config, arguments.overrides), find_slice(arguments.topology)
     if config.device not in ("auto", "xla"):
         raise InputError(f"device is {config.device}, but a TPU is device xla: set device=xla")
-    if arguments.search and (cause := why_no_time(config, target)):
+    if arguments.search and (cause := why_no_time(target)):
         raise InputError(f"--search compares times, but {cause}: leave it out")
     for path in filter(None, (arguments.json, arguments.hlo)):
         make_room(path)
@@ -60,10 +57,10 @@ def run(arguments: argparse.Namespace) -> int:
         config = _search(config, target, documents, flags, progress)
     print(report.heading(config, target, parameters, flags), flush=True)
 
-    measure = None if arguments.quick else functools.partial(_measure, target.chip, progress)
+    pricer = _pricer(target.chip, documents, arguments.quick)
     try:
         estimate = estimate_step(
-            config, target, documents, flags, quick=arguments.quick, measure=measure, announce=progress
+            config, target, documents, flags, quick=arguments.quick, pricer=pricer, announce=progress
         )
     except OutOfMemory as error:
         raise report.refusal(str(error), config, target) from None
@@ -124,25 +121,31 @@ def _documents(config: RunConfig, kind: str | None, progress: _Progress) -> Docu
         return documents_of(config, "one")
 
 
-def _measure(
-    chip: str, progress: _Progress, config: RunConfig, layer: AttentionConfig, ids: np.ndarray
-) -> dict[str, float] | None:
-    try:
-        return kernel_seconds(chip, config, layer, ids)
-    except InputError as error:
-        progress(
-            f"A layer is priced by its tiles, since the kernel estimator fails on it: {str(error).splitlines()[0]}"
-        )
-        return None
+def _pricer(chip: str, documents: Documents, quick: bool) -> Pricer:
+    """A layer is priced once for each way to split its heads and its tokens."""
+    known: dict[str, KernelPrices] = {}
+
+    def price(config: RunConfig, layer: AttentionConfig) -> KernelPrices:
+        if (key := repr((layer, config.mesh.tensor, config.mesh.context, config.mesh.context_strategy))) not in known:
+            rows = sample_rows(config, layer, documents)
+            seconds, method = kernel_seconds(chip, config, layer, rows, quick)
+            known[key] = KernelPrices(fitted_prices(layer, rows, seconds), method)
+        return known[key]
+
+    return price
 
 
 def _search(
     start: RunConfig, target: Slice, documents: Documents, flags: Mapping[str, str], progress: _Progress
 ) -> RunConfig:
+    pricer = _pricer(target.chip, documents, quick=True)
+
     def judge(config: RunConfig) -> search.Verdict:
         name = " ".join(search.overrides(config, start)) or "as given"
         try:
-            found = estimate_step(config, target, documents, flags, quick=True)
+            found = estimate_step(config, target, documents, flags, quick=True, pricer=pricer)
+            if found.no_time is not None:
+                raise InputError(f"--search compares times, but {found.no_time}: leave it out")
         except InputError as error:
             if config is start:
                 raise

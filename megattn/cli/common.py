@@ -38,12 +38,14 @@ def add_model_arguments(parser: argparse.ArgumentParser, example: str) -> None:
 def choose_chips(asked: list[str] | None, timed: bool) -> list[str]:
     """Returns the chips to measure. Timing needs the chip to be attached, and estimating needs a model of the chip."""
     from megattn.bench import jobs
-    from megattn.estimator.kernel import RATES
+    from megattn.estimator.kernel import RATES, usual_method
 
     if not timed:
         for chip in asked or []:
             if chip not in RATES:
                 raise InputError(f"{chip} can only be timed on the chip itself; the estimator knows {', '.join(RATES)}")
+            if CHIPS[chip].pipeline is None and usual_method() == "layout":
+                raise InputError(f"only the TPU compiler has a model of {chip}: pip install 'megattn[xla]' for libtpu")
         return list(dict.fromkeys(asked or ["v5e", "v6e"]))
     kind = jobs.attached_chip()
     attached = [name for name, chip in CHIPS.items() if kind in chip.device_kinds]

@@ -20,6 +20,7 @@ from megattn.common.errors import InputError
 from megattn.config.schema import RunConfig
 from megattn.core.tiling import Tiles
 from megattn.data.load import load_data
+from megattn.estimator.kernel import METHODS, usual_method
 from megattn.hardware import versions
 from megattn.hardware.chips import CHIPS
 from megattn.hardware.devices import devices_present
@@ -69,7 +70,7 @@ def _time(config: RunConfig, asked: str | None) -> None:
     ids = _documents(config)
     print(f"Timed on one chip of this {chip}, on the first batch's documents.")
     for key, layer in _layers(config):
-        part = chip_part(config, dataclasses.replace(layer, tiling=None), kind)
+        part = chip_part(config, dataclasses.replace(layer, tiling=None), kind, chip)
         print(f"\n{key}: {part}", flush=True)
         winner, times = chip_tuning.search(part, ids, kind, chip, show)
         default = times[chip_tuning.Candidate()]
@@ -86,8 +87,10 @@ def _estimate(config: RunConfig, chip: str) -> None:
             f"tune estimates whole rows, but mesh.context is {config.mesh.context}: "
             f"add mesh.context=1 data.seq_length={config.data.seq_length // config.mesh.context} to tune one shard"
         )
+    if any(layer.selector for layer in config.model.pattern()):
+        raise InputError("tiles would keep a layer with a selector from gathering its blocks: keep its automatic ones")
     ids = _documents(config)
-    print(f"ESTIMATED, with no TPU, for {chip}, on the first batch's documents.")
+    print(f"ESTIMATED from {METHODS[usual_method()]}, with no TPU, for {chip}, on the first batch's documents.")
     for key, layer in _layers(config):
         job = layer_job(config, layer, ids, chip)
         print(f"\n{key}: {layer.build_mask()}, {job.work.batch} rows and {job.work.heads} heads on a chip", flush=True)

@@ -51,8 +51,9 @@ class Call:
 
     def needs_gradient(self) -> bool:
         own = self.operands
+        others = own.k, own.v, own.gains, *own.captured
         return torch.is_grad_enabled() and (
-            own.q.requires_grad or any(x.requires_grad for x in (own.k, own.v, *own.captured))
+            own.q.requires_grad or any(x is not None and x.requires_grad for x in others)
         )
 
     def with_zeroed_padding(self) -> Call:

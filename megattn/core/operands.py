@@ -28,6 +28,8 @@ class Operands(NamedTuple):
     sinks: Array = None  # [H]. No back end sees them, since they are applied to its result.
     mesh_position: Array = None  # int32 [3], in JAX only: a device's first row, first head and `Problem.places` index
     selection: Array = None  # int32 [B, G or 1, Sq, K]: the first key of each block that a query chose, or -1
+    angles: Array = None  # float32 [B, rotated channels, S]: each pair of channels holds a cosine and then a sine
+    gains: Array = None  # float32 [2, D]: the weights of the norms of q and k
     seed: Array = None  # int32 [2], present when there is dropout
 
     def scalars(self) -> dict[str, Array]:

@@ -41,6 +41,14 @@ class KeyShard:
     k_len: int  # of the whole call
 
 
+@dataclass(frozen=True)
+class Rotary:
+    """Asks the kernel to normalise and rotate q and k itself. `Operands.angles` and `Operands.gains` go with it."""
+
+    interleaved: bool  # whether RoPE pairs adjacent channels, and not those of the two halves
+    epsilon: float | None = None  # of the RMS norm over each head, which comes first. None leaves the norm out.
+
+
 class Settings(NamedTuple):
     """Everything about a call that is known before it runs, apart from its shapes.
 
@@ -64,6 +72,7 @@ class Settings(NamedTuple):
     shard: Shard | None = None  # present when the tensors are already one rank's part
     key_shard: KeyShard | None = None  # present when that part has only some of the keys, as in a hop of a ring
     without: tuple[str, ...] = ()  # those of TUNED_PATHS that the Pallas kernels must not take
+    rotary: Rotary | None = None  # only for self-attention with all of a row's tokens on one device
 
     def traced(self, binding: Binding, score_mod: Any) -> Settings:
         """Returns these settings with formulas for `score_mod` and for the mask's mods."""

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 
 _LARGEST = 4096
 # What the kernels do for speed alone, and the TPU compiler has never seen. `Settings.without` turns each one off.
-TUNED_PATHS = ("tails", "partial masks", "rows of ones", "turned sums", "folding", "clearing", "gathering")
+TUNED_PATHS = (
+    "tails",
+    "partial masks",
+    "rows of ones",
+    "turned sums",
+    "folding",
+    "clearing",
+    "gathering",
+    "native exp2",
+)
 
 
 @dataclass(frozen=True)

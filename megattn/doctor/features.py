@@ -17,7 +17,7 @@ from megattn.core.split import STRATEGIES as CONTEXT_STRATEGIES
 from megattn.core.tiling import TUNED_PATHS
 from megattn.doctor.report import anonymous
 from megattn.hardware import devices, versions
-from megattn.hardware.devices import choose_device, devices_present, prepare_xla, start_device
+from megattn.hardware.devices import choose_device, devices_present, prepare_xla, start_device, tpu_chip
 from megattn.hardware.environment import attached_tpu
 from megattn.parallel import Sharding
 from megattn.training.run_config import load_config
@@ -84,8 +84,8 @@ def check_strategy(name: str, device: str, backend: str) -> dict[str, Any]:
 def check_config(name: str, kind: str) -> dict[str, Any]:
     """Runs the self-check on each layer's kernels at their real size. If one fails, it tries the plain one too."""
     config, device, lines, passed = load_config(name), start_device(kind), [], True
-    for part in dict.fromkeys(chip_part(config, layer, kind) for layer in config.model.pattern()):
-        for own in (part, part.with_settings(without=TUNED_PATHS)):
+    for part in dict.fromkeys(chip_part(config, layer, kind, tpu_chip(kind)) for layer in config.model.pattern()):
+        for own in (part, part.without_rotary().with_settings(without=TUNED_PATHS)):
             fault = gate.apart(functools.partial(ladder.tried, own, device), device).fault
             label = f"{own} ({ladder.described(own, device)})" if own is part else "its plain configuration"
             lines.append(f"{label}: {anonymous(fault) if fault else 'passed'}")

@@ -31,6 +31,23 @@ class CoreRates:
     load: int = 3  # vector loads per cycle
     dma_unit: int = 32  # a DMA states its size in units of this many bytes
     dma_latency: float = 0.5e-6  # seconds before a DMA starts to move data; this value is an assumption
+    xlu: float = 0.25  # registers that cross the lanes per cycle, as in a transposition; also an assumption
+
+    @property
+    def per_cycle(self) -> dict[str, float]:
+        return {unit: getattr(self, unit) for unit in ("mxu", "valu", "eup", "xlu", "load", "store")}
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """What the estimate from Mosaic's layout passes needs besides. All but the first were fitted to the TPU compiler's
+    schedules, as docs/performance.md describes.
+    """
+
+    mxus: int  # matrix units in a core
+    matmul_latency: float  # cycles from a matmul's last row to its result
+    valu: float  # vector operations that really issue in a cycle
+    spill: float  # cycles lost for each spilled register
 
 
 @dataclass(frozen=True)
@@ -40,16 +57,12 @@ class StepRates:
     link: float  # bytes per second on one link between two chips, in one direction
     matmul: float  # the share of the rated FLOP/s that a large matmul reaches
     streaming: float  # the share of HBM's bandwidth that an elementwise operation reaches
-    # Both passes of the kernel, for one head of 128 channels and one tile of 256 queries:
-    key_block: float  # seconds for each block of 128 keys that the tile visits
-    tile: float  # seconds to start and finish the tile
-    forward_share: float
-    by_head_size: tuple[float, float, float]  # the relative time for heads of 64, 128 and 256 channels
 
 
 @dataclass(frozen=True)
 class Chip:
     name: str
+    generation: int
     vmem: int  # bytes of vector memory in one core
     mxu: int  # the side length of a matrix unit
     cores: int = 1  # the number of cores in one device; a megacore chip has two
@@ -61,6 +74,7 @@ class Chip:
     device_kinds: tuple[str, ...] = ()  # what JAX calls the chip
     aliases: tuple[str, ...] = ()  # other short names, as in Cloud TPU's accelerator types
     rates: CoreRates | None = None  # None if the estimator has no model of the chip
+    pipeline: Pipeline | None = None  # likewise
     step: StepRates | None = None  # likewise
 
     @property
@@ -71,6 +85,7 @@ class Chip:
 _ALL = (
     Chip(
         "v4",
+        generation=4,
         vmem=16 * MIB,
         mxu=128,
         cores=2,
@@ -82,6 +97,7 @@ _ALL = (
     ),
     Chip(
         "v5e",
+        generation=5,
         vmem=128 * MIB,
         mxu=128,
         flops=197e12,
@@ -91,10 +107,12 @@ _ALL = (
         device_kinds=("TPU v5 lite", "TPU v5e"),
         aliases=("v5lite", "v5litepod"),
         rates=CoreRates(hz=1.5e9, hbm=0.82e12, mxu=0.5, valu=4, store=1, eup=1),
-        step=StepRates(45e9, 0.9, 0.8, 0.318e-6, 0.44e-6, 0.31, (0.78, 1, 1.89)),
+        pipeline=Pipeline(mxus=4, matmul_latency=71, valu=3.9, spill=0.31),
+        step=StepRates(link=45e9, matmul=0.9, streaming=0.8),
     ),
     Chip(
         "v5p",
+        generation=5,
         vmem=64 * MIB,
         mxu=128,
         cores=2,
@@ -107,6 +125,7 @@ _ALL = (
     ),
     Chip(
         "v6e",
+        generation=6,
         vmem=128 * MIB,
         mxu=256,
         flops=918e12,
@@ -116,10 +135,12 @@ _ALL = (
         device_kinds=("TPU v6 lite", "TPU v6e"),
         aliases=("v6lite",),
         rates=CoreRates(hz=1.75e9, hbm=1.64e12, mxu=0.5, valu=4, store=2, eup=1),
-        step=StepRates(90e9, 0.8, 0.7, 0.153e-6, 0.35e-6, 0.415, (0.78, 1, 1.25)),
+        pipeline=Pipeline(mxus=2, matmul_latency=189, valu=4, spill=0.12),
+        step=StepRates(link=90e9, matmul=0.8, streaming=0.7),
     ),
     Chip(
         "tpu7x",
+        generation=7,
         vmem=64 * MIB,
         mxu=256,
         flops=2307e12 / 2,  # each of the chip's two cores is a device of its own
@@ -133,7 +154,7 @@ _ALL = (
 CHIPS = {chip.name: chip for chip in _ALL}
 NAMES_BY_PCI_ID = {"0x0027": "v3"} | {chip.pci_id: chip.name for chip in _ALL}  # v3 is recognised but not supported
 # The Pallas interpreter is treated as a chip with practically unlimited vector memory.
-INTERPRETER = Chip("interpreter", vmem=1 << 40, mxu=128)
+INTERPRETER = Chip("interpreter", generation=0, vmem=1 << 40, mxu=128)
 
 
 def find_chip(name: str) -> Chip:

@@ -13,9 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from megattn.core.rotation import Rotation, rotate
+from megattn.hardware import devices
 from megattn.layers import projections
 from megattn.layers.norms import RMSNorm, normalize
-from megattn.layers.rotary import Angles, rotate, rotate_in_one_pass
+from megattn.layers.rotary import Angles, kernel_rotary, rotate_in_one_pass
+from megattn.parallel import is_on_xla, split_of
 from megattn.parallel.layout.base import Parallelism
 
 
@@ -51,6 +54,10 @@ class Heads(ABC):
 
     @abstractmethod
     def rotate_key(self, key: Tensor, angles: Angles | None) -> Tensor: ...
+
+    def rotation(self, query: Tensor, angles: Angles | None) -> Rotation | None:
+        """Returns what the kernel needs to do the work of those two itself, or None if it cannot."""
+        return None
 
     def for_attention(self, query: Tensor, key: Tensor, value: Tensor, cached: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Returns q, k and v."""
@@ -119,6 +126,19 @@ class GroupedHeads(Heads):
     def rotate_key(self, key: Tensor, angles: Angles | None) -> Tensor:
         return self._norm_and_rotate(key, angles, self.layer.k_layernorm)
 
+    def rotation(self, query: Tensor, angles: Angles | None) -> Rotation | None:
+        layer, config, sharding = self.layer, self.config, self.layer.sharding
+        if angles is None or (chip := devices.tpu_chip(query.device.type)) is None:
+            return None
+        if sharding is not None and (not is_on_xla(sharding) or split_of(sharding).shards(sharding.sequence) > 1):
+            return None
+        rotary, norms = kernel_rotary(config, query.shape[1], query.dtype, chip), (layer.q_layernorm, layer.k_layernorm)
+        if rotary is None or not all(_is_as_built(norm, rotary.epsilon) for norm in norms):
+            return None
+        table = torch.stack([angles.cos, angles.sin], -1 if rotary.interleaved else -2).flatten(2).mT
+        gains = None if rotary.epsilon is None else torch.stack([_gain(norm, query) for norm in norms])
+        return Rotation(rotary, table.expand(len(query), -1, -1), gains)
+
     def _norm_and_rotate(self, x: Tensor, angles: Angles | None, norm: nn.Module | None) -> Tensor:
         if self.config.qk_norm_after_rope:
             return self._normalize(self._rotate(x, angles, self.config.rotary_interleaved), norm)
@@ -129,6 +149,20 @@ class GroupedHeads(Heads):
             return normalize(x, norm)
         joined = self.layout.whole_groups(x.flatten(2), 1)
         return normalize(joined, norm).unflatten(2, x.shape[2:])  # type: ignore[no-any-return]
+
+
+def _is_as_built(norm: Any, epsilon: float | None) -> bool:
+    """Says whether the kernel computes what calling this module would."""
+    if norm is None or epsilon is None:
+        return norm is None and epsilon is None
+    return projections.is_plain(norm, (RMSNorm, nn.RMSNorm)) and bool(norm.eps == epsilon)
+
+
+def _gain(norm: Any, query: Tensor) -> Tensor:
+    if norm.weight is None:
+        return query.new_ones(query.shape[-1], dtype=torch.float32)
+    weight: Tensor = norm.weight.float()
+    return 1 + weight if getattr(norm, "zero_centered", False) else weight
 
 
 class LatentHeads(Heads):

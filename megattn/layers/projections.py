@@ -46,10 +46,10 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, Tensor |
 einsum.register_autograd(_backward, setup_context=_save)
 
 
-def is_plain(linear: nn.Module) -> bool:
+def is_plain(module: nn.Module, stock: tuple[type, ...] = (nn.Linear, ParallelLinear)) -> bool:
     """Says whether reading the module's weights equals calling it. An adapter or a hook may compute something else."""
-    hooks = linear._forward_hooks, linear._forward_pre_hooks, linear._backward_hooks, linear._backward_pre_hooks
-    is_stock = type(linear) in (nn.Linear, ParallelLinear) and "forward" not in vars(linear)
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    is_stock = type(module) in stock and "forward" not in vars(module)
     return is_stock and not (any(hooks) or _has_global_hooks())
 
 

@@ -9,11 +9,19 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from megattn.backends.registry import PALLAS_BACKENDS
 from megattn.core.positions import Places
+from megattn.core.settings import Rotary
+from megattn.core.tiling import Tiling
+from megattn.hardware.chips import CHIPS, LANES
 from megattn.layers.config import AttentionConfig
 from megattn.layers.projections import einsum
 from megattn.layers.rope_scaling import magnitude
+
+_LARGEST_TILE = 2048 * 128  # queries times heads times channels
+_VMEM_PER_CHANNEL = 64  # bytes for each channel of a key. The backward pass takes 34, and the rest is for the queries.
 
 
 class Angles(NamedTuple):
@@ -44,17 +52,33 @@ def angles_of(tokens: Places, config: AttentionConfig, dtype: torch.dtype) -> An
     return Angles(positions, frequencies, gain, *tables)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, start: int = 0) -> Tensor:
-    """Turns the channels of x, which is [B, S, heads, D], that begin at `start`."""
-    stop, pair_axis = start + 2 * cos.shape[-1], -1 if interleaved else -2
-    a, b = x[..., start:stop].to(cos.dtype).unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_axis)
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], pair_axis).flatten(-2).to(x.dtype)
-    parts = [part for part in (x[..., :start], turned, x[..., stop:]) if part.shape[-1]]
-    return torch.cat(parts, -1) if len(parts) > 1 else turned
+def kernel_rotary(config: AttentionConfig, length: int, dtype: torch.dtype, chip_name: str | None) -> Rotary | None:
+    """Returns the setting with which the Pallas kernel takes over a layer's RoPE and QK norm, or None if it cannot.
+
+    It holds all of a row's keys, rotated, beside the originals. So it must be sure that they fit VMEM.
+    """
+    has_norm, tiling = config.qk_layernorm or config.qk_l2_norm, config.tiling or Tiling()
+    if (
+        chip_name not in CHIPS
+        or CHIPS[chip_name].cores > 1
+        or dtype != torch.bfloat16
+        or config.backend not in ("auto", *PALLAS_BACKENDS)
+        or config.multi_latent_attention
+        or (has_norm and (config.qk_norm_after_rope or config.qk_norm_across_heads))
+        or any([config.selector, config.query_temperature, config.score_mod, config.mask_mod, config.mask])
+        or any(x.query * x.heads * config.head_size > _LARGEST_TILE for x in (tiling.forward, tiling.backward) if x)
+        or not config.rotary_channels
+        or config.rotary_channels % 16
+        or config.head_size % 16
+        or not statically_known_true(length > LANES)  # Fewer queries may be folded.
+        or not statically_known_true(length * config.head_size * _VMEM_PER_CHANNEL <= CHIPS[chip_name].vmem)
+    ):
+        return None
+    return Rotary(config.rotary_interleaved, config.layernorm_epsilon if has_norm else None)
 
 
 def rotate_in_one_pass(x: Tensor, angles: Angles, interleaved: bool, start: int = 0) -> Tensor:
-    """Equals `rotate`, but never cuts or joins the channels of x, for which a TPU would copy x several times.
+    """Equals `rotation.rotate`, but never cuts or joins the channels of x, for which a TPU would copy x several times.
 
     A matmul with a signed permutation fetches each channel's partner. On a TPU it is exact only for bfloat16.
     """

@@ -11,6 +11,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from megattn import masks, mods
+from megattn.backends.saved_activations import as_kept
 from megattn.common.imports import from_integrations, load_function
 from megattn.core.placement import at_index, placed
 from megattn.core.positions import (
@@ -21,10 +22,11 @@ from megattn.core.positions import (
     positions_from_segments,
     segments_from_positions,
 )
+from megattn.core.rotation import Rotation
 from megattn.core.selection import check_strategy
 from megattn.core.tensor_checks import check_token_ids
 from megattn.formulas.tracing.grid import nan_unless
-from megattn.functional import attention
+from megattn.functional import layer_attention
 from megattn.layers import projections
 from megattn.layers.cache import KVCache
 from megattn.layers.config import AttentionConfig
@@ -142,16 +144,18 @@ class SparseSelfAttention(nn.Module):
         new = heads.project(x)  # query: [B, S, H, D]; key and value: [B, S, G, D]
 
         angles = self._angles(segment_ids, position_ids, new.query)  # cos and sin: [B or 1, S, 1, rotated channels]
-        q = self._apply_temperature(heads.rotate_query(new.query, angles), position_ids)
-        q, k, v = heads.for_attention(q, heads.rotate_key(new.key, angles), new.value, cached=False)
+        q, k, v = map(as_kept, new[:3])
+        if (rotation := heads.rotation(q, angles)) is None:  # Otherwise the kernel normalises and rotates q and k.
+            q = self._apply_temperature(heads.rotate_query(q, angles), position_ids)
+            q, k, v = heads.for_attention(q, heads.rotate_key(k, angles), v, cached=False)
 
         selecting = None
         if config.selector is not None and x.numel():  # Each token chooses its blocks of keys.
             learned = self.indexer(x, new.query_latent, angles) if config.has_indexer else None
             selecting = Selecting(config.selector, config._choosing_groups, self.sharding, q, k, learned, segment_ids)
 
-        out = self._attend(q, k, v, self.mask, self.score_mod, segment_ids, self.sharding, selecting)  # [B, S, H, Dv]
-        out = self._project_out(self._apply_gate(out, new.gate), hidden)  # [B, S, hidden]
+        out = self._attend(q, k, v, self.mask, self.score_mod, segment_ids, self.sharding, selecting, rotation)
+        out = self._project_out(self._apply_gate(out, new.gate), hidden)  # from [B, S, H, Dv] to [B, S, hidden]
 
         if not return_indexer_loss:
             return out
@@ -260,14 +264,16 @@ class SparseSelfAttention(nn.Module):
         segment_ids: Any,
         sharding: Sharding | None,
         selecting: Selecting | None,
+        rotation: Rotation | None = None,
     ) -> Tensor:
         config, (q, k, v) = self.config, (rearrange(x, "b s h d -> b h s d") for x in (q, k, v))
         if self.sharding is None and q.device.type == "xla":
             sharding = found_sharding(*q.shape[:2])
-        out = attention(
+        out = layer_attention(
             q,
             k,
             v,
+            rotation,
             mask=mask if selecting is None else selecting.narrowed(mask),
             segment_ids=segment_ids,
             scale=config.scale,

@@ -13,8 +13,9 @@ from megattn.common.fields import Checked, Count, Name, Positive, Rule
 from megattn.layers.config import AttentionConfig
 
 _Layers = Annotated[int, Rule(lambda x: 1 <= x <= 4096, "an integer from 1 to 4096")]
+KEEPS = ("keep_attention", "keep_outputs", "keep_qkv", "keep_ffn")  # what a recomputed block may keep
 # These keys say where the weights come from and how a step is computed. All others say what the model computes.
-NOT_ARCHITECTURE = ("init_from", "recompute", "keep_attention", "keep_outputs", "scan_layers", "backend", "tiling")
+NOT_ARCHITECTURE = ("init_from", "recompute", *KEEPS, "scan_layers", "backend", "tiling")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class ModelConfig(Checked):
     keep_attention: bool = False  # recomputation keeps attention's output and lse, and so runs its forward pass once
     init_from: Name | None = None  # a Hugging Face model, a run or a checkpoint, whose weights the run starts from
     keep_outputs: bool = False  # recomputation keeps what attention and the feed-forward layer return
+    keep_qkv: bool = False  # recomputation keeps what attention's input projections return
+    keep_ffn: bool = False  # recomputation keeps what the feed-forward layer's gate and up projections return
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,7 +53,7 @@ class ModelConfig(Checked):
                     f"layer_pattern.{index}.hidden_size is {layer.hidden_size}, "
                     f"but all layers share model.attention.hidden_size, {self.hidden_size}"
                 )
-        for key in ("keep_attention", "keep_outputs"):
+        for key in KEEPS:
             if getattr(self, key) and not self.recompute:
                 raise ValueError(f"{key} is true, but recompute is false, which keeps everything: change one of them")
         if self.scan_layers:

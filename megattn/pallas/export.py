@@ -28,7 +28,7 @@ def program(settings: Settings, names: Sequence[str], chip: str | None) -> Progr
     """Returns both passes as one function of flat arrays. Without a chip, it runs in Pallas's interpreter.
 
     Given the operands that `names` lists, the function returns the arrays of `Outputs`. If those, d_out and perhaps
-    d_lse follow the operands, it returns dq, dk, dv and the trained inputs' gradients.
+    d_lse follow the operands, it returns dq, dk, dv, and the gradients of the trained inputs and the gains.
     """
 
     def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 from jax._src import cloud_tpu_init, config, xla_bridge
 from jax._src import mesh as mesh_lib
-from jax._src.lib import xla_client
+from jax._src.lib import tpu, xla_client
 from jax._src.lib.mlir import ir
+from jax.interpreters import mlir
 
 from megattn.common.scoped import SharedContext
 from megattn.hardware import environment
@@ -83,6 +84,14 @@ def _cpu_alone() -> Iterator[None]:
 # Asked for any device, JAX starts every back end, and so takes the chips or waits for the slice's other hosts. Within
 # this context it starts only the CPU's. Afterwards it counts as not started, so the user's own JAX code gets the TPU.
 leaving_the_tpu_alone = SharedContext(_cpu_alone)
+
+
+def mosaic_context() -> Any:
+    """Returns a new MLIR context that can read a serialized kernel. JAX has no public way to load Mosaic's dialect."""
+    context = mlir.make_ir_context()
+    tpu.register_dialect(context)  # type: ignore[attr-defined]
+    context.allow_unregistered_dialects = True
+    return context
 
 
 def renumber_devices(module: Any, devices: Sequence[int]) -> None:

@@ -41,7 +41,8 @@ def backward(problem: Problem, operands: Operands, saved: Saved) -> Gradients:
 def layout(problem: Problem, operands: Operands, backward: bool) -> list[str]:
     """Describes the kernels that a pass runs. Each tuned path that it takes is an entry of its own."""
     if (parts := worth_gathering(problem, operands)) is not None:
-        return ["gathering", *([] if parts.beside is None else layout(*_beside(problem, parts, operands), backward))]
+        own = ["gathering", *["native exp2"] * problem.has_native_exp2]
+        return own if parts.beside is None else own[:1] + layout(*_beside(problem, parts, operands), backward)
     launch = Launch.prepare(problem, operands, backward)
     config, plan = launch.config, launch.plan
     taken = {
@@ -53,6 +54,9 @@ def layout(problem: Problem, operands: Operands, backward: bool) -> list[str]:
         "turned sums": config.turned_sums,
         "folding": config.fold_stride,
         "clearing": plan.tables.padding is not None,
+        "native exp2": problem.has_native_exp2,
+        "RoPE": operands.angles is not None,
+        "QK norm": operands.gains is not None,
     }
     return [name for name, is_taken in taken.items() if is_taken]
 

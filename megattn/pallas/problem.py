@@ -13,7 +13,7 @@ from jax import lax
 from megattn.core.operands import Move
 from megattn.core.settings import Settings
 from megattn.core.split import Split
-from megattn.hardware.chips import Chip
+from megattn.hardware.chips import INTERPRETER, Chip
 
 
 class TokenRanges(NamedTuple):
@@ -65,6 +65,16 @@ class Problem:
         return Saved(outputs.out, outputs.lse, d_out, d_lse, outputs.max_logit if relative else None)
 
     @property
+    def has_native_exp2(self) -> bool:
+        return self.chip is not INTERPRETER and "native exp2" not in self.settings.without
+
+    def exp2(self, x: jax.Array) -> jax.Array:
+        """For the older Mosaic IR, JAX lowers its exp2 as exp(x ln 2), which costs two more multiplications. It lowers
+        a power of 2 to the chip's own instruction for every version.
+        """
+        return 2.0**x if self.has_native_exp2 else jnp.exp2(x)
+
+    @property
     def query_stop(self) -> int:
         """One past the last query that is no padding."""
         return min(self.q_len, max((place.queries[-1].stop for place in self.places), default=self.q_len))
@@ -105,6 +115,7 @@ class Gradients(NamedTuple):
     k: Any
     v: Any
     captured: tuple[Any, ...] = ()  # of the trained inputs
+    gains: Any = None
 
 
 def _maybe(move: Move, x: jax.Array | None, axis: int) -> jax.Array | None:

@@ -12,7 +12,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -20,12 +20,14 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from megattn.backends.saved_activations import SavedActivations, nothing_to_keep
+from megattn.backends.saved_activations import SavedActivations, changing_projections, nothing_to_keep
+from megattn.layers.heads import PARALLELISM
 from megattn.models.config import ModelConfig
 from megattn.models.gpt import Block, BlockResult
 
-# "attention" is its output and lse, with a selector's choices. "outputs" is what the two sublayers return.
-Name = Literal["attention", "outputs"]
+# "attention" is its output and lse, with a selector's choices. "outputs" is what the two sublayers return, and "qkv"
+# and "ffn" are what their first projections do.
+Name = Literal["attention", "outputs", "qkv", "ffn"]
 _Run = AbstractContextManager[None]
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
@@ -35,8 +37,7 @@ class Policy(NamedTuple):
 
     @classmethod
     def of(cls, config: ModelConfig) -> Policy:
-        names: dict[Name, bool] = {"attention": config.keep_attention, "outputs": config.keep_outputs}
-        return cls(tuple(name for name, is_kept in names.items() if is_kept))
+        return cls(tuple(name for name in get_args(Name) if getattr(config, f"keep_{name}")))
 
     def contexts(self, block: Block, is_lazy: bool = False) -> tuple[_Run, _Run]:
         """Returns the contexts for a block's first run, which keeps things, and for its second, which reuses them."""
@@ -47,23 +48,36 @@ class Policy(NamedTuple):
             with contextlib.ExitStack() as stack:
                 if "attention" in self.keeps:
                     stack.enter_context(attention.recording() if is_first else attention.replaying())
-                if "outputs" in self.keeps:
-                    # Without a norm after it, the backward pass never reads the feed-forward layer's output.
-                    last = [] if isinstance(block.post_ffn_norm, nn.Identity) else [block.down]
-                    if is_lazy:
-                        change = functools.partial(_keep_or_replace, outputs, is_first)
-                        stack.enter_context(_changing_outputs([block.attention, *last], change))
-                    else:
-                        stack.enter_context(
-                            _KeptMatmuls(outputs, is_first).within([block.attention.linear_proj, *last])
-                        )
+                if is_lazy:
+                    stack.enter_context(self._changing(block, functools.partial(_keep_or_replace, outputs, is_first)))
+                else:
+                    stack.enter_context(_KeptMatmuls(outputs, is_first).within(self._projections(block)))
                 yield
 
         return run(True), run(False)
 
     def marking(self, block: Block) -> _Run:
-        """Marks the kept outputs in a trace. Only those that the backward pass reads will be stored."""
-        return _changing_outputs([block.attention, block.down] if "outputs" in self.keeps else [], _marked)
+        """Marks the kept values in a trace. Only those that the backward pass reads will be stored."""
+        return self._changing(block, _marked)
+
+    def _projections(self, block: Block) -> list[nn.Module]:
+        """Returns the modules whose products are kept."""
+        inputs = [x for name, x in block.attention.named_children() if name in PARALLELISM and name != "linear_proj"]
+        # Without a norm after it, the backward pass never reads the feed-forward layer's output.
+        last = [] if isinstance(block.post_ffn_norm, nn.Identity) else [block.down]
+        modules: dict[Name, Sequence[nn.Module]]
+        modules = {"outputs": [block.attention.linear_proj, *last], "qkv": inputs, "ffn": [block.gate, block.up]}
+        return [module for name in self.keeps for module in modules.get(name, ())]
+
+    @contextlib.contextmanager
+    def _changing(self, block: Block, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Passes each kept value through `change`. On XLA the layer does not call its projections' modules."""
+        modules = [x for x in self._projections(block) if x in (block.gate, block.up, block.down)]
+        with (
+            _changing_outputs(modules + [block.attention] * ("outputs" in self.keeps), change),
+            changing_projections(change) if "qkv" in self.keeps else contextlib.nullcontext(),
+        ):
+            yield
 
     def partition(self, joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         """Cuts a joint graph so that the backward pass recomputes all that is not kept. Tracing undoes `checkpoint`."""

@@ -42,7 +42,7 @@ def training(length=256, documents=True, **fields):
     return oracle.causal_case(**sizes | {"ids": (ids, ids) if documents else None} | fields)
 
 
-CASES = dict.fromkeys(("tails", "rows of ones", "turned sums", "clearing"), training())
+CASES = dict.fromkeys(("tails", "rows of ones", "turned sums", "clearing", "native exp2"), training())
 CASES["partial masks"] = training(384, documents=False, heads=4)
 CASES["folding"] = training(documents=False, q_len=2)
 CASES["gathering"] = oracle.with_selection(training(1024, documents=False), 128, 1, query_block=128)
@@ -61,15 +61,13 @@ def test_a_fault_in_a_tuned_path_costs_one_warning_and_the_call_is_right(path, t
 
 def break_tails(loops):
     take = loops._take_slice  # A tail then starts one block of keys early.
-    return "_take_slice", lambda tile, *x: take(
-        tile, *x[:-1], x[-1] - (x[-1] > 0) * bool(tile.launch.plan.slicing.tails)
-    )
+    return "_take_slice", lambda *x: take(*x[:6], x[6] - (x[6] > 0) * bool(x[7:]), *x[7:])
 
 
 def break_partial_masks(tile):
     whole = tile.KeySlice
     return "KeySlice", lambda *x: whole(
-        *x[:-1], range(x[-1].start, x[-1].stop + bool(x[-1]) * (len(x[-1]) < x[-2] // 128))
+        *x[:4], range(x[4].start, x[4].stop + bool(x[4]) * (len(x[4]) < x[3] // 128)), x[5]
     )
 
 
@@ -96,7 +94,12 @@ def break_gathering(tables):
     return "window_table", lambda starts, size, *rest: table(starts, size - 16, *rest)
 
 
+def break_exp2(problem):
+    return "Problem.exp2", lambda self, x: (2.1 if self.has_native_exp2 else 2.0) ** x
+
+
 IN_THE_CODE = {
+    "native exp2": ("problem", break_exp2),
     "tails": ("kernel.loops", break_tails),
     "partial masks": ("kernel.loops", break_partial_masks),
     "rows of ones": ("kernel.forward", break_ones),
@@ -111,8 +114,9 @@ IN_THE_CODE = {
 def test_the_test_data_reaches_each_tuned_paths_code_and_the_plain_kernel_does_not(path, check):
     name, change = IN_THE_CODE[path]
     module = pytest.importorskip(f"megattn.pallas.{name}")
+    target, fault = change(module)
     case = training(1280, heads=4) if path == "tails" else CASES[path]
-    with stand_ins.laid_out_for("v6e"), mock.patch.object(module, *change(module)), own_programs():
+    with stand_ins.laid_out_for("v6e"), mock.patch(f"{module.__name__}.{target}", fault), own_programs():
         oracle.check(case)
     (warning,) = check.warnings()
     assert "differs from plain attention" in warning and "steps down to the plain configuration" in warning

@@ -11,6 +11,7 @@ from megattn.bench import jobs as measuring
 from megattn.bench.workloads import target
 from megattn.cli import bench as command
 from megattn.cli import main
+from megattn.estimator.kernel import total
 from megattn.hardware.chips import CHIPS
 
 
@@ -31,6 +32,7 @@ def jobs(monkeypatch):
         return measuring.Timing(5.0, 400e6) if job.peer else measuring.Timing(1.5, 300e6)
 
     monkeypatch.setattr(rows, "measure", measure)
+    monkeypatch.setattr(total, "installed", lambda name: True)
     monkeypatch.setattr(peers, "try_each", lambda jobs: [*map(measure, jobs)])
     monkeypatch.setattr(peers, "installed", lambda peer: peer == "splash")
     return seen
@@ -78,6 +80,19 @@ def test_an_installed_peer_is_measured_and_alone_gets_more_vmem(jobs):
     }
     flags = {job.peer: measuring.environment(job)["LIBTPU_INIT_ARGS"] for job in jobs}
     assert flags == {None: "", "splash": "--xla_tpu_scoped_vmem_limit_kib=65536"}
+
+
+def test_without_libtpu_it_says_so_and_estimates_no_peer(jobs, monkeypatch, capsys):
+    monkeypatch.setattr(total, "installed", lambda name: False)
+    figures = run("--chips v6e --workloads causal")
+    assert figures["estimator"] == "layout" and [job.peer for job in jobs] == [None]
+    assert "ESTIMATED from Mosaic's layout passes" in capsys.readouterr().out
+    assert main(["bench", "--chips", "tpu7x"]) == 1 and "only the TPU compiler has" in capsys.readouterr().err
+
+
+def test_decoding_takes_longer_than_reading_the_cache():
+    (row,) = run("--decoding --chips v6e")["rows"]
+    assert 1 < row["value"] / (1e3 * 8 * 8 * 32768 * 128 * 4 / 1.64e12) < 1.5
 
 
 def test_records_do_not_stand_for_other_documents(jobs, capsys):
@@ -158,7 +173,6 @@ def test_timing_runs_a_step_on_the_device_present():
     assert timing.ms > 0 and len(calls) > 1 and all(total == 6 for total in calls)
 
 
-@pytest.mark.libtpu
 def test_a_real_estimate_follows_the_tiling_and_the_documents():
     [row] = run("--chips v5e --shape heads=2,kv_heads=1,length=512 --recorded")["rows"]
     work, tiles = Workload(heads=2, kv_heads=1, length=512), Tiles(query=128, key=128, heads=1)
@@ -168,7 +182,6 @@ def test_a_real_estimate_follows_the_tiling_and_the_documents():
         assert max(block.visits for block in kernel.blocks if block.ops["mxu"]) == 8
 
 
-@pytest.mark.libtpu
 def test_a_failure_in_the_measuring_process_keeps_its_message():
     with pytest.raises(bench.MeasurementError, match=r"segment ids must have shape \(1, 8192\)"):
         bench.estimate(Workload(), "v5e", segment_ids=np.zeros((1, 5), np.int32))

@@ -6,8 +6,6 @@ from megattn import bench
 from megattn.bench import peers
 from megattn.estimator.kernel.report import MOST_BUNDLES
 
-pytestmark = pytest.mark.libtpu
-
 
 @pytest.mark.parametrize(("chip", "name"), [("v5e", "documents"), ("v6e", "gpt2")])
 def test_the_estimate_beats_tokamax_within_the_limits_of_memory_and_code(chip, name, monkeypatch):

@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 import pytest
+import stand_ins
 import yaml
 
 from megattn import Tiles, Tiling, masks, mods
@@ -60,7 +61,7 @@ def test_on_a_chip_it_settles_the_paths_and_then_each_pass_among_the_candidates_
 
     monkeypatch.setattr(chip_tuning, "run_each", run_each)
     config, shown = load_config("llama3_8b"), {}
-    part = chip_part(config, config.model.attention, "xla")
+    part = chip_part(config, config.model.attention, "xla", "v6e")
     winner, times = chip_tuning.search(part, np.zeros((2, 8192), np.int32), "xla", "v6e", shown.__setitem__)
     assert winner == (Tiling(forward=Tiles(512, 768, 2)), ("tails", "turned sums")) and times[None, ()] == 10
     assert {(path,) for path in ("tails", "rows of ones", "turned sums", "clearing")} < {x.without for x in times}
@@ -85,7 +86,6 @@ def test_it_needs_a_chip(arguments, capsys):
     assert "name one to estimate for, such as --chip v6e" in capsys.readouterr().err
 
 
-@pytest.mark.libtpu
 def test_one_pass_is_estimated_alone_with_documents_dropout_and_a_trained_mod():
     work, ids = Workload(heads=1, kv_heads=1, length=256), np.zeros((1, 256), np.int32)
     settings, tiling = Settings(masks.causal(), 0.1, dropout=0.1), Tiling(*[Tiles(128, 128, 1)] * 2)
@@ -111,3 +111,12 @@ def test_chunks_are_measured_as_a_run_counts_them():
     assert np.flatnonzero(keys == queries[100]).tolist() == list(range(74, 138))
     (function,) = worker.functions(job)
     assert jax.eval_shape(function.fn, *function.args)[0][0].shape[2] == 256
+
+
+@pytest.mark.parametrize("keys", [[], ["model.attention.qk_layernorm=true"], ["model.attention.rotary_percent=0.25"]])
+def test_the_tuned_call_is_the_one_that_the_layer_makes_on_that_chip(keys):
+    config = load_config("tiny", ["train.precision=bfloat16", "data.seq_length=256", *keys])
+    part = chip_part(config, config.model.attention, "xla", "v6e")
+    with stand_ins.laid_out_for("v6e"):  # The layer then takes meta tensors for those of a chip.
+        assert chip_part(config, config.model.attention, "xla", None) == part
+    assert (part.settings.rotary is None) == ("rotary_percent" in str(keys))

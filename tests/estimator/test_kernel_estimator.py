@@ -115,7 +115,10 @@ def test_importing_has_no_side_effects():
 def compiled():
     """In a new process, because libtpu may have been loaded here without the dump flags."""
     script = Path(__file__).with_name("estimated_kernels.py")
-    return json.loads(subprocess.run([sys.executable, script], stdout=subprocess.PIPE, check=True).stdout)
+    environment = os.environ | {"PYTHONPATH": str(script.parents[1] / "support")}
+    return json.loads(
+        subprocess.run([sys.executable, script], stdout=subprocess.PIPE, env=environment, check=True).stdout
+    )
 
 
 @pytest.mark.libtpu

@@ -1,6 +1,8 @@
 """The search of `megattn check`, against a judge whose best config is known."""
 
-from megattn.estimator.step.search import Verdict, overrides, search
+import pytest
+
+from megattn.estimator.step.search import ROOM, Verdict, overrides, search
 from megattn.training.run_config import load_config
 
 
@@ -40,3 +42,15 @@ def test_it_finds_its_way_from_a_mesh_that_is_slow_and_settings_that_do_not_fit(
 def test_if_nothing_fits_it_returns_what_comes_closest():
     best, verdict = search(start(), lambda config: judge(config)._replace(hbm_share=1 + judge(config).hbm_share))
     assert not verdict.fits and best.train.loss_chunks == 16 and not best.model.keep_attention
+
+
+@pytest.mark.parametrize(("free", "kept"), [(0.1, []), (0.35, ["qkv"]), (0.55, ["outputs", "qkv"])])
+def test_free_memory_goes_to_what_saves_most(free, kept):
+    def judge(config):
+        outputs, qkv, ffn = config.model.keep_outputs, config.model.keep_qkv, config.model.keep_ffn
+        is_other = (config.mesh, config.train) != (base.mesh, base.train) or not config.model.keep_attention
+        seconds = 1 + is_other - 0.004 * outputs - 0.007 * qkv - 0.03 * ffn
+        return Verdict(seconds, ROOM - free + 0.2 * outputs + 0.3 * qkv + ffn)
+
+    base = start("model.keep_attention=true")
+    assert overrides(search(base, judge)[0], base) == [f"model.keep_{name}=true" for name in kept]

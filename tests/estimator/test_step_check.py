@@ -72,10 +72,12 @@ def test_the_report_has_times_and_per_shard_kernels_and_counts_donated_buffers_o
     assert report.startswith(f"{PARAMETERS:,} parameters") and re.search(
         "The step (fits|should fit) v5e:2x2.\n$", report
     )
-    assert "Recording" in errors and "ESTIMATE" in report and ("kernel estimator prices" in report) == (not mode)
+    assert (
+        "Recording" in errors and "ESTIMATE" in report and ("layout passes" in report.replace("\n", " ")) == bool(mode)
+    )
 
     operands = "bf16[1,2,512,128] bf16[1,1,512,128] bf16[1,1,512,128]"  # half of a part's rows, and half of the heads
-    assert f"6 x forward   {operands}\n" in report  # each layer is recomputed
+    assert f"6 x forward   {operands} f32[1,128,512]\n" in report  # Each layer is recomputed, with RoPE's angles.
     assert f"3 x backward  {operands} " in report
     assert "causal()  10 of 16" in report
     assert re.search(r"\d+ x all-gather +[\d.,]+ MiB", report)
@@ -146,10 +148,11 @@ def with_a_stand_in_for_libtpu(*arguments):
     from megattn.estimator.step import estimate, trace
 
     def try_each(jobs):
-        assert [(job.passes.only, job.work.heads, job.segment_ids.shape) for job in jobs] == [
-            (name, 2, (1, 512)) for name in ("forward", "backward")
+        assert [(job.quick, job.work.heads, job.segment_ids.shape) for job in jobs] == [(False, 2, (1, 512))]
+        kernels = {"megattn_forward": 0.001, "megattn_backward": 0.01}
+        return [
+            Estimate(None, [(x, KernelEstimate(time, 0, 0, 0, [])) for x, time in kernels.items()], 1.0, 0, "compiler")
         ]
-        return [Estimate(None, [("kernel", KernelEstimate(seconds, 0, 0, 0, []))], 1.0, 0) for seconds in (0.001, 0.01)]
 
     with (
         mock.patch.object(check, "installed", return_value=True),
@@ -164,6 +167,28 @@ def with_a_stand_in_for_libtpu(*arguments):
 def test_a_compiled_step_takes_its_kernels_times_from_the_kernel_estimator(check):
     code, report, errors = check("v5e:2x2", *STEP, run=with_a_stand_in_for_libtpu)
     assert code == 0 and "Time: 6.0 ms a step" in report, errors  # two parts of three layers' forward kernels
+
+
+def test_each_kind_of_layer_gets_its_own_time_and_so_does_a_selector(check, tmp_path):
+    pattern = "[{selector: {kind: moba, block_size: 128, blocks: 2}}, {window_size: [127, 0]}]"
+    step = ["data.seq_length=16384", "train.batch_size=4", "train.accumulation_steps=1", "mesh.fsdp=4"]
+    step += ["model.vocab_size=1024", "model.attention.num_query_groups=1", "model.scan_layers=false"]
+    files = "--json", tmp_path / "step.json"
+    code, report, errors = check("v5e:2x2", *MODEL, *step, f"model.layer_pattern={pattern}", "--quick", *files)
+    assert code == 0 and re.search(r"2 x causal\(\), selector moba +gathered_forward [\d.]+ ms", report), errors
+    figures = json.loads((tmp_path / "step.json").read_text())
+    selecting, window = (layer["kernels_ms"] for layer in figures["layers"])
+    assert list(selecting) == ["gathered_forward", "gathered_backward"] and list(window) == ["forward", "backward"]
+    assert figures["time_ms"]["kernels"] == pytest.approx(2 * sum(selecting.values()) + sum(window.values()))
+    assert 1 < sum(window.values()) / (1e3 * 14 * 128 * 4 * 16384 * 128 / 197e12) < 6  # A tile visits twice the pairs.
+
+
+def test_a_kernel_that_cannot_be_priced_leaves_the_memory_but_no_time(check, tmp_path):
+    (tmp_path / "wave.py").write_text("def wave(score, b, h, i, j):\n    return score.sin()\n")
+    keys = ["v5e:2x2", *STEP, "model.num_layers=1", f"model.attention.score_mod={tmp_path / 'wave.py'}:wave", "--quick"]
+    code, report, errors = check(*keys)
+    assert code == 0 and re.search(r"no estimate, because .*no price for Mosaic's math\.(sin|cos)", report), errors
+    assert "HBM:" in report
 
 
 def test_a_chip_without_a_model_gets_memory_but_no_time(check, tmp_path):

@@ -5,14 +5,21 @@ import base64
 import numpy as np
 import pytest
 
-from megattn.bench import peers
-from megattn.bench.workloads import WORKLOADS, Workload
+from megattn.bench.workloads import Workload
 from megattn.config.schema import MeshConfig
 from megattn.estimator.hlo import Program, take_inventory
 from megattn.estimator.step.analytical import AnalyticalSchedule, temporary_bytes
 from megattn.estimator.step.costs import Costs, Replay
-from megattn.estimator.step.kernel_time import Documents, LayerPrices, context_pieces, documents_of, shares_of
-from megattn.hardware.chips import CHIPS, StepRates, find_slice
+from megattn.estimator.step.kernel_time import (
+    Documents,
+    Visits,
+    context_pieces,
+    documents_of,
+    fitted_prices,
+    sample_rows,
+    shares_of,
+)
+from megattn.hardware.chips import find_slice
 from megattn.layers.config import AttentionConfig
 from megattn.training.run_config import load_config
 
@@ -208,19 +215,20 @@ def layer_of(work):
     return AttentionConfig(work.heads * work.head_dim, work.heads, work.kv_heads, window_size=window)
 
 
-@pytest.mark.parametrize("name", ["causal", "window", "documents", "web-batch", "long", "gpt2"])
-@pytest.mark.parametrize(("chip", "peak"), [("v5e", 197e12), ("v6e", 918e12)])
-def test_a_price_lies_between_the_chips_peak_and_the_recorded_time_of_a_peer(name, chip, peak):
-    """The rates were fitted to neither. Both passes take seven products of the head size for each visible pair."""
-    work = WORKLOADS[name]
-    documents = [np.bincount(row) for row in work.segment_ids()]
-    pairs = sum(np.minimum(np.arange(n) + 1, work.window or n).sum() for n in np.concatenate(documents))
-    prices = LayerPrices(layer_of(work), MeshConfig(), work.length, "bfloat16", CHIPS[chip].step)
-    seconds = sum(prices.of_row(lengths).item() for lengths in documents)
-    assert 14 * pairs * work.heads * work.head_dim / peak < seconds < peers.record("tokamax", chip, work)["ms"] / 1e3
+def test_a_line_through_some_rows_prices_the_others():
+    """The stand-in kernel takes 3 seconds for a tile, and 2 for each block of 128 keys that holds a visible pair."""
 
+    def kernel(ids):
+        visible = np.tril(ids[:, None] == ids).reshape(16, 128, 16, 128)
+        return {"forward": 3 * 16 + 2 * visible.any((1, 3)).sum()}
 
-ONLY_VISITS = StepRates(1, 1, 1, key_block=1, tile=0, forward_share=0.5, by_head_size=(1, 1, 1))
+    config, layer = load_config("tiny", ["data.seq_length=2048"]), layer_of(Workload())
+    rows = sample_rows(config, layer, documents_of(config, "web"))
+    assert len(rows) == 5 and fitted_prices(layer, rows, list(map(kernel, rows))) == {"forward": pytest.approx((3, 2))}
+
+    ring = load_config("tiny", ["data.seq_length=8192", "mesh.context=4", "mesh.context_strategy=ring"])
+    rows = sample_rows(ring, layer, documents_of(ring, "one"))
+    assert fitted_prices(layer, rows, list(map(kernel, rows))) == {"forward": pytest.approx((3, 2))}
 
 
 @pytest.mark.parametrize("window", [None, 700])
@@ -233,25 +241,25 @@ def test_each_hop_of_a_ring_gets_the_tiles_that_hold_a_visible_pair(window):
     visible = (ids[:, None] == ids) & (back >= 0) & (back < (window or 4096))
     held = [np.concatenate(pieces) for pieces in context_pieces(mesh, 4096)]
     want = [
-        [visible[np.ix_(held[shard], held[shard - hop])].reshape(4, 256, 8, 128).any((1, 3)).sum() for hop in range(4)]
+        [visible[np.ix_(held[shard], held[shard - hop])].reshape(8, 128, 8, 128).any((1, 3)).sum() for hop in range(4)]
         for shard in range(4)
     ]
     layer = layer_of(Workload(heads=1, kv_heads=1, window=window))
-    assert LayerPrices(layer, mesh, 4096, "bfloat16", ONLY_VISITS).of_row(lengths).tolist() == want
+    assert Visits(layer, mesh, 4096).of_row(lengths).tolist() == want
 
 
 def test_a_ring_makes_no_call_for_a_hop_that_the_window_rules_out():
     layer, ring = layer_of(Workload(window=100)), MeshConfig(context=8, context_strategy="ring")
-    assert LayerPrices(layer, ring, 8192, "bfloat16", ONLY_VISITS).of_row(np.array([8192])).shape == (8, 3)
+    assert Visits(layer, ring, 8192).of_row(np.array([8192])).shape == (8, 3)
 
 
 def test_every_chip_waits_for_the_slowest_of_each_part():
     keys = ["data.seq_length=512", "train.batch_size=4", "train.accumulation_steps=2", "mesh.data=2"]
     keys += ["train.precision=bfloat16"]
-    whole, halves = np.array([512]), np.array([256, 256])  # They visit 6 and 4 blocks.
+    whole, halves = np.array([512]), np.array([256, 256])  # They visit 10 and 6 blocks.
     layer, documents = layer_of(Workload(heads=1, kv_heads=1)), Documents("", [[whole, halves, halves, whole]])
-    assert shares_of(load_config("tiny", keys), layer, documents, ONLY_VISITS) == (6, 5)
-    assert shares_of(load_config("tiny", [*keys, "train.balance_rows=true"]), layer, documents, ONLY_VISITS) == (5, 5)
+    assert shares_of(load_config("tiny", keys), layer, documents) == (10, 8, 4)
+    assert shares_of(load_config("tiny", [*keys, "train.balance_rows=true"]), layer, documents) == (8, 8, 4)
 
 
 def test_finer_chunks_spread_long_documents_over_a_ring():
@@ -259,9 +267,7 @@ def test_finer_chunks_spread_long_documents_over_a_ring():
         config = load_config("llama3_8b_128k", ["mesh.context_strategy=ring", "mesh.data=1", *keys])
         documents = documents_of(config, "long")
         assert {row.sum() for rows in documents.steps for row in rows} == {131072}
-        return shares_of(
-            config, config.model.attention, documents._replace(steps=documents.steps[:8]), CHIPS["v6e"].step
-        )
+        return shares_of(config, config.model.attention, documents._replace(steps=documents.steps[:8]))
 
     coarse, fine = shares(), shares("mesh.context_chunk_size=512")
     assert fine.mean == pytest.approx(coarse.mean) and fine.slowest < 0.6 * coarse.slowest

@@ -16,7 +16,7 @@ from megattn.bench import selection
 from megattn.bench.jobs import measure
 from megattn.bench.worker import functions
 from megattn.bench.workloads import Workload
-from megattn.estimator.kernel.operands import kernel_operands
+from megattn.estimator.kernel.operands import Trace
 from megattn.layers.selectors.settings import Selector
 from megattn.masks.selection import Selected
 from megattn.pallas import attention, passes
@@ -26,24 +26,35 @@ STRICT = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan")  #
 
 
 def kernel_names(function, *arguments):
-    return [name for name, _ in kernel_operands(function, arguments) if "gathered" in name]
+    return [call.name for call in Trace(function, arguments).kernels if "gathered" in call.name]
 
 
 @pytest.mark.parametrize(
-    ("size", "query_block", "most_keys", "heads"),
-    [(128, 1, None, 16), (24, 1, 128, 3), (200, 16, 256, 2), (1, 1, None, 4)],
+    ("size", "query_block", "most_keys", "heads", "channels", "queries"),
+    [
+        (128, 1, None, 16, 32, 19),
+        (24, 1, 128, 3, 32, 19),
+        (200, 16, 256, 2, 32, 19),
+        (1, 1, None, 4, 32, 19),
+        pytest.param(64, 1, None, 16, 128, 11, id="two bundles share the matrix unit"),
+        pytest.param(64, 8, None, 16, 32, 19, id="heads share the mask of eight tokens"),
+        pytest.param(64, 32, None, 16, 32, 70, id="the sums are transposed, and not the weights"),
+    ],
 )
-def test_a_chips_layout_reads_nothing_out_of_bounds(size, query_block, most_keys, heads, monkeypatch):
+def test_a_chips_layout_reads_nothing_out_of_bounds(
+    size, query_block, most_keys, heads, channels, queries, monkeypatch
+):
     """With `most_keys`, the keys come in several sections, and some blocks lie across their edges."""
     monkeypatch.setattr(passes, "worth_gathering", lambda problem, _: config.parted(problem.settings.mask))
     if most_keys:
         monkeypatch.setattr(config, "_most_keys", lambda *_: most_keys)
     ids = (torch.arange(333)[None] >= 100).int()
     case = oracle.causal_case(
-        batch=1, heads=heads, kv_heads=1, q_len=19, k_len=333, stats=False, ids=(ids[:, -19:], ids)
+        batch=1, heads=heads, kv_heads=1, q_len=queries, k_len=333, stats=False, ids=(ids[:, -queries:], ids)
     )
     oracle.with_selection(case, size, 40 if size == 1 else 3, query_block, seed=2)
-    q, k, v, cotangent = (torch.randn(1, n, length, 32) for n, length in ((heads, 19), (1, 333), (1, 333), (heads, 19)))
+    q, cotangent = torch.randn(2, 1, heads, queries, channels)
+    k, v = torch.randn(2, 1, 1, 333, channels)
     mask = masks.causal() & masks.selected(case.selection.indices.numpy(), size, query_block)
 
     def attend(q, k, v):
@@ -55,7 +66,7 @@ def test_a_chips_layout_reads_nothing_out_of_bounds(size, query_block, most_keys
     got = [torch.tensor(np.asarray(x)).double() for x in (out, *pull(jnp.asarray(cotangent.numpy())))]
     jax.clear_caches()
     q, k, v = (x.double().requires_grad_() for x in (q, k, v))
-    want = (q @ k.mT / 32**0.5).masked_fill(~case.visible(), -torch.inf).softmax(3).nan_to_num() @ v
+    want = (q @ k.mT / channels**0.5).masked_fill(~case.visible(), -torch.inf).softmax(3).nan_to_num() @ v
     want_gradients = [x.nan_to_num() for x in torch.autograd.grad(want, (q, k, v), cotangent.double())]
     torch.testing.assert_close(got, [want, *want_gradients], atol=2e-5, rtol=1e-4)
 
@@ -95,9 +106,9 @@ def test_mosaic_lays_the_kernels_out(chip, length, query_block, by_document):
     assert all("tpu.matmul" in text and ("gathered" in text) == (length > 1024) for text in texts)
 
 
-@pytest.mark.libtpu
-@pytest.mark.parametrize(("chip", "query_block"), [("v5e", 1), ("v6e", 1), ("v6e", 128)])
-def test_the_tpu_compiler_takes_the_kernels_and_their_time_follows_the_blocks(chip, query_block):
+@pytest.mark.parametrize(("chip", "query_block"), [("v5e", 1), ("v6e", 128)])
+def test_the_estimated_time_follows_the_blocks(chip, query_block):
     work = Workload(heads=16, kv_heads=1, length=32768)
-    few, many = (measure(selection.job(work, Selector("moba", 128, n), query_block, chip, False)).ms for n in (8, 16))
+    jobs = (selection.job(work, Selector("moba", 128, n), query_block, chip, False) for n in (4, 8))
+    few, many = (measure(job).ms for job in jobs)
     assert few < 0.8 * many

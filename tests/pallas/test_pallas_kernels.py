@@ -125,7 +125,7 @@ def test_filling_a_wide_matrix_unit(buffers, kv_heads, softcap, layouts, capfd):
     )
     check(case, chip="v6e", tiling=SMALL, interpret=STRICT)
     assert "RACE" not in capfd.readouterr().out
-    assert [(x.ones_under_values, x.turned_sums) for x in layouts] == [(True, False), (False, buffers > 0)]
+    assert [(x.ones_under_values, x.turned_sums) for x in layouts] == [(True, False), (False, True)]
 
 
 @pytest.mark.parametrize("softcap", [None, 50.0])

@@ -121,7 +121,7 @@ def trace(chip, mask, has_ids, heads=32, kv_heads=8, length=8192, size=128, run=
 @pytest.mark.parametrize(
     ("chip", "mask", "has_ids", "tiles", "tails"),
     [
-        ("v5e", masks.causal(), True, (128, 768, 8), [1, 2, 3, 4, 5, 6]),
+        ("v5e", masks.causal(), True, (128, 640, 8), [1, 2, 3, 4, 5]),
         ("v6e", masks.window(1023), False, (128, 1280, 8), [9]),
         ("v6e", masks.causal(), False, (256, 2048, 4), [2, 4, 6, 8]),
         ("v5p", masks.causal(), True, (256, 1024, 4), []),
@@ -131,6 +131,20 @@ def trace(chip, mask, has_ids, heads=32, kv_heads=8, length=8192, size=128, run=
 def test_the_layout_of_llama_3s_heads(chip, mask, has_ids, tiles, tails, plans):
     trace(chip, mask, has_ids)
     assert [((x.block_q, x.block_kv_sizes[0], x.heads), list(y.tails)) for x, y in plans] == [(tiles, tails)] * 2
+
+
+def test_narrow_heads_fill_a_tile_and_are_scored_further_ahead(plans):
+    trace("v5e", masks.causal(), False, 12, 12, 1024, 64)
+    assert [(x.heads, x.lookahead, list(y.tails)) for x, y in plans] == [(6, 7, [2, 4, 6, 8]), (6, 2, [2, 4, 6, 8])]
+
+
+@pytest.mark.usefixtures("in_float32")
+@pytest.mark.parametrize(("chip", "size", "softcap"), [("v5e", 16, None), ("v6e", 128, 30.0)])
+def test_a_tile_takes_over_the_sums_a_few_heads_at_a_time(chip, size, softcap, plans, capfd):
+    case = packed(512, heads=4, kv_heads=2, head_size=size, value_size=size, options={"softcap": softcap})
+    check(case, chip=chip, tiling=Tiling(*[Tiles(128, 256, 4)] * 2), interpret=STRICT)
+    assert "RACE" not in capfd.readouterr().out
+    assert [(x.tiles_per_block, x.sub_tile_heads, list(y.tails)) for x, y in plans] == [(4, 2, [1, 2])] * 2
 
 
 def test_mosaic_lays_out_short_tiles_with_tails(plans):

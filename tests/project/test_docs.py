@@ -41,7 +41,6 @@ def test_the_changelog_begins_with_this_version():
     assert re.search(r"^## (.*)", (ROOT / "docs/changelog.md").read_text(), re.M)[1] == megattn.__version__
 
 
-@pytest.mark.libtpu
 def test_the_example_of_the_architecture_prints_a_report(tmp_path, capsys):
     run_examples("docs/architecture.md", tmp_path, count=1)
     assert "megattn_backward" in capsys.readouterr().out

@@ -61,7 +61,9 @@ def planted(result, path=None):
         if result == "compile":
             raise RuntimeError("Mosaic failed to compile TPU kernel")
         found, results = list(call(job, tensors)), _GRADIENTS if tensors[len(names) :] else ("out", "lse")
-        if result in results:
+        if result == "d_gains" and tensors[len(names) :]:
+            found[-1] = found[-1] * 1.08
+        elif result in results:
             x = found[results.index(result)]
             gains = torch.tensor([1.0] * (x.shape[1] - 1) + [1.08], dtype=x.dtype)[:, None, None]
             found[results.index(result)] = x * gains.to(x.device)

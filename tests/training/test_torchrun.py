@@ -44,7 +44,8 @@ def test_four_ranks_hand_one_run_from_mesh_to_mesh(run, tmp_path):
     settings = [*RUN, "data.seq_length=512", "train.steps=7"]
     meshes = [
         "mesh.tensor=2 mesh.context=2 mesh.sequence_parallel=true train.loss_chunks=2",
-        "mesh.fsdp=2 mesh.tensor=2 model.recompute=true model.keep_attention=true model.keep_outputs=true",
+        "mesh.fsdp=2 mesh.tensor=2 model.recompute=true model.keep_attention=true model.keep_outputs=true "
+        "model.keep_qkv=true model.keep_ffn=true",
         "mesh.data=2 mesh.fsdp=2 train.accumulation_steps=1 train.loss_chunks=4",
         "mesh.tensor=4",  # more than the KV heads
         "mesh.data=2 mesh.context=2",

@@ -302,17 +302,21 @@ def count_dots_without_scan(*overrides):
     )
 
 
+KEEP_INPUTS = "model.keep_qkv=true", "model.keep_ffn=true"  # three and two matmuls of each block
+
+
 def test_kept_outputs_spare_their_matmuls_without_scan_too(spmd):
     keys = "model.post_norms=true", "model.recompute=true"
     assert spmd(count_dots_without_scan, *keys) - spmd(count_dots_without_scan, *keys, "model.keep_outputs=true") == 4
+    assert spmd(count_dots_without_scan, *keys) - spmd(count_dots_without_scan, *keys, *KEEP_INPUTS) == 10
 
 
-def test_keeping_outputs_spares_a_block_with_post_norms_two_matmuls(run, spmd, tmp_path):
+def test_what_a_scanned_block_keeps_spares_its_matmuls(run, spmd, tmp_path):
     shared = [*RUN, "model.post_norms=true", "train.steps=2"]
     assert run(*shared, "output_dir=cpu") == 0
     shared += ["device=xla", "mesh.fsdp=4", "mesh.tensor=2", "model.scan_layers=true", "model.recompute=true"]
     plain = spmd(count_backward_matmuls, tmp_path, *shared, "train.steps=1", "output_dir=plain")
-    assert spmd(count_backward_matmuls, tmp_path, *shared, "model.keep_outputs=true") == plain - 2
+    assert spmd(count_backward_matmuls, tmp_path, *shared, "model.keep_outputs=true", *KEEP_INPUTS) == plain - 7
     assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
 
 

@@ -27,6 +27,7 @@ class Pallas(Backend):
             "mask",
             "max_logit",
             "ring",
+            "rotary",
             "score_mod",
             "segment_ids",
             "selection",

@@ -6,7 +6,9 @@ device finds the same products.
 
 from __future__ import annotations
 
+import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch import Tensor
 from megattn.backends.self_check.outline import Dims, Outline
 from megattn.core.call import Call, zeroed
 from megattn.core.operands import Operands
+from megattn.core.rotation import prepared
 from megattn.masks.selection import chosen_in
 
 FILLINGS = 3  # ways to fill the tensors that a mod reads
@@ -26,6 +29,7 @@ class TrialData:
 
     def __init__(self, part: Outline) -> None:
         self.part, self._generator = part, torch.Generator().manual_seed(0)
+        self.scored_keys = functools.cache(functools.partial(self.scored, 1))
         self.q_len, self.k_len = part.whole_lengths
         self.queries, self.keys = (torch.cat([torch.arange(x.start, x.stop) for x in side]) for side in part.tokens())
         dims, size = part.operands, part.operands.q.shape[3]
@@ -40,6 +44,8 @@ class TrialData:
             q_ids, k_ids = self._documents(getattr(torch, dims.q_ids.dtype))
             operands = Operands(zeroed(q, q_ids), zeroed(k, k_ids), zeroed(v, k_ids), q_ids, k_ids, *operands[5:])
         self.call = Call(part.settings, operands._replace(seed=dims.seed and self.integers(2**31 - 1, 2).int()))
+        if dims.angles is not None:
+            self._add_rotation(dims.angles, dims.gains, [2.0**n for n in (exponent // 2, exponent - exponent // 2)])
         self.fill_captured(0)
 
     def integers(self, stop: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -68,6 +74,30 @@ class TrialData:
 
         pairs = zip(self.part.operands.captured, self.part.settings.captured, strict=True)
         self.call = self.call.with_operands(captured=tuple(fill(x, kind.along) for x, kind in pairs))
+
+    def _add_rotation(self, angles: Dims, gains: Dims | None, steps: list[float]) -> None:
+        """Draws angles, and gains that give the norms' results about the size of q and of k."""
+        rotary, (rows, channels, length) = self.part.settings.rotary, angles.shape
+        assert rotary is not None
+        turns = torch.rand(rows, channels // 2, length, dtype=torch.float32, generator=self._generator) * math.tau
+        table = torch.stack([turns.cos(), turns.sin()], 1 + rotary.interleaved).flatten(1, 2)
+        self.call = self.call.with_operands(angles=table)
+        if gains is not None and rotary.epsilon is not None:
+            sizes = (torch.tensor(steps, dtype=torch.float32).square() * _VARIANCE + rotary.epsilon).sqrt()[:, None]
+            drawn = torch.empty(gains.shape, dtype=torch.float32).uniform_(0.7, 1.3, generator=self._generator)
+            self.call = self.call.with_operands(gains=drawn * sizes)
+
+    def rotated(self, side: int, x: Tensor, where: tuple[Any, ...], gains: Tensor | None) -> Tensor:
+        """Prepares x, which is q or k at a row, a head and perhaps some tokens. `side` is 0 for q and 1 for k."""
+        rotary, angles = self.part.settings.rotary, self.call.operands.angles[where[0]]
+        assert rotary is not None
+        return prepared(x, rotary, angles[:, where[2]] if where[2:] else angles, None if gains is None else gains[side])
+
+    def scored(self, side: int, *where: Any) -> Tensor:
+        """Returns that part of q or k as the kernel multiplies it."""
+        operands = self.call.operands
+        x: Tensor = (operands.q, operands.k)[side][where]
+        return x if operands.angles is None else self.rotated(side, x, where, operands.gains).to(x.dtype)
 
     def _documents(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Even rows have three short documents, some padding and a long document. Odd rows end in padding."""

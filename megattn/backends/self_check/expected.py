@@ -66,8 +66,10 @@ class Sample:
         visible = self._visible()
         seen = visible.any(0).index_fill(0, torch.tensor(0), True)  # A softmax needs one key, even a hidden one.
         self.keys, visible = self.keys[seen], visible[:, seen]
-        self.q = call.q[row, head, queries].double()
-        self.k, self.v = (x[row, self.kv_head, self.keys].double() for x in (call.k, call.v))
+        self.q = inputs.scored(0, row, head, queries).double()
+        self.k, self.v = (
+            x[self.keys].double() for x in (inputs.scored_keys(row, self.kv_head), call.v[row, self.kv_head])
+        )
 
         products, values = self.q @ self.k.T, [self._values(place) for place in range(len(settings.captured))]
         wide = [x.double() if x.is_floating_point() else x for x in values]
@@ -165,6 +167,9 @@ class Expected:
             inputs.fill_captured(max(range(FILLINGS), key=lambda filling: self._merit(filling, some)))
         for each in drawn:
             self._add(Sample(inputs, *each, self.unit))
+        if inputs.part.trains and inputs.part.settings.rotary is not None:
+            for side, name in enumerate(("dq", "dk")):
+                self.terms[name] = [self._before_rotation(side, term) for term in self.terms[name]]
 
     def _merit(self, filling: int, drawn: list[tuple[int, int, Tensor]]) -> tuple[bool, bool]:
         """Says whether a filling gives these queries sound scores, and whether a quarter of them then see a key."""
@@ -212,6 +217,21 @@ class Expected:
             count, at = inputs.call.operands.captured[place].numel(), sample.indices(place).flatten()
             noise = (pulls.square() + weights * shared.square()) * by.square()
             self._add_to(f"d_captured {place}", (), count, at, (d_scores * by).view(-1, 1), noise.flatten())
+
+    def _before_rotation(self, side: int, term: Term) -> Term:
+        """Takes a gradient back through RoPE and the norm, and adds its part to that of the gains."""
+        operands, rotary = self._inputs.call.operands, self._inputs.part.settings.rotary
+        own = (operands.q, operands.k)[side][term.where]
+        leaves = [x.float().detach().requires_grad_() for x in (own, operands.gains) if x is not None]
+        rotated = self._inputs.rotated(side, leaves[0], term.where, None if operands.gains is None else leaves[1])
+        found = torch.autograd.grad(rotated, leaves, term.values.float())
+        if rotary is None or rotary.epsilon is None:
+            return term._replace(values=found[0])
+        squares, size = leaves[0].detach().square(), rotated.shape[1]
+        stretch = term.variance.float() / (squares.mean(1) + rotary.epsilon)
+        channels = torch.arange(side * size, (side + 1) * size)
+        self._add_to("d_gains", (), 2 * size, channels, found[1][side, :, None], stretch @ squares / size)
+        return Term(term.where, found[0], stretch * operands.gains[side].square().max())
 
     def _of_queries(self, name: str, sample: Sample, values: Tensor, variance: Tensor) -> None:
         where = sample.row, sample.head, sample.queries[sample.trusted]

@@ -24,6 +24,7 @@ from megattn.common.errors import InputError
 from megattn.common.imports import installed
 from megattn.core import torch_compat
 from megattn.core.call import Call
+from megattn.core.rotation import without_rotary
 from megattn.core.schedule import CACHE_SIZE
 from megattn.core.serialization import deserialize, serialize
 from megattn.hardware import devices, xla_compat
@@ -54,6 +55,8 @@ def proven(backend: Backend, call: Call, mesh: Any, is_automatic: bool) -> tuple
         step = _step(backend, call, mesh, may_replace, trains or is_keeping())
     if step is None or step.name == "default":
         return backend, call
+    if step.name != "winner":
+        call = without_rotary(call)
     if step.name != "blockwise":
         return backend, call.with_settings(tiling=step.tiling, without=step.without)
     if settings.split is not None and mesh is None:  # On a torch_xla mesh, only pallas has the other strategies.

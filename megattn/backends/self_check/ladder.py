@@ -57,6 +57,7 @@ def settle(question: Question) -> Rung:
         if not question.checks:
             return step
         own = [part.with_settings(tiling=step.tiling, without=step.without) for part in parts]
+        own = [part.without_rotary() for part in own] if step.name == "plain" else own
         layout = "; ".join(dict.fromkeys(described(part, device) for part in own))
         if any(is_same for (is_same,) in hosts.exchange(gather, [layout in failed])):
             continue  # This step would run a kernel that has just failed.

@@ -50,6 +50,9 @@ class Outline(NamedTuple):
     def with_settings(self, **changes: Any) -> Outline:
         return self._replace(settings=self.settings._replace(**changes))
 
+    def without_rotary(self) -> Outline:
+        return self._replace(operands=self.operands._replace(angles=None, gains=None)).with_settings(rotary=None)
+
     @property
     def whole_lengths(self) -> tuple[int, int]:
         """The queries and the keys of the whole call."""
@@ -79,8 +82,8 @@ def kernel_sizes(backend: str, operands: Operands) -> tuple[Any, ...]:
     Pallas has a kernel for each shape. One of flex serves many, and is checked again each time that a length doubles.
     """
     q, k, v, q_ids, selection = operands.q, operands.k, operands.v, operands.q_ids, operands.selection
-    ids, others = q_ids is not None and q_ids.dtype, operands.captured + (() if selection is None else (selection,))
-    more = others and [x.shape for x in others]
+    ids, others = q_ids is not None and q_ids.dtype, (*operands.captured, selection, operands.angles)
+    more = [x.shape for x in others if x is not None]
     if backend != "flex":
         return q.shape, k.shape, v.shape[3], q.dtype, ids, *more
     lengths = [(x.shape[1], int.bit_length(x.shape[2]), x.shape[2] % 128 == 0, x.shape[3]) for x in (q, v)]
@@ -113,6 +116,7 @@ def parts_of(whole: Outline, coordinates: Sequence[int] | None) -> list[Outline]
             k_ids=operands.k_ids and operands.k_ids.cut(rows, keys),
             captured=tuple(shared(x, own_heads) for x in operands.captured),
             selection=operands.selection and shared(operands.selection, groups, queries),
+            angles=operands.angles and operands.angles.cut(rows),
         )
         placed = Shard(index(split.batch) * rows, first_head, first_query, heads, q_len)
         return whole._replace(operands=own).with_settings(shard=placed, **changes)

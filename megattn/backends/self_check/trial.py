@@ -95,7 +95,8 @@ def passes(part: Outline, call: Call, d_out: Tensor, d_lse: Tensor) -> dict[str,
 
 def _trained(call: Call) -> dict[str, Tensor]:
     captured = {f"d_captured {place}": call.operands.captured[place] for place in call.settings.trained()}
-    return {"dq": call.q, "dk": call.k, "dv": call.v} | captured
+    gains = {} if call.operands.gains is None else {"d_gains": call.operands.gains}
+    return {"dq": call.q, "dk": call.k, "dv": call.v} | captured | gains
 
 
 def _like(x: Tensor, dims: Dims, device: torch.device) -> Tensor:
@@ -113,7 +114,7 @@ def _error(name: str, got: Tensor, expected: Expected, inputs: TrialData) -> flo
     left = got.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if is_statistic:
         left = left.nan_to_num(math.nan, math.inf, _NO_KEY)[..., None]
-    elif name.startswith("d_captured"):
+    elif name.startswith("d_"):
         left = left.view(-1, 1)
     # What no sample covers: an output is a mean of values, a statistic is anything finite, and a gradient is 0.
     noise = left.new_full(left.shape[:-1], 1e30 if is_statistic else 0.0)
@@ -128,6 +129,6 @@ def _error(name: str, got: Tensor, expected: Expected, inputs: TrialData) -> flo
         largest = max([largest, *own.tolist()])
     floor = largest / 2048 + smallest * math.sqrt(left.shape[-1])  # Weights far below the others underflow.
     errors = left.norm(dim=-1).double() / (expected.unit * (noise.double() + floor))
-    if not name.startswith("d_captured"):  # A mesh drops the tokens with which it padded the call.
+    if not name.startswith("d_"):  # A mesh drops the tokens with which it padded the call.
         errors = errors[..., inputs.keys < inputs.k_len if name in ("dk", "dv") else inputs.queries < inputs.q_len]
     return float(errors.where(errors.isfinite(), 0 if expected.has_nan else math.inf).max())

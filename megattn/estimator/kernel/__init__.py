@@ -1,17 +1,16 @@
-"""Estimates how long a JAX function takes on a TPU, with the real TPU compiler and no TPU.
+"""Estimates how long a JAX function takes on a TPU, without one. docs/performance.md gives the errors.
 
-A TPU runs a static schedule, and libtpu can compile for an absent chip. `estimate` dumps each Pallas kernel's schedule,
-executes its scalar code with the real prefetch operands, and queues its DMAs at HBM bandwidth. The result is
-deterministic.
+A TPU runs a static schedule. So a front end finds the cycles of each basic block of a kernel, and runs the scalar code
+on the real tables, which `operands` computes. `clock` queues the DMAs, and `report` holds the results.
 
-Compared with hardware timings of a causal forward pass, the estimates for eight v6e shapes are off by -6.5% to +3.5%,
-and those for two tpu7x shapes are 16-17% too low. Neither v5e nor any backward pass has been checked against hardware.
-The XLA ops around the kernels are charged only for their HBM traffic, which makes sorts and gathers look too cheap.
+With libtpu, `compiled` has the TPU compiler dump its schedule, and `schedule` runs that. Without it, `mosaic` runs the
+layout passes of jaxlib, `instructions` and `pipeline` schedule their result, and `control` runs it.
 
 Importing this package has no side effects, and loads neither JAX nor libtpu.
 """
 
-from megattn.estimator.kernel.report import Estimate
-from megattn.estimator.kernel.total import RATES, estimate, prepare, rates_of
+from megattn.estimator.kernel.compiled import prepare
+from megattn.estimator.kernel.report import METHODS, Estimate
+from megattn.estimator.kernel.total import RATES, estimate, rates_of, usual_method
 
-__all__ = ["RATES", "Estimate", "estimate", "prepare", "rates_of"]
+__all__ = ["METHODS", "RATES", "Estimate", "estimate", "prepare", "rates_of", "usual_method"]

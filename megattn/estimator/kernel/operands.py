@@ -1,9 +1,13 @@
-"""Computes the operands of each Pallas kernel in a function, as far as they follow from concrete arguments."""
+"""Follows a JAX function to its Pallas kernels. It computes their operands, as far as those follow from concrete
+arguments, and counts the HBM traffic of the operations around them.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,34 +15,108 @@ from jax.extend import core
 
 Operands = list[np.ndarray | None]  # None stands for an operand whose value is unknown
 _CALLS = ("jit", "pjit", "closed_call", "custom_vjp_call", "custom_jvp_call")
-_LARGEST_OPERAND, _LARGEST_VALUE = 1 << 20, 1 << 24  # both limits count elements
+_VIEWS = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "name", "convert_element_type")
+_LARGEST_VALUE, _LARGEST_MATMUL = 1 << 24, 1 << 20  # both limits count elements
 
 
-def kernel_operands(fn: Callable[..., Any], args: Sequence[Any]) -> list[tuple[str, Operands]]:
-    """Returns the name and the operands of each kernel that `fn` calls, in program order."""
-    closed = jax.make_jaxpr(fn)(*args)
-    found: list[tuple[str, Operands]] = []
-    _walk(closed.jaxpr, closed.consts, [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in args], found)
-    return found
+class KernelCall(NamedTuple):
+    name: str
+    operands: Operands
+    equation: Any
 
 
-def _walk(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any], found: list[tuple[str, Operands]]) -> list[Any]:
-    """Evaluates the equations of `jaxpr` whose inputs are all known, and appends each kernel call to `found`."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=False))
+@dataclass(eq=False)
+class _Buffer:
+    nbytes: int
+    is_stored: bool  # If not, XLA is taken to compute it within the next operation.
 
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, core.Literal) else values.get(var)
 
-    for eqn in jaxpr.eqns:
-        ins, outs = [read(var) for var in eqn.invars], []
-        inner = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
-        if eqn.primitive.name == "pallas_call":
-            name = eqn.params.get("name") or inner.debug_info.func_name
-            found.append((name, [None if x is None or np.size(x) > _LARGEST_OPERAND else np.asarray(x) for x in ins]))
-        elif eqn.primitive.name in _CALLS:
-            outs = _walk(getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), ins, found)
-        elif all(x is not None for x in ins) and all(var.aval.size <= _LARGEST_VALUE for var in eqn.outvars):
-            result = eqn.primitive.bind(*ins, **eqn.params)
-            outs = result if eqn.primitive.multiple_results else [result]
-        values.update(zip(eqn.outvars, outs, strict=False))
-    return [read(var) for var in jaxpr.outvars]
+class _Array(NamedTuple):
+    buffer: _Buffer
+    value: Any = None
+
+
+class Trace:
+    """One run of a function. Everything between two kernels is taken to fuse into one pass over HBM.
+
+    Attributes:
+        kernels: Each call of a kernel, in order.
+        traffic: The bytes that XLA's operations move.
+        temporary: The bytes that reach HBM, and are neither an argument nor a result.
+    """
+
+    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        self.kernels: list[KernelCall] = []
+        self._read, self._written, self._made = set[_Buffer](), set[_Buffer](), set[_Buffer]()
+        closed = jax.make_jaxpr(function)(*arguments)
+        given = [_stored(x, None if isinstance(x, jax.ShapeDtypeStruct) else x) for x in jax.tree.leaves(arguments)]
+        results = self._walk(closed, given)
+        self._store(results)
+        self.traffic = sum(buffer.nbytes for buffer in (*self._read, *self._written))
+        self.temporary = sum(buffer.nbytes for buffer in (self._made | self._written) - {x.buffer for x in results})
+
+    def _walk(self, closed: Any, arguments: Sequence[_Array]) -> list[_Array]:
+        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        arrays = dict(zip(jaxpr.invars, arguments, strict=True))
+        arrays |= {var: _stored(var.aval, x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
+
+        def read(var: Any) -> _Array:
+            return _stored(var.aval, var.val) if isinstance(var, core.Literal) else arrays[var]
+
+        for equation in jaxpr.eqns:
+            arrays.update(zip(equation.outvars, self._apply(equation, list(map(read, equation.invars))), strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _apply(self, equation: Any, inputs: list[_Array]) -> list[_Array]:
+        name, params, shapes = equation.primitive.name, equation.params, [var.aval for var in equation.outvars]
+        if name in _CALLS:
+            return self._walk(params.get("jaxpr", params.get("call_jaxpr")), inputs)
+        if name == "scan":
+            return self._scan(params, inputs, shapes)
+        if name in ("while", "cond"):
+            raise ValueError("XLA control flow around the kernels cannot be estimated")
+        if name == "dot_general" and shapes[0].size > _LARGEST_MATMUL:
+            raise ValueError("a large matmul outside the kernels cannot be estimated from its HBM traffic")
+        if name == "pallas_call":
+            operands = [None if x.value is None else np.asarray(x.value) for x in inputs]
+            self.kernels.append(
+                KernelCall(params.get("name") or params["jaxpr"].debug_info.func_name, operands, equation)
+            )
+            self._store(inputs)
+            results = list(map(_stored, shapes))
+            self._made.update(x.buffer for x in results)
+            return results
+
+        values: Any = [None] * len(shapes)
+        if all(x.value is not None for x in inputs) and all(x.size <= _LARGEST_VALUE for x in shapes):
+            values = equation.primitive.bind(*(x.value for x in inputs), **params)
+            values = values if equation.primitive.multiple_results else [values]
+        order = list(params.get("permutation", ())[:-2])  # To swap the last two axes, XLA picks another layout.
+        if name in _VIEWS and inputs[0].buffer.nbytes == _nbytes(shapes[0]) and order == list(range(len(order))):
+            return [_Array(inputs[0].buffer, values[0])]
+        self._read.update(x.buffer for x in inputs if x.buffer.is_stored)
+        return [_Array(_Buffer(_nbytes(x), False), value) for x, value in zip(shapes, values, strict=True)]
+
+    def _scan(self, params: dict[str, Any], inputs: list[_Array], shapes: list[Any]) -> list[_Array]:
+        fixed, count, length = params["num_consts"], params["num_carry"], params["length"]
+        carried, scanned = inputs[fixed : fixed + count], inputs[fixed + count :]
+        self._store(inputs)
+        for index in range(length)[:: -1 if params["reverse"] else 1]:
+            slices = [
+                _Array(_Buffer(x.buffer.nbytes // length, True), None if x.value is None else x.value[index])
+                for x in scanned
+            ]
+            self._store(results := self._walk(params["jaxpr"], [*inputs[:fixed], *carried, *slices]))
+            carried = results[:count]
+        return [*carried, *map(_stored, shapes[count:])]
+
+    def _store(self, arrays: Sequence[_Array]) -> None:
+        self._written.update(x.buffer for x in arrays if not x.buffer.is_stored)
+
+
+def _nbytes(like: Any) -> int:
+    return int(math.prod(like.shape) * like.dtype.itemsize)
+
+
+def _stored(like: Any, value: Any = None) -> _Array:
+    return _Array(_Buffer(_nbytes(like), True), value)

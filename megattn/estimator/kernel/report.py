@@ -10,6 +10,7 @@ from megattn.hardware.chips import CoreRates
 # torchtitan reports that a kernel of this many bundles fits tpu7x's instruction memory, and that one of 81,000 ran 3.5
 # times slower. The estimator does not model the fetching of code.
 MOST_BUNDLES = 53_000
+METHODS = {"compiler": "the TPU compiler's schedule", "layout": "Mosaic's layout passes"}
 _HOT = 0.02  # a block is printed only if it takes more than this share of its kernel's cycles
 
 
@@ -17,15 +18,13 @@ _HOT = 0.02  # a block is printed only if it takes more than this share of its k
 class BasicBlock:
     """A run of bundles that always executes from start to end."""
 
-    start: int
     cycles: int
     ops: Counter[str] = field(default_factory=Counter)  # the number of operations on each unit
     visits: int = 0
 
     def load(self, chip: CoreRates) -> dict[str, float]:
         """Returns, for each unit, the share of this block's cycles in which the unit is busy."""
-        rates = {"mxu": chip.mxu, "valu": chip.valu, "eup": chip.eup, "load": chip.load, "store": chip.store}
-        return {unit: self.ops[unit] / rate / self.cycles for unit, rate in rates.items()}
+        return {unit: self.ops[unit] / rate / self.cycles for unit, rate in chip.per_cycle.items()}
 
 
 @dataclass
@@ -50,6 +49,7 @@ class Estimate:
     kernels: list[tuple[str, KernelEstimate]]
     xla_seconds: float  # the time of the fusions and copies around the kernels
     temp_bytes: int  # the HBM needed beyond the arguments and results
+    method: str  # a key of METHODS
 
     @property
     def ms(self) -> float:
@@ -57,6 +57,7 @@ class Estimate:
 
     def __str__(self) -> str:
         lines = [f"{self.ms:.3f} ms, of which XLA {1e3 * self.xla_seconds:.3f}; {self.temp_bytes / 1e6:.0f} MB temp"]
+        lines[0] += f". Estimated from {METHODS[self.method]}."
         for name, kernel in self.kernels:
             stalled = kernel.stall_cycles / (kernel.stall_cycles + kernel.issue_cycles)
             megabytes = kernel.dma_bytes / 1e6

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from types import CodeType
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from megattn.estimator.kernel.clock import Clock
 from megattn.estimator.kernel.hlo import words
 from megattn.estimator.kernel.report import BasicBlock, KernelEstimate
 from megattn.hardware.chips import CoreRates
@@ -145,7 +146,7 @@ def _bundles(schedule: str) -> dict[int, str]:
 
 
 def _block(bundles: dict[int, str], start: int, stop: int, bases: Bases) -> tuple[BasicBlock, CodeType]:
-    block, lines = BasicBlock(start, stop - start), []
+    block, lines = BasicBlock(stop - start), []
     for cycle in range(block.cycles):
         assignments = []
         for instruction in filter(str.strip, bundles.get(start + cycle, "").split(";;")):
@@ -185,26 +186,16 @@ def run(
         block, code = program[registers["pc"]]
         registers["pc"] += block.cycles
         exec(code, scope)  # the code was translated from a schedule that this process's own compiler wrote
-        block.visits += 1
-        core.issued += block.cycles
-    if any(core.pending.values()):
-        raise RuntimeError("a DMA was never waited for: the interpretation went wrong")
-    blocks = [block for block, _ in program.values()]
-    return KernelEstimate((core.issued + core.stalled) / chip.hz, core.issued, core.stalled, core.moved, blocks)
+        core.clock.run(block)
+    return core.clock.stop([block for block, _ in program.values()])
 
 
 class _Core:
-    """The state of the simulated core: its clock, its scalar memory and its DMA queue.
-
-    Times are in cycles, and an `offset` counts from the start of the current basic block.
-    """
+    """The simulated core's scalar memory, and its DMA instructions."""
 
     def __init__(self, operands: Sequence[np.ndarray | None], layouts: Sequence[str], chip: CoreRates) -> None:
-        self.operands, self.layouts, self.chip = operands, layouts, chip
+        self.operands, self.layouts, self.chip, self.clock = operands, layouts, chip, Clock(chip)
         self.memory: dict[int, int] = defaultdict(int)
-        # For each semaphore, this holds the size and the arrival time of every DMA that has not been waited for.
-        self.pending: dict[int, deque[tuple[int, float]]] = defaultdict(deque)
-        self.issued, self.stalled, self.queue_free, self.moved = 0, 0.0, 0.0, 0
 
     def operand(self, index: int, by_value: bool) -> int | None:
         """Returns an operand as the kernel gets it: by value if it has one element, or else as a made-up address."""
@@ -218,18 +209,7 @@ class _Core:
             if (value := self.operands[index]) is None:
                 raise ValueError(f"operand {index} goes to scalar memory, so its value is needed: pass a real array")
             self.memory.update(enumerate(words(value, self.layouts[index]), target))
-        nbytes = size * self.chip.dma_unit * ("hbm" in kind or "general" in kind)
-        self.moved += nbytes
-        start = self.issued + self.stalled + offset + self.chip.dma_latency * self.chip.hz
-        self.queue_free = max(self.queue_free, start) + nbytes / self.chip.hbm * self.chip.hz
-        self.pending[semaphore].append((size, self.queue_free))
+        self.clock.start(semaphore, size, size * self.chip.dma_unit * ("hbm" in kind or "general" in kind), offset)
 
     def wait(self, offset: int, semaphore: int, size: int) -> None:
-        while size > 0:
-            if not self.pending[semaphore]:
-                raise RuntimeError("a wait has no DMA to wait for: the interpretation went wrong")
-            done, arrival = self.pending[semaphore].popleft()
-            if done > size:  # a semaphore is only a counter, so DMAs of unequal size can share one
-                self.pending[semaphore].appendleft((done - size, arrival))
-            size -= done
-            self.stalled += max(0.0, arrival - (self.issued + self.stalled + offset))
+        self.clock.wait(semaphore, size, offset)

@@ -1,27 +1,22 @@
-"""Compiles a function for an absent TPU, and adds up its kernels and the XLA ops around them."""
+"""Chooses a front end, and adds up a function's kernels and the XLA operations around them."""
 
 from __future__ import annotations
 
-import atexit
-import functools
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
-from megattn.estimator.hlo import Program
-from megattn.estimator.kernel import hlo, schedule
+from megattn.common.imports import installed
+from megattn.estimator.kernel import compiled
 from megattn.estimator.kernel.report import Estimate
-from megattn.hardware.chips import CHIPS, CoreRates
-from megattn.hardware.environment import only_compile
+from megattn.hardware.chips import CHIPS, Chip, CoreRates
+from megattn.hardware.environment import offline_tpu
+
+if TYPE_CHECKING:
+    from megattn.estimator.kernel.control import Kernel
 
 RATES = {name: chip.rates for name, chip in CHIPS.items() if chip.rates is not None}  # only the modelled chips
-# We read this compiler pass because a bundle's address in it is the cycle in which the bundle issues. The later
-# `final_bundles` pass no longer shows the stall cycles.
-_PASS = "packed-bundles-post-ra"
-_LONGEST_NAME = 100  # longer kernel names are truncated in the dumps' file names
+_kernels: WeakKeyDictionary[Any, dict[Any, Kernel]] = WeakKeyDictionary()  # by jaxpr, then by chip and grid
 
 
 def rates_of(name: str) -> CoreRates:
@@ -30,74 +25,43 @@ def rates_of(name: str) -> CoreRates:
     return RATES[name]
 
 
-def estimate(chip: str, fn: Callable[..., Any], *args: Any) -> Estimate:
+def usual_method() -> str:
+    """Returns the key of METHODS that `estimate` takes unless it is asked to be quick."""
+    return "compiler" if installed("libtpu") else "layout"
+
+
+def estimate(chip: str, fn: Callable[..., Any], *args: Any, quick: bool = False) -> Estimate:
     """Estimates the time and the temporary memory of `fn(*args)` on `chip`.
 
+    It uses the TPU compiler if libtpu is installed, and otherwise Mosaic's layout passes. `quick` prefers those.
+
     Pass a ShapeDtypeStruct for plain data, and a real array for anything that steers the kernels' control flow, such as
-    segment ids. XLA loops, large matmuls outside a kernel and branches on vector data cannot be estimated, and raise an
-    error.
+    segment ids. XLA's branches, large matmuls outside a kernel and branches on vector data cannot be estimated, and
+    raise an error.
     """
-    model = rates_of(chip)
-    clear()
-    from megattn.estimator.kernel.operands import kernel_operands  # loads JAX
+    rates_of(chip)
+    if has_compiler := usual_method() == "compiler":
+        compiled.prepare()
+    from megattn.estimator.kernel import mosaic  # loads JAX
 
-    compiled = _compile(CHIPS[chip].topology, fn, args)
-    text = compiled.as_text()
-    layouts_of = hlo.kernel_layouts(program := Program(text))
-    calls, traced = list(layouts_of), kernel_operands(fn, args)
-    if not calls or len(calls) != len(traced):
-        raise RuntimeError(f"traced {len(traced)} Pallas kernels but compiled {calls}: each must run exactly once")
-
-    kernels = []
-    for name, operands in traced:
-        # jax 0.7.1 names a call after its scope and not after its kernel, so we fall back on program order.
-        call = next((call for call in calls if name in call), calls[0])
-        calls.remove(call)
-        layouts = layouts_of[call]
-        kernels.append((name, schedule.run(read_schedule(call), operands, layouts, model)))
-    return Estimate(model, kernels, hlo.traffic(program) / model.hbm, compiled.memory_analysis().temp_size_in_bytes)
+    can_lay_out = CHIPS[chip].pipeline is not None and mosaic.has_passes()
+    if has_compiler and not (quick and can_lay_out):
+        return compiled.estimate(CHIPS[chip], fn, args)
+    if not can_lay_out:
+        lack = "this jaxlib lacks Mosaic's layout passes" if CHIPS[chip].pipeline else f"only it has a model of {chip}"
+        raise ValueError(f"the TPU compiler is missing, and {lack}: pip install 'megattn[xla]' for libtpu")
+    with offline_tpu:
+        return _from_layout(CHIPS[chip], fn, args)
 
 
-def _compile(topology: str, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
-    import jax
-    from jax.experimental import topologies
+def _from_layout(chip: Chip, fn: Callable[..., Any], args: Sequence[Any]) -> Estimate:
+    from megattn.estimator.kernel import control, mosaic
+    from megattn.estimator.kernel.operands import Trace
 
-    on = jax.sharding.SingleDeviceSharding(topologies.get_topology_desc(topology, "tpu").devices[0])
-    jax.clear_caches()  # a cached executable writes no dump
-    return jax.jit(fn).lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on) for x in args)).compile()
-
-
-@functools.cache
-def prepare() -> Path:
-    """Sets this process up to compile only, with JAX on the CPU, and returns the folder for libtpu's dumps.
-
-    libtpu reads its flags once, so this must run before anything loads libtpu. The first call of `estimate` runs it.
-    """
-    folder = Path(tempfile.mkdtemp(prefix="megattn-llo-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    only_compile()
-    others = [flag for flag in os.environ.get("LIBTPU_INIT_ARGS", "").split() if not flag.startswith("--xla_jf_dump")]
-    ours = [f"--xla_jf_dump_to={folder}", "--xla_jf_dump_llo_text=true", f"--xla_jf_dump_llo_pass_label_regex={_PASS}"]
-    os.environ["LIBTPU_INIT_ARGS"] = " ".join(ours + others)
-
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")
-    return folder
-
-
-def clear() -> None:
-    for old in prepare().iterdir():
-        old.unlink()
-
-
-def read_schedule(call: str) -> str:
-    """Returns the dumped schedule of the custom call that is named `call` in the HLO."""
-    stem = call + "-" if len(call) < _LONGEST_NAME else call[:_LONGEST_NAME]
-    paths = list(prepare().glob(f"*[0-9]-{stem}*[0-9]-{_PASS}.txt"))
-    if len(paths) != 1:
-        raise RuntimeError(
-            f"libtpu wrote {len(paths)} schedules for kernel {call}, not one: "
-            "call megattn.estimator.kernel.prepare() before anything loads libtpu, or estimate in a new process"
-        )
-    return paths[0].read_text()
+    trace, kernels, rates = Trace(fn, args), [], rates_of(chip.name)
+    for name, operands, equation in trace.kernels:
+        known, key = _kernels.setdefault(equation.params["jaxpr"], {}), (chip.name, equation.params["grid_mapping"])
+        if key not in known:
+            known[key] = control.Kernel(chip, mosaic.laid_out(chip, equation))
+        kernels.append((name, known[key].run(operands)))
+    return Estimate(rates, kernels, trace.traffic / rates.hbm, trace.temporary, "layout")

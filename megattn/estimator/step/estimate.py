@@ -10,20 +10,37 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megattn.config.schema import MeshConfig, RunConfig
+from megattn.common.errors import InputError
+from megattn.config.schema import RunConfig
 from megattn.estimator.hlo import Program, take_inventory
 from megattn.estimator.step.analytical import AnalyticalSchedule, temporary_bytes
 from megattn.estimator.step.compiler import Compiled, compile_graph, partition
 from megattn.estimator.step.costs import KINDS, Costs, Replay
-from megattn.estimator.step.kernel_time import Documents, LayerPrices, shares_of
-from megattn.hardware.chips import CHIPS, GIB, Slice, StepRates
+from megattn.estimator.step.kernel_time import Documents, Price, shares_of
+from megattn.hardware.chips import CHIPS, GIB, Slice
 from megattn.hardware.compiler_flags import overlaps_all_reduce
 from megattn.layers.config import AttentionConfig
 from megattn.training.metrics import Flops
 
-# Returns the kernel estimator's seconds for each pass of a layer on one row of segment ids, or None if it has none.
-Measure = Callable[[RunConfig, AttentionConfig, np.ndarray], Mapping[str, float] | None]
-_LONGEST_MEASURED = 32768  # tokens. The kernel estimator follows every step of the grid.
+
+class KernelPrices(NamedTuple):
+    prices: dict[str, Price]  # by kernel
+    method: str  # a key of the kernel estimator's METHODS
+
+
+Pricer = Callable[
+    [RunConfig, AttentionConfig], KernelPrices
+]  # It raises an InputError for a layer that it cannot price.
+
+
+class LayerTime(NamedTuple):
+    """One entry of `model.layer_pattern`, in one part of a step."""
+
+    config: AttentionConfig
+    copies: int  # the layers that follow this entry
+    seconds: dict[str, float]  # of each kernel in one layer, on the slowest chip, with any recomputation
+    waiting: float  # the part of those in which an average chip is idle
+    method: str
 
 
 class StepTime(NamedTuple):
@@ -33,7 +50,7 @@ class StepTime(NamedTuple):
     waiting: float  # the part of the kernels' seconds in which an average chip is idle
     tokens: float  # for each chip, as are the FLOPs
     flops: float
-    measured: bool  # whether the kernel estimator has priced every layer
+    layers: list[LayerTime]  # those that run the Pallas kernels
 
     @property
     def total(self) -> float:
@@ -49,6 +66,7 @@ class StepEstimate:
     token_order: Callable[[int], np.ndarray]
     documents: str
     timing: StepTime | None
+    no_time: str | None  # why there is no timing
 
     def figures(self) -> dict[str, Any]:
         """Returns what `megattn check --json` writes."""
@@ -63,22 +81,25 @@ class StepEstimate:
             "accumulation_steps": config.train.accumulation_steps,
         }
         if timing is None:
-            return facts | dict.fromkeys(("step_ms", "tokens_per_second_per_chip", "mfu", "time_ms", "imbalance"))
+            return facts | dict.fromkeys(
+                ("step_ms", "tokens_per_second_per_chip", "mfu", "time_ms", "imbalance", "layers")
+            )
         return facts | {
             "step_ms": 1e3 * timing.total,
             "tokens_per_second_per_chip": timing.tokens / timing.total,
             "mfu": timing.flops / timing.total / CHIPS[self.target.chip].flops,
             "time_ms": {kind: 1e3 * seconds for kind, seconds in timing.seconds.items()},
             "imbalance": timing.total / (timing.total - timing.waiting),
+            "layers": [
+                {"layers": x.copies, "mask": str(x.config.build_mask()), "method": x.method}
+                | {"kernels_ms": {name: 1e3 * seconds for name, seconds in x.seconds.items()}}
+                for x in timing.layers
+            ],
         }
 
 
-def why_no_time(config: RunConfig, target: Slice) -> str | None:
-    if CHIPS[target.chip].step is None:
-        return f"the estimator has no model of {target.chip}"
-    if any(layer.selector for layer in config.model.pattern()):
-        return "the estimator has no model of the kernels for a selector"
-    return None
+def why_no_time(target: Slice) -> str | None:
+    return None if CHIPS[target.chip].step else f"the estimator has no model of {target.chip}"
 
 
 def estimate_step(
@@ -88,7 +109,7 @@ def estimate_step(
     flags: Mapping[str, str],
     *,
     quick: bool,
-    measure: Measure | None = None,
+    pricer: Pricer,
     announce: Callable[[str], None] = lambda stage: None,
 ) -> StepEstimate:
     """The process must have one virtual device of torch_xla for each chip. `config.mesh.data` must be set."""
@@ -105,23 +126,24 @@ def estimate_step(
         announce("Compiling it, which takes some minutes")
         compiled = compile_graph(step.graph, target.name, step.inputs)
         program = Program(compiled.hlo)
-    timing = None
-    if why_no_time(config, target) is None:
+    timing, layers = None, []
+    if (no_time := why_no_time(target)) is None:
         announce("Estimating its time")
-        kernels, costs = _kernel_seconds(config, target, documents, measure), Costs(program, target)
-        each = {name: kernels.slowest[name] / calls for name, calls in _calls(program).items()}
+        try:
+            layers = _layer_times(config, documents, pricer)
+        except InputError as error:
+            no_time = str(error).splitlines()[0]
+    if no_time is None:
+        costs, calls = Costs(program, target), _calls(program).items()
+        each = {name: sum(x.copies * x.seconds.get(name, 0) for x in layers) / count for name, count in calls}
         overlapping = ["all-gather", "collective-permute"] + ["all-reduce"] * overlaps_all_reduce(flags)
         spent = (AnalyticalSchedule(costs, each, overlapping) if quick else Replay(costs, each)).run(program.entry)
         microbatches, shares = config.train.accumulation_steps, len(documents.steps) * config.mesh.size
         lengths = np.concatenate([row for rows in documents.steps for row in rows])
         work = int(lengths.sum()) / shares, Flops(empty_model(config), config.data.seq_length).of(lengths) / shares
-        timing = StepTime(
-            {kind: microbatches * spent[kind] for kind in KINDS},
-            microbatches * kernels.waiting,
-            *work,
-            kernels.measured,
-        )
-    return StepEstimate(config, target, quick, compiled, step.token_order, documents.description, timing)
+        waiting = microbatches * sum(x.copies * x.waiting for x in layers)
+        timing = StepTime({kind: microbatches * spent[kind] for kind in KINDS}, waiting, *work, layers)
+    return StepEstimate(config, target, quick, compiled, step.token_order, documents.description, timing, no_time)
 
 
 def _calls(program: Program) -> Counter[str]:
@@ -131,45 +153,19 @@ def _calls(program: Program) -> Counter[str]:
     return calls
 
 
-class _KernelSeconds(NamedTuple):
-    """All layers' kernels in one part of a step."""
-
-    slowest: dict[str, float]  # by pass
-    waiting: float
-    measured: bool
-
-
-def _kernel_seconds(config: RunConfig, target: Slice, documents: Documents, measure: Measure | None) -> _KernelSeconds:
-    model, rates = config.model, CHIPS[target.chip].step
-    assert rates is not None
-    runs = {"forward": 2 if model.recompute and not model.keep_attention else 1, "backward": 1}
-    slowest, waiting, measured, pattern = dict.fromkeys(runs, 0.0), 0.0, measure is not None, model.pattern()
-    for first, layer in enumerate(pattern[: model.num_layers]):
+def _layer_times(config: RunConfig, documents: Documents, pricer: Pricer) -> list[LayerTime]:
+    model, layers = config.model, []
+    for first, layer in enumerate(model.pattern()[: model.num_layers]):
         if layer.backend not in ("auto", "pallas"):
             continue  # Its attention consists of XLA's own operations.
-        shares = shares_of(config, layer, documents, rates)
-        found = _measured_weights(config, layer, documents, rates, measure)
-        measured &= found is not None
-        for name, weight in (found or {"forward": rates.forward_share, "backward": 1 - rates.forward_share}).items():
-            count = weight * runs[name] * len(range(first, model.num_layers, len(pattern)))
-            slowest[name] += count * shares.slowest
-            waiting += count * (shares.slowest - shares.mean)
-    return _KernelSeconds(slowest, waiting, measured)
-
-
-def _measured_weights(
-    config: RunConfig, layer: AttentionConfig, documents: Documents, rates: StepRates, measure: Measure | None
-) -> dict[str, float] | None:
-    """Returns each pass's time over the price of both, on one of the dearer rows. That scales all the prices."""
-    if measure is None:
-        return None
-    rows, length = documents.steps[0], min(config.data.seq_length, _LONGEST_MEASURED)
-    row = sorted(rows, key=lambda lengths: np.square(lengths, dtype=float).sum())[3 * len(rows) // 4]
-    ids = np.repeat(np.arange(len(row), dtype=np.int32), row)[:length]
-    whole_rows = dataclasses.replace(config, mesh=MeshConfig(tensor=config.mesh.tensor))
-    seconds = measure(whole_rows, layer, np.pad(ids, (0, length - len(ids)), constant_values=-1)[None])
-    price = LayerPrices(layer, whole_rows.mesh, length, config.train.precision, rates).of_row(np.bincount(ids)).item()
-    return None if seconds is None else {name: each / price for name, each in seconds.items()}
+        (prices, method), shares = pricer(config, layer), shares_of(config, layer, documents)
+        runs = {name: 1 + ("forward" in name and model.recompute and not model.keep_attention) for name in prices}
+        seconds = {name: runs[name] * (x.tile * shares.tiles + x.visit * shares.slowest) for name, x in prices.items()}
+        waiting = sum(runs[name] * x.visit for name, x in prices.items()) * (shares.slowest - shares.mean)
+        layers.append(
+            LayerTime(layer, len(range(first, model.num_layers, len(model.pattern()))), seconds, waiting, method)
+        )
+    return layers
 
 
 def _one_slice(config: RunConfig) -> RunConfig:

@@ -1,9 +1,11 @@
-"""Prices the attention kernel from the tiles that it visits, on each chip and for each row's documents."""
+"""Finds the time of the attention kernels on each chip, for each row's documents.
+
+The kernel estimator runs a few of the rows. All the others are placed among those by the key blocks that they visit.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +15,6 @@ from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.schedule import Axis, schedule
 from megattn.core.split import Split
 from megattn.data.load import load_data
-from megattn.estimator.step.costs import FLOAT32_PASSES
-from megattn.hardware.chips import StepRates
 from megattn.layers.config import AttentionConfig
 from megattn.masks import Mask
 from megattn.masks.base import on_host
@@ -23,7 +23,7 @@ from megattn.training.step import order_of_rows
 KINDS = ("data", "one", "web", "long")
 _LOG_NORMAL = {"web": (6.05, 1.0), "long": (8.0, 1.3)}  # the mean and the deviation of a length's logarithm
 _LEAST_ROWS = 2048  # enough for the slowest row of a step to be typical
-_TILE = 256  # queries, as StepRates counts them
+_SAMPLES = (0.1, 0.3, 0.5, 0.7, 0.9)  # the quantiles of the rows that the kernel estimator runs
 
 
 class Documents(NamedTuple):
@@ -61,10 +61,18 @@ def _drawn(centre: float, spread: float, count: int, length: int) -> list[np.nda
 
 
 class Shares(NamedTuple):
-    """The seconds of both passes of one layer, for an average part of a step."""
+    """The key blocks that one layer's tiles visit on a chip, in an average part of a step."""
 
     slowest: float  # with every chip waiting for the slowest one
     mean: float
+    tiles: int  # of queries, counted once for each call of the kernel
+
+
+class Price(NamedTuple):
+    """A kernel's seconds for a tile of 128 queries with a chip's heads, and for each key block that it visits."""
+
+    tile: float
+    visit: float
 
 
 def traced_mask(layer: AttentionConfig, length: int) -> Mask | None:
@@ -83,39 +91,31 @@ def context_pieces(mesh: MeshConfig, length: int) -> list[tuple[range, ...]]:
     return [split.balanced_pieces(shard, length, held) for shard in range(shards)]
 
 
-class LayerPrices:
-    def __init__(self, layer: AttentionConfig, mesh: MeshConfig, length: int, precision: str, rates: StepRates) -> None:
+class Visits:
+    def __init__(self, layer: AttentionConfig, mesh: MeshConfig, length: int) -> None:
         pieces = context_pieces(mesh, length)
-        padded = sum(len(piece) for own in pieces for piece in own)
-        self._tile, self._is_ring = math.gcd(_TILE, len(pieces[0][0])), mesh.context_strategy == "ring"
-        tiles = schedule(traced_mask(layer, length), Axis.whole(padded, self._tile), Axis.whole(padded, KEY_BLOCK), 0)
-        self._tile_of_run, self._runs = np.repeat(np.arange(padded // self._tile), np.diff(tiles.offsets)), tiles.runs
+        padded, self._is_ring = sum(len(piece) for own in pieces for piece in own), mesh.context_strategy == "ring"
+        blocks = Axis.whole(padded, KEY_BLOCK)
+        tiles = schedule(traced_mask(layer, length), blocks, blocks, 0)
+        self._tile_of_run, self._runs = np.repeat(np.arange(padded // KEY_BLOCK), np.diff(tiles.offsets)), tiles.runs
 
         holder = np.empty(padded // KEY_BLOCK, int)
         for shard, own in enumerate(pieces):
             holder[Axis(own, KEY_BLOCK).edges()[0] // KEY_BLOCK] = shard
         holds = (holder[:, None] == np.arange(len(pieces))).astype(float)  # [key blocks, shards]
-        self._asks = holds[self._tile_of_run * self._tile // KEY_BLOCK].T  # [shards, runs]
+        self._asks = holds[self._tile_of_run].T  # [shards, runs]
         self._held_before = np.concatenate([holds[:1] * 0, holds.cumsum(0)])
         is_live = self._visits(np.array([padded])).any(0)
         self._hops = np.union1d([0], np.flatnonzero(is_live))  # A ring skips the others.
-
-        size = (layer.head_size + layer.value_size) / 2
-        factor = np.interp(size, (64, 128, 256), rates.by_head_size) * max(size / 256, 1)
-        heads = layer.num_attention_heads // mesh.tensor // (mesh.context // len(pieces))
-        factor *= heads / _TILE * (FLOAT32_PASSES if precision == "float32" else 1)
-        self._per_visit, self._per_call = (
-            factor * self._tile * rates.key_block,
-            factor * padded / len(pieces) * rates.tile,
-        )
+        self.tiles = padded // KEY_BLOCK // len(pieces) * len(self._hops)  # of one row on one chip
 
     def of_row(self, lengths: np.ndarray) -> np.ndarray:
-        """Returns the seconds of both passes, as [context shards, calls of the kernel]."""
-        return self._visits(lengths)[:, self._hops] * self._per_visit + self._per_call
+        """Returns the key blocks that are visited, as [context shards, calls of the kernel]."""
+        return self._visits(lengths)[:, self._hops]
 
     def _visits(self, lengths: np.ndarray) -> np.ndarray:
         """A tile visits the key blocks that its mask allows, from the one in which its first document starts."""
-        starts, firsts = np.r_[0, np.cumsum(lengths)], self._tile_of_run * self._tile
+        starts, firsts = np.r_[0, np.cumsum(lengths)], self._tile_of_run * KEY_BLOCK
         first_block = starts[np.searchsorted(starts, firsts, side="right") - 1] // KEY_BLOCK
         stop = np.where(firsts < starts[-1], self._runs[:, 1], 0)
         start = np.minimum(np.maximum(self._runs[:, 0], first_block), stop)
@@ -128,15 +128,45 @@ class LayerPrices:
         return np.take_along_axis(visits, (shards[:, None] - shards) % len(visits), 1)
 
 
-def shares_of(config: RunConfig, layer: AttentionConfig, documents: Documents, rates: StepRates) -> Shares:
+def shares_of(config: RunConfig, layer: AttentionConfig, documents: Documents) -> Shares:
     """The chips of a ring wait for each other at every hop, and all chips wait at every layer's collectives."""
     mesh, slowest, mean = config.mesh, list[float](), list[float]()
-    of_row = LayerPrices(layer, mesh, config.data.seq_length, config.train.precision, rates).of_row
-    priced = functools.cache(lambda lengths: of_row(np.frombuffer(lengths, np.int64)))
+    visits = Visits(layer, mesh, config.data.seq_length)
+    counted = functools.cache(lambda lengths: visits.of_row(np.frombuffer(lengths, np.int64)))
     for rows in documents.steps:
-        prices = np.stack([priced(row.astype(np.int64).tobytes()) for row in rows])
+        counts = np.stack([counted(row.astype(np.int64).tobytes()) for row in rows])
         order = order_of_rows(config, mesh.row_shards, rows.__getitem__)
-        by_chip = prices[order.reshape(len(order), mesh.row_shards, -1)].sum(2)  # [parts, row shards, shards, calls]
+        by_chip = counts[order.reshape(len(order), mesh.row_shards, -1)].sum(2)  # [parts, row shards, shards, calls]
         slowest.append(by_chip.max(2).sum(2).max(1).mean())
         mean.append(by_chip.sum(3).mean())
-    return Shares(float(np.mean(slowest)), float(np.mean(mean)))
+    tiles = visits.tiles * config.train.microbatch_size // mesh.row_shards
+    return Shares(float(np.mean(slowest)), float(np.mean(mean)), tiles)
+
+
+def sample_rows(config: RunConfig, layer: AttentionConfig, documents: Documents) -> np.ndarray:
+    """Returns the segment ids of the rows for the kernel estimator. They have as many keys as one call of the kernel.
+
+    A context shard's tiles may visit far more or fewer blocks than any whole row's, so both extremes then count too.
+    """
+    mesh, length = config.mesh, config.data.seq_length
+    length = -(-length // mesh.context) if mesh.context_strategy == "ring" else length
+    visits = Visits(layer, MeshConfig(), length)
+    rows = [np.diff(np.unique(np.r_[0, np.cumsum(row).clip(max=length)])) for step in documents.steps for row in step]
+    rows.sort(key=lambda row: visits.of_row(row).item())
+    rows = [rows[int(quantile * len(rows))] for quantile in _SAMPLES]
+    if mesh.context > 1 and mesh.context_strategy != "ulysses":
+        rows += [np.array([length]), np.bincount(np.arange(length) // KEY_BLOCK)]
+    by_count = {visits.of_row(row).item(): row for row in rows}
+    ids = [np.repeat(np.arange(len(row), dtype=np.int32), row) for row in by_count.values()]
+    return np.stack([np.pad(x, (0, length - len(x)), constant_values=-1) for x in ids])
+
+
+def fitted_prices(layer: AttentionConfig, rows: np.ndarray, seconds: list[dict[str, float]]) -> dict[str, Price]:
+    """Fits a line through each kernel's seconds on these rows of segment ids."""
+    visits, prices = Visits(layer, MeshConfig(), rows.shape[1]), {}
+    counts = np.array([visits.of_row(np.bincount(ids[ids >= 0])).item() for ids in rows])
+    for name in seconds[0]:
+        times = np.array([each[name] for each in seconds])
+        slope = max(np.polyfit(counts, times, 1)[0], 0) if len(rows) > 1 else times[0] / counts[0]
+        prices[name] = Price(float(np.mean(times - slope * counts)) / visits.tiles, float(slope))
+    return prices

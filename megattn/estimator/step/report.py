@@ -14,18 +14,23 @@ from megattn.config.schema import RunConfig
 from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.schedule import Axis, schedule
 from megattn.estimator.hlo import take_inventory
-from megattn.estimator.step.estimate import StepEstimate, why_no_time
+from megattn.estimator.kernel import METHODS
+from megattn.estimator.step.estimate import StepEstimate
 from megattn.hardware.chips import GIB, Slice
 from megattn.hardware.compiler_flags import spelled
 from megattn.layers.selectors.settings import Selector
 from megattn.masks import Mask
 from megattn.masks.base import on_host
+from megattn.models.config import KEEPS
 
 if TYPE_CHECKING:
     from megattn.estimator.step.compiler import Compiled
 
 Order = Callable[[int], np.ndarray]
-_NO_CHIP = "This is an ESTIMATE, and no chip has run it. Allow 15%, and count a gain under 3% as a tie."
+_NO_CHIP = (
+    "This is an ESTIMATE, and no chip has run it. Other trainers' measured steps took 5% to 64% longer than such an "
+    "estimate. Count a gain under 3% as a tie."
+)
 _COMPILED = "XLA's operations take the TPU compiler's own cycle counts, and the links their published speed."
 _QUICK = (
     "The quick estimate assumes good fusion and tiling. The TPU compiler has given up to a third more time and "
@@ -54,7 +59,7 @@ def heading(config: RunConfig, target: Slice, parameters: int, flags: Mapping[st
 def times(estimate: StepEstimate) -> str:
     timing, figures = estimate.timing, estimate.figures()
     if timing is None:
-        return f"\nTime: no estimate, because {why_no_time(estimate.config, estimate.target)}"
+        return f"\nTime: no estimate, because {estimate.no_time}"
     title = (
         f"Time: {figures['step_ms']:,.1f} ms a step, {figures['tokens_per_second_per_chip']:,.0f} tokens/s/chip, "
         f"MFU {figures['mfu']:.1%}, on {estimate.documents}"
@@ -67,11 +72,20 @@ def times(estimate: StepEstimate) -> str:
         f"Imbalance: the slowest chip takes {kernels / (kernels - timing.waiting) if kernels else 1:.2f} x the mean in "
         f"the kernels, and {figures['imbalance']:.2f} x in the whole step."
     )
-    priced = "The kernel estimator prices the kernels." if timing.measured else "The kernels are priced by their tiles."
-    if not timing.measured and any(layer.score_mod for layer in estimate.config.model.pattern()):
-        priced += " That leaves out the score_mod."
+    methods = " and ".join(dict.fromkeys(METHODS[layer.method] for layer in timing.layers))
+    priced = f"The kernels' times come from {methods}." if methods else "No layer runs a Pallas kernel."
+    if any(layer.config.selector for layer in timing.layers):
+        priced += " A selector's choices count as random, and its sorts cost only their traffic."
+    layers = [
+        (
+            f"{x.copies} x {x.config.build_mask()}"
+            + (f", selector {x.config.selector.kind}" if x.config.selector else ""),
+            ", ".join(f"{name} {1e3 * seconds:,.3f} ms" for name, seconds in x.seconds.items()),
+        )
+        for x in timing.layers
+    ]
     trust = textwrap.wrap(f"{_NO_CHIP} {priced} {_QUICK if estimate.quick else _COMPILED}", 120)
-    return "\n".join([*_table(title, kinds), imbalance, *trust])
+    return "\n".join([*_table(title, kinds), imbalance, *trust, *_table("Kernels of each layer, in one part", layers)])
 
 
 def body(config: RunConfig, target: Slice, compiled: Compiled, order: Order) -> str:
@@ -161,8 +175,7 @@ def refusal(reason: str, config: RunConfig, target: Slice) -> InputError:
     mesh, rows = config.mesh, config.train.microbatch_size // config.mesh.row_shards
     remedies = {
         "set model.recompute=true": not config.model.recompute,
-        "set model.keep_outputs=false": config.model.keep_outputs,
-        "set model.keep_attention=false": config.model.keep_attention,
+        **{f"set model.{key}=false": getattr(config.model, key) for key in reversed(KEEPS)},
         "raise train.loss_chunks": config.train.loss_chunks < 16,
         "set train.bfloat16_residual=true": config.train.precision == "bfloat16" and not config.train.bfloat16_residual,
         "set train.precision=bfloat16": config.train.precision != "bfloat16",

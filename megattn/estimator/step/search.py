@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from megattn.config.schema import RunConfig
+from megattn.models.config import KEEPS, ModelConfig
 
 ROOM = 0.77  # the share of HBM that a quick estimate may fill. The TPU compiler has needed up to 29% more.
-_LEAST_GAIN = 0.01
-_POLICIES = ((True, False), (True, True), (False, False))  # recompute and keep_attention, from the least memory
+_LEAST_GAIN, _LEAST_GAIN_BY_POLICY = 0.01, 0.001  # Keeping more plainly removes matmuls, so a small gain is no noise.
 _MOST_CHUNKS, _CHUNK_SIZE = 16, 512  # of the loss, and of the context axis
 Changes = dict[str, dict[str, Any]]  # by section and key
 
@@ -29,9 +29,9 @@ class Verdict(NamedTuple):
     def fits(self) -> bool:
         return self.hbm_share <= ROOM
 
-    def beats(self, other: Verdict) -> bool:
+    def beats(self, other: Verdict, least_gain: float) -> bool:
         if self.fits and other.fits:
-            return self.seconds < (1 - _LEAST_GAIN) * other.seconds
+            return self.seconds < (1 - least_gain) * other.seconds
         return self.fits or (not other.fits and self.hbm_share < (1 - _LEAST_GAIN) * other.hbm_share)
 
 
@@ -61,19 +61,20 @@ def search(start: RunConfig, judge: Callable[[RunConfig], Verdict]) -> tuple[Run
                 savings = {"loss_chunks": _more_chunks(config)}, {"accumulation_steps": _parts(config, 1)}
                 yield from _applied(config, [{"train": saving} for saving in savings])
 
+    def is_better(config: RunConfig) -> bool:
+        is_policy = (config.mesh, config.train) == (best.mesh, best.train)
+        return verdict(config).beats(verdict(best), _LEAST_GAIN_BY_POLICY if is_policy else _LEAST_GAIN)
+
     best = start
     verdict(start)
-    while better := next((config for config in candidates(best) if verdict(config).beats(verdict(best))), None):
+    while better := next(filter(is_better, candidates(best)), None):
         best = better
     return best, verdict(best)
 
 
 def _moves(config: RunConfig) -> Iterator[Changes]:
     mesh, train = config.mesh, config.train
-    policy = _POLICIES.index((config.model.recompute, config.model.keep_attention))
-    for recompute, keep in (*_POLICIES[policy + 1 : policy + 2], *_POLICIES[:policy][-1:]):
-        yield {"model": {"recompute": recompute, "keep_attention": keep, "keep_outputs": False}}
-    yield {"model": {"keep_outputs": not config.model.keep_outputs}}
+    yield from ({"model": policy} for policy in _policies(config.model))
     for direction in (-1, 1):
         yield {"train": {"accumulation_steps": _parts(config, direction)}}
     for chunks in (max(train.loss_chunks // 4, 1), _more_chunks(config)):
@@ -92,6 +93,18 @@ def _moves(config: RunConfig) -> Iterator[Changes]:
             )
             split_stream = mesh.sequence_parallel if shape["tensor"] == mesh.tensor else shape["tensor"] > 1
             yield {"mesh": shape | {"sequence_parallel": split_stream}, "train": {"accumulation_steps": microbatches}}
+
+
+def _policies(model: ModelConfig) -> Iterator[dict[str, bool]]:
+    """Keeps one thing more, or one less, or one in place of another, or everything."""
+    if not model.recompute:
+        yield {"recompute": True, "keep_attention": True}
+        return
+    kept, others = ([key for key in KEEPS if getattr(model, key) == value] for value in (True, False))
+    yield from ({key: True} for key in others)
+    yield {"recompute": False} | dict.fromkeys(KEEPS, False)
+    yield from ({old: False, new: True} for old in kept for new in others if old != "keep_attention")
+    yield from ({key: False} for key in reversed(kept))
 
 
 def _parts(config: RunConfig, direction: int) -> int:

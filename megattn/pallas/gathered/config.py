@@ -18,8 +18,9 @@ ALIGNMENT = 16  # A load of bfloat16 keys from VMEM must start at a multiple of 
 LENGTH_BITS = 8  # A window's entry in the table is its first key, shifted by this, plus its length.
 _MOST_ROWS = 512  # in a bundle
 _KEYS_AT_ONCE = 1152  # eight windows of 128 keys, each with room for a start that is not aligned
+FEW_ROWS = 32  # Such a bundle's scores fill few registers, so it takes twice the keys at once.
 _TABLE_WORDS = 32 << 10  # for one grid step. Scalar memory holds two such tables.
-_RESERVED_VMEM = 8 * MIB  # for the blocks of queries, and for spilled registers
+_RESERVED_VMEM = 8 * MIB  # or an eighth of it, if that is more: for the blocks of queries, and for spilled registers
 
 # The costs are in the time that the dense kernel takes to score a pair for one head, over both passes. The matrix unit
 # loads each fetched key anew for every bundle, which takes as long as this many rows do, by the unit's side.
@@ -46,7 +47,7 @@ class GatherConfig:
     """How one pass cuts its queries into bundles, and their blocks into windows."""
 
     tokens: int  # in a bundle
-    rows: int  # in a bundle: its tokens times a group's heads, padded to whole registers
+    rows: int  # in a bundle: a group's heads times its tokens, padded to whole registers
     piece: int  # the most keys of a block that one window holds
     width: int  # of a window. It exceeds `piece` if a block may start anywhere.
     windows: int  # that one iteration of the kernel's loop fetches
@@ -111,9 +112,10 @@ def choose(problem: Problem, parts: Parted, operands: Operands, backward: bool) 
     is_aligned = chosen.is_aligned and (chosen.block_size % ALIGNMENT == 0 or ALIGNMENT % chosen.block_size == 0)
     width = round_up(piece if is_aligned else piece + ALIGNMENT - 1, ALIGNMENT)
     needed = chosen.count * math.ceil(size / piece)
-    iterations = math.ceil(needed / (_KEYS_AT_ONCE // width if is_real else 2))
+    iterations = math.ceil(needed / (_KEYS_AT_ONCE * (1 + (rows <= FEW_ROWS)) // width if is_real else 2))
 
-    together = max(min(64 // rows, 4 if is_real else 2), 1)
+    least = 2 if is_real and problem.chip.vmem >= 128 * MIB else 1
+    together = max(min(LANES // rows, 8) if is_real else min(64 // rows, 2), least)
     multiple = math.lcm(together, LANES // math.gcd(rows, LANES))  # A step's notes fill whole lanes.
     bundles = round_up(min(max(1024 // rows, 1) if is_real else 1, math.ceil(q_len / tokens)), multiple)
     sections = math.ceil(k_len / _most_keys(problem, operands, backward))
@@ -127,5 +129,6 @@ def _most_keys(problem: Problem, operands: Operands, backward: bool) -> int:
     item = (2 if operands.q.dtype.name == "bfloat16" else 4) + 4 * backward
     notes = (0 if operands.k_ids is None else operands.k_ids.shape[1]) + len(operands.captured)
     per_key = item * sum(round_up(x.shape[3], LANES) for x in (operands.k, operands.v)) + notes * 4 * LANES // ALIGNMENT
-    fitting = min((problem.chip.usable_vmem - _RESERVED_VMEM) // per_key, 1 << (30 - LENGTH_BITS))
+    room = problem.chip.usable_vmem - max(_RESERVED_VMEM, problem.chip.vmem // 8)
+    fitting = min(room // per_key, 1 << (30 - LENGTH_BITS))
     return int(fitting // KEY_BLOCK * KEY_BLOCK)

@@ -26,7 +26,6 @@ from megattn.pallas.gathered.config import ALIGNMENT, LENGTH_BITS, GatherConfig
 from megattn.pallas.jax_formulas import JAX
 from megattn.pallas.kernel.launch import Ref
 from megattn.pallas.kernel.scores import scaled
-from megattn.pallas.kernel.tile import dot
 from megattn.pallas.problem import Problem
 
 
@@ -101,9 +100,9 @@ class Windows:
         padding = [jnp.zeros((missing, ref.shape[1]), ref.dtype)] if missing else []
         return jnp.concatenate([ref[span, :] for span in self._spans] + padding)
 
-    def add_to(self, ref: Ref, coefficients: jax.Array, rows: jax.Array) -> None:
-        """Adds `coefficients.T @ rows` to the windows of dk or dv."""
-        terms, width = dot(coefficients.T.astype(rows.dtype), rows), self.config.width
+    def add_to(self, ref: Ref, terms: jax.Array) -> None:
+        """Adds [keys, head size] to the windows of dk or dv."""
+        width = self.config.width
         for place, span in enumerate(self._spans):
             ref[span, :] += terms[place * width : (place + 1) * width]
 
@@ -111,9 +110,14 @@ class Windows:
         """Applies the scale, the softcap, the score_mod and the mask to the products of rows and keys."""
         (logits, slope), mod = scaled(products, self.settings, self.step.fixed.relative), self.settings.score_mod
         if mod is None:
-            # The heads of one token share most masks, so a single row of the mask serves them all.
-            rows = 1 if self.config.tokens == 1 and not varies_by_head(self.settings.mask) else self.config.rows
-            return WindowLogits(jnp.minimum(logits, jnp.where(self._visible(rows), math.inf, -math.inf)), slope, 1.0)
+            # Heads share most masks, so the first head's rows of the mask serve them all.
+            tokens, rows = self.config.tokens, self.config.rows
+            is_shared = (tokens == 1 or (tokens % 8 == 0 and rows % tokens == 0)) and not varies_by_head(
+                self.settings.mask
+            )
+            ceiling = jnp.where(self._visible(tokens if is_shared else rows), math.inf, -math.inf)
+            ceiling = ceiling if len(ceiling) == 1 else jnp.concatenate([ceiling] * (rows // len(ceiling)))
+            return WindowLogits(jnp.minimum(logits, ceiling), slope, 1.0)
         pairs = replace(self._pairs(self.config.rows), score=logits)
         if backward:
             score, by_score, _ = with_derivatives(mod, self.settings.captured, JAX, pairs.read)

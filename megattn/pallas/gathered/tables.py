@@ -26,14 +26,14 @@ Notes = dict[Hashable, jax.Array]
 def in_bundles(x: jax.Array, config: GatherConfig, kv_heads: int, fill: float = 0) -> jax.Array:
     """Turns [B, H, Sq, ...] into [B, G, rows, ...], padded to whole bundles and grid steps."""
     x = pad(x, 2, config.tokens * config.bundles, fill)
-    x = rearrange(x, "b (g n) (u t) ... -> b g u (t n) ...", g=kv_heads, t=config.tokens)
+    x = rearrange(x, "b (g n) (u t) ... -> b g u (n t) ...", g=kv_heads, t=config.tokens)
     return rearrange(pad(x, 3, config.rows, fill), "b g u r ... -> b g (u r) ...")
 
 
 def from_bundles(x: jax.Array, config: GatherConfig, heads: int, q_len: int) -> jax.Array:
     """Undoes `in_bundles`."""
     real = rearrange(x, "b g (u r) ... -> b g u r ...", r=config.rows)[:, :, :, : config.tokens * heads // x.shape[1]]
-    return rearrange(real, "b g u (t n) ... -> b (g n) (u t) ...", t=config.tokens)[:, :, :q_len]
+    return rearrange(real, "b g u (n t) ... -> b (g n) (u t) ...", t=config.tokens)[:, :, :q_len]
 
 
 def window_table(starts: jax.Array, size: int, config: GatherConfig, first_key: jax.Array, k_len: int) -> jax.Array:

@@ -20,6 +20,7 @@ from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
 from megattn.formulas.derivative import chain
 from megattn.pallas.jax_formulas import JAX
+from megattn.pallas.kernel import rotary
 from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref, cleared, pad
 from megattn.pallas.kernel.loops import Stages, walk
 from megattn.pallas.kernel.padding import clear_queries
@@ -45,8 +46,8 @@ def backward(problem: Problem, operands: Operands, given: Saved) -> Gradients:
     if "clearing" in problem.settings.without:
         given = given._replace(d_out=cleared(given.d_out, operands.q_ids))
     saved = given.map(lambda x, axis: launch.by_queries(x) if axis == 2 else launch.statistic(x))
-    dtype = jnp.float32 if config.streams else q.dtype
-    shapes = [launch.oriented(x.shape[0], x.shape[1] * config.split, *x.shape[2:]) for x in (k, v)]
+    dtype, orient = (jnp.float32, launch.summed) if config.streams else (q.dtype, launch.oriented)
+    shapes = [orient(x.shape[0], x.shape[1] * config.split, *x.shape[2:]) for x in (k, v)]
     results = launch.query_output(q.shape[3]), *(launch.by_keys(jax.ShapeDtypeStruct(s, dtype), 1) for s in shapes)
     whole = {place: (*q.shape[:2], *launch.plan.captured[place].shape[2:]) for place in problem.settings.trained()}
     kinds = problem.settings.captured
@@ -54,21 +55,23 @@ def backward(problem: Problem, operands: Operands, given: Saved) -> Gradients:
     zeros = [launch.by_keys(jnp.zeros(shape, dtype), 1) for shape in shapes if config.streams]
     heights = q.shape[3], *[1] * (2 + launch.relative)
     state = State(*(pltpu.VMEM((rows, config.heads * config.block_q), jnp.float32) for rows in heights))
-    sums = None if config.streams else launch.key_scratch(length=k.shape[2], dtype=jnp.float32)
-    if sums and config.turned_sums:
-        sums = [pltpu.VMEM(_turned(x.shape), jnp.float32) for x in sums]
-    inputs, scratch = (launch.queries(), launch.keys(), saved, zeros), (state, sums, launch.stream_scratch(True))
-    d_captured, dq, dk, dv = launch.call(
-        "megattn_backward", _kernel, inputs, (d_captured, *results), scratch, ordered=2, aliased=len(zeros)
+    sums = None if config.streams else launch.key_scratch(length=k.shape[2], sums=True)
+    tables, of_gains, copies = rotary.describe(launch, backward=True)
+    inputs = launch.queries(), launch.keys(), saved, tables, zeros
+    scratch = state, sums, launch.stream_scratch(True), copies
+    d_captured, of_gains, dq, dk, dv = launch.call(
+        "megattn_backward", _kernel, inputs, (d_captured, of_gains, *results), scratch, ordered=2, aliased=len(zeros)
     )
 
     if config.streams:
         dk, dv = (x * factor for x, factor in zip((dk, dv), _key_factors(problem), strict=True))
+        dk, dv = (dk.mT, dv.mT) if config.turned_sums else (dk, dv)
     if config.split > 1:
         dk, dv = (x.reshape(*k.shape[:2], config.split, *x.shape[2:]).sum(2, jnp.float32) for x in (dk, dv))
     pairs = zip((dq, dk, dv), operands[:3], strict=True)
     dq, dk, dv = (launch.orient(dx)[:, :, : x.shape[2], : x.shape[3]].astype(x.dtype) for dx, x in pairs)
-    return Gradients(dq, dk, dv, tuple(_returned(launch, *each) for each in d_captured.items()))
+    d_gains = None if of_gains.d_gains is None else of_gains.d_gains.sum((0, 1, 4))
+    return Gradients(dq, dk, dv, tuple(_returned(launch, *each) for each in d_captured.items()), d_gains)
 
 
 def _returned(launch: Launch, place: int, gradient: jax.Array) -> jax.Array:
@@ -95,21 +98,32 @@ def _key_factors(problem: Problem) -> tuple[float, float]:
 
 
 def _kernel(
-    launch: Launch, tables: Tables, inputs: tuple[Queries, Keys, Saved, Any], outputs: Any, scratch: Any
+    launch: Launch, tables: Tables, inputs: tuple[Queries, Keys, Saved, Any, Any], outputs: Any, scratch: Any
 ) -> None:
-    (queries, keys, saved, _), (d_captured, dq, *key_outputs), (state, sums, stream) = inputs, outputs, scratch
-    config, grid_index = launch.config, GridIndex.here()
+    (queries, keys, saved, angles, _), (d_captured, of_gains, dq, *key_outputs) = inputs, outputs
+    (state, sums, stream, copies), config, grid_index, rotator = scratch, launch.config, GridIndex.here(), None
+    if launch.problem.settings.rotary is not None:
+        (rotator := rotary.Rotator(launch, grid_index, queries, keys, angles, of_gains, copies)).prepare()
+        queries, keys = queries._replace(q=copies.q), keys._replace(k=copies.k)
     dk, dv = sums or key_outputs
     keys = keys._replace(dk=dk, dv=dv)
 
-    def finish(tile: Tile) -> None:
-        for head in range(config.heads):
-            tile.store(dq, head, state.dq[:, tile.lanes(range(head, head + 1))] * tile.settings.scale)
+    def begin(tile: Tile) -> None:
+        _clear(state.dq)
+        _read_statistics(tile, saved, state, range(config.heads))
+
+    def finish(tile: Tile, heads: range) -> None:
+        for head in heads:
+            found = state.dq[:, tile.lanes(range(head, head + 1))] * tile.settings.scale
+            if rotator is None:
+                tile.store(dq, head, found)
+            else:
+                copies.dq[head, :, tile.columns] = found
 
     stages = Stages(
         lambda tile: clear_queries(tile, queries.q, saved.d_out),
-        lambda tile: _begin(tile, saved, state),
-        lambda scores: _accumulate(scores, saved.d_out, state, d_captured),
+        begin,
+        lambda scores: _accumulate(scores, saved, state, d_captured),
         finish,
     )
 
@@ -130,30 +144,44 @@ def _kernel(
             ref[where] = jnp.zeros(ref.at[where].shape, ref.dtype)
 
     def write(where: Any) -> None:
-        for ref, total, factor in zip(key_outputs, sums, _key_factors(launch.problem), strict=True):
+        for ref, total, factor in [*zip(key_outputs, sums, _key_factors(launch.problem), strict=True)][bool(rotator) :]:
             if not config.turned_sums:
                 ref[where] = (total[where] * factor).astype(ref.dtype)
                 continue
             for one in ((head, *where[1:]) for head in range(config.kv_heads)):
                 ref[one] = (total[_turned(one)] * factor).astype(ref.dtype).T
 
+    def of_rotated_keys(head: int, span: Any) -> jax.Array:
+        found = dk[head, :, span] if config.turned_sums or config.length_last else dk[head, span, :].T
+        return found * launch.problem.settings.scale  # type: ignore[no-any-return]
+
     for place, ref in d_captured.items():
         is_new = launch.problem.settings.captured[place].along in ("query", "pair") or grid_index.query_block == 0
         pl.when(is_new)(partial(_clear, ref))
-    over_keys((grid_index.q_head_block == 0) & (grid_index.query_block == 0), clear)
+    is_last = (grid_index.q_head_block == launch.grid[2] - 1) & (grid_index.query_block == launch.grid[3] - 1)
+    over_keys(grid_index.is_first, clear)
     walk(launch, partial(Tile, launch, tables, queries, grid_index), keys, stream, stages)
-    over_keys((grid_index.q_head_block == launch.grid[2] - 1) & (grid_index.query_block == launch.grid[3] - 1), write)
+    over_keys(is_last, write)
+    if rotator is not None:
+        rotator.undo(rotator.q, lambda head, span: copies.dq[head, :, span], dq)
+        pl.when(is_last)(partial(rotator.undo, rotator.k, of_rotated_keys, key_outputs[0]))
 
 
 def _clear(ref: Ref) -> None:
     ref[...] = jnp.zeros(ref.shape, ref.dtype)
 
 
-def _begin(tile: Tile, saved: Saved, state: State) -> None:
-    _clear(state.dq)
-    for heads in (range(head, head + 1) for head in range(tile.config.heads)):
-        products = tile.load(saved.out, heads).astype(jnp.float32) * tile.load(saved.d_out, heads).astype(jnp.float32)
-        delta = (products if tile.config.length_last else products.T).sum(0, keepdims=True)
+def _read_statistics(tile: Tile, saved: Saved, state: State, all_heads: range, turned_d_out: Any = None) -> None:
+    """Fills lse and delta in. Given d_out as [head size, queries], it turns `out`, which is half as many bytes."""
+    for heads in (range(head, head + 1) for head in all_heads):
+        out = tile.load(saved.out, heads)
+        if turned_d_out is None:
+            products = out.astype(jnp.float32) * tile.load(saved.d_out, heads).astype(jnp.float32)
+            products = products if tile.config.length_last else products.T
+        else:
+            own = tile.lanes(range(heads.start - all_heads.start, heads.stop - all_heads.start))
+            products = out.T.astype(jnp.float32) * turned_d_out[:, own].astype(jnp.float32)
+        delta = products.sum(0, keepdims=True)
         if saved.d_lse is not None:
             delta -= tile.load_rows(saved.d_lse, heads)
         lse = tile.load_rows(saved.lse, heads)
@@ -164,8 +192,8 @@ def _begin(tile: Tile, saved: Saved, state: State) -> None:
             state.row_max[:, tile.lanes(heads)] = jnp.where(sees_no_key, 0.0, tile.load_rows(saved.max_logit, heads))
 
 
-def _accumulate(scores: TileScores, d_out: Ref, state: State, d_captured: dict[int, Ref]) -> None:
-    tile, keys, q = scores.tile, scores.key_slice.keys, scores.tile.queries.q
+def _accumulate(scores: TileScores, saved: Saved, state: State, d_captured: dict[int, Ref]) -> None:
+    tile, keys, q, d_out = scores.tile, scores.key_slice.keys, scores.tile.queries.q, saved.d_out
 
     def score(sub_tile: SubTile) -> tuple[jax.Array, jax.Array]:
         return scores.against(keys.k, q, sub_tile), scores.against(keys.v, d_out, sub_tile)
@@ -174,13 +202,18 @@ def _accumulate(scores: TileScores, d_out: Ref, state: State, d_captured: dict[i
         if scores.config.turned_sums:
             return dot(scores.turned_queries(ref, sub_tile.heads), coefficients, 1)
         rows = tile.load(ref, sub_tile.heads)
-        return dot(rows, coefficients, 1) if scores.config.length_last else dot(coefficients, rows)
+        if scores.config.length_last:
+            return dot(rows, coefficients, 1)
+        return dot(coefficients, rows, 1 if tile.is_turned(ref) else 0)
 
     def add(sub_tile: SubTile, products: jax.Array, d_weights: jax.Array) -> None:
         lanes = tile.lanes(sub_tile.heads)
         logits = scores.logits(sub_tile, products, backward=True)
+        if scores.key_slice.opens(sub_tile):
+            turned = scores.turned_queries(d_out, sub_tile.heads) if scores.config.turned_sums else None
+            _read_statistics(tile, saved, state, sub_tile.heads, turned)
         shifted = logits.values if state.row_max is None else (logits.values - state.row_max[:, lanes]) * LOG2_E
-        weights = jnp.exp2(shifted - state.lse[:, lanes])
+        weights = tile.launch.problem.exp2(shifted - state.lse[:, lanes])
         if scores.settings.dropout:
             d_weights = scores.dropped(sub_tile, d_weights) * (1 / (1 - scores.settings.dropout))
         d_scores = _through_mod(scores, sub_tile, logits, weights * (d_weights - state.delta[:, lanes]), d_captured)
@@ -188,7 +221,7 @@ def _accumulate(scores: TileScores, d_out: Ref, state: State, d_captured: dict[i
         at = _turned(scores.index(sub_tile)) if scores.config.turned_sums else scores.index(sub_tile)
         keys.dv[at] += sum_over_queries(scores.dropped(sub_tile, weights).astype(q.dtype), d_out, sub_tile)
         keys.dk[at] += sum_over_queries(d_scores, q, sub_tile)
-        state.dq[:, lanes] += dot(scores.load(keys.k, sub_tile, keys_first=False), d_scores)
+        scores.add_to_sums(sub_tile, [(state.dq, dot(scores.load(keys.k, sub_tile, keys_first=False), d_scores))])
 
     staggered(scores.sub_tiles(), score, add, scores.config.lookahead)
 

@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from megattn.core.operands import Operands
 from megattn.core.settings import LOG2_E
+from megattn.pallas.kernel import rotary
 from megattn.pallas.kernel.launch import GridIndex, Keys, Launch, Queries, Ref, unfold
 from megattn.pallas.kernel.loops import Stages, walk
 from megattn.pallas.kernel.padding import clear_queries
@@ -44,8 +45,10 @@ def forward(problem: Problem, operands: Operands) -> Outputs:
     )
     returns_max = problem.settings.returns_max(operands.q.dtype)
     outputs = launch.query_output(size), launch.statistic(), launch.statistic() if returns_max else None
-    inputs, scratch = (launch.queries(), launch.keys()), (sums, launch.stream_scratch(backward=False))
-    out, lse, max_logit = launch.call("megattn_forward", _kernel, inputs, outputs, scratch, ordered=0)
+    tables, _, copies = rotary.describe(launch, backward=False)
+    inputs, scratch = (launch.queries(), launch.keys(), tables), (sums, launch.stream_scratch(backward=False), copies)
+    ordered = 0 if problem.settings.rotary is None else 2  # A KV head's first step rotates the keys for the others.
+    out, lse, max_logit = launch.call("megattn_forward", _kernel, inputs, outputs, scratch, ordered=ordered)
 
     q_len = operands.q.shape[2]
     out = unfold(launch.orient(out), launch.config)[:, :, :q_len, : operands.v.shape[3]].astype(operands.q.dtype)
@@ -56,48 +59,51 @@ def forward(problem: Problem, operands: Operands) -> Outputs:
     return Outputs(out, statistic(lse), None if max_logit is None else statistic(max_logit))
 
 
-def _kernel(launch: Launch, tables: Tables, inputs: tuple[Queries, Keys], outputs: Any, scratch: Any) -> None:
-    (queries, keys), (sums, stream) = inputs, scratch
+def _kernel(launch: Launch, tables: Tables, inputs: tuple[Queries, Keys, Any], outputs: Any, scratch: Any) -> None:
+    (queries, keys, angles), (sums, stream, copies), grid_index = inputs, scratch, GridIndex.here()
+    if launch.problem.settings.rotary is not None:
+        rotary.Rotator(launch, grid_index, queries, keys, angles, copies).prepare()
+        queries, keys = queries._replace(q=copies.q), keys._replace(k=copies.k)
 
     def begin(_: Tile) -> None:
         for ref, start in zip(sums, (0, 0, _LOWEST), strict=True):
             if ref is not None:
                 ref[...] = jnp.full(ref.shape, start, ref.dtype)
 
-    def finish(tile: Tile) -> None:
-        for head in range(launch.config.heads):
+    def finish(tile: Tile, heads: range) -> None:
+        for head in heads:
             _finish(tile, head, sums, *outputs)
 
     stages = Stages(lambda tile: clear_queries(tile, queries.q), begin, partial(_accumulate, sums=sums), finish)
-    walk(launch, partial(Tile, launch, tables, queries, GridIndex.here()), keys, stream, stages)
+    walk(launch, partial(Tile, launch, tables, queries, grid_index), keys, stream, stages)
 
 
 def _accumulate(scores: TileScores, sums: Sums) -> None:
-    tile, keys, in_base_2 = scores.tile, scores.key_slice.keys, scores.tile.launch.in_base_2
+    tile, key_slice, launch = scores.tile, scores.key_slice, scores.tile.launch
     row_maxima: dict[range, jax.Array] = {}
 
+    def exp(difference: jax.Array) -> jax.Array:
+        return launch.problem.exp2(launch.in_base_2(difference))
+
     def score(sub_tile: SubTile) -> tuple[jax.Array, Any, Any]:
-        logits = scores.logits(sub_tile, scores.against(keys.k, tile.queries.q, sub_tile)).values
+        logits = scores.logits(sub_tile, scores.against(key_slice.keys.k, tile.queries.q, sub_tile)).values
         if sums.row_max is None:
             return logits, None, None
-        old = (
-            row_maxima[sub_tile.heads] if sub_tile.heads in row_maxima else sums.row_max[:, tile.lanes(sub_tile.heads)]
-        )
+        old: Any = _LOWEST if key_slice.opens(sub_tile) else row_maxima.get(sub_tile.heads)
+        old = sums.row_max[:, tile.lanes(sub_tile.heads)] if old is None else old
         row_maxima[sub_tile.heads] = jnp.maximum(old, logits.max(0, keepdims=True))
         return logits, old, row_maxima[sub_tile.heads]
 
     def add(sub_tile: SubTile, logits: jax.Array, old_max: Any, row_max: Any) -> None:
-        weights = jnp.exp2(logits if row_max is None else in_base_2(logits - row_max))
-        values = scores.load(keys.v, sub_tile, keys_first=False)
+        weights = launch.problem.exp2(logits) if row_max is None else exp(logits - row_max)
+        values = scores.load(key_slice.keys.v, sub_tile, keys_first=False)
         terms = []
         if sums.weight is None:
             values = jnp.concatenate([values, jnp.ones((HEAD_MULTIPLE, values.shape[1]), values.dtype)])
         else:
             terms.append((sums.weight, weights.reshape(-1, _SUBLANES, weights.shape[1]).sum(0)))
         terms.append((sums.out, dot(values, scores.dropped(sub_tile, weights).astype(values.dtype))))
-        lanes, decay = tile.lanes(sub_tile.heads), None if row_max is None else jnp.exp2(in_base_2(old_max - row_max))
-        for ref, term in terms:
-            ref[:, lanes] = term + (ref[:, lanes] if decay is None else ref[:, lanes] * decay)
+        scores.add_to_sums(sub_tile, terms, None if row_max is None else exp(old_max - row_max))
 
     staggered(scores.sub_tiles(), score, add, scores.config.lookahead)
     for heads, row_max in row_maxima.items():

@@ -81,6 +81,11 @@ class GridIndex(NamedTuple):
         """Returns the current step. Call it at the top of a kernel, since the interpreter cannot answer in a loop."""
         return cls(*map(pl.program_id, range(4)))
 
+    @property
+    def is_first(self) -> Any:
+        """Whether this is the first step for its block of KV heads."""
+        return (self.q_head_block == 0) & (self.query_block == 0)
+
 
 class Blocked(NamedTuple):
     """An array or its shape, and how the grid cuts it."""
@@ -155,6 +160,10 @@ class Launch:
         """Does what `orient` does, to a shape or an index."""
         return (*shape[:-2], shape[-1], shape[-2]) if self.config.length_last else shape
 
+    def summed(self, *shape: Any) -> tuple[Any, ...]:
+        """Does the same for the float32 sums of dk and dv, which may be turned when nothing else is."""
+        return (*shape[:-2], shape[-1], shape[-2]) if self.config.turned_sums else self.oriented(*shape)
+
     def by_queries(self, x: jax.Array) -> Blocked:
         """Describes an input [B, H, Sq, head size]."""
         x = pad_heads(x, self.config.query_block)
@@ -168,14 +177,14 @@ class Launch:
         """Describes an output [B, H, Sq, size]."""
         array = jax.ShapeDtypeStruct(self.oriented(*self.padded.q.shape[:3], size), self.padded.q.dtype)
         shape = self.oriented(None, self.config.heads, self.config.query_block, size)
-        return _blocked(array, shape, lambda at: self.oriented(at.batch, self.head_block(at), at.query_block, 0))
+        return blocked(array, shape, lambda at: self.oriented(at.batch, self.head_block(at), at.query_block, 0))
 
     def statistic(self, x: jax.Array | None = None) -> Blocked:
         """Describes one float32 for each query, [B, H, 1, Sq]. It is the input `x`, or without `x` an output."""
         (batch, heads, q_len, _), block = self.padded.q.shape, self.config.query_block
         array = jax.ShapeDtypeStruct((batch, heads, 1, q_len), jnp.float32) if x is None else pad(x, 3, block)
         shape = None, self.config.heads, 1, block
-        return _blocked(array, shape, lambda at: (at.batch, self.head_block(at), 0, at.query_block))
+        return blocked(array, shape, lambda at: (at.batch, self.head_block(at), 0, at.query_block))
 
     def by_keys(self, x: Any, shared_by: int) -> Blocked:
         """Describes an oriented array of whole KV heads. Each block of them serves `shared_by` steps of the grid."""
@@ -188,12 +197,12 @@ class Launch:
     def _key_side(self, x: Any, shape: tuple[int | None, ...], index: Callable[[GridIndex], Any]) -> Blocked:
         if self.config.streams:  # The array stays in HBM, and the kernel copies it in by itself.
             return Blocked(x, pl.BlockSpec(memory_space=pl.ANY))
-        return _blocked(x, shape, index, one_buffer=self.config.key_buffers == 1)
+        return blocked(x, shape, index, one_buffer=self.config.key_buffers == 1)
 
     def queries(self) -> Queries:
         def rows(x: jax.Array, per_row: bool) -> Blocked:
             shape = (None, x.shape[1], self.config.query_block)
-            return _blocked(x, shape, lambda at: (at.batch if per_row else 0, 0, at.query_block))
+            return blocked(x, shape, lambda at: (at.batch if per_row else 0, 0, at.query_block))
 
         ids = self.padded.q_ids
         words = layout_words(self.problem, self.plan)
@@ -213,7 +222,7 @@ class Launch:
         def index(at: GridIndex) -> tuple[Any, ...]:
             return at.batch, at.kv_head_block // self.config.split if by_group else 0, 0, at.query_block
 
-        return _blocked(bits, shape, index)
+        return blocked(bits, shape, index)
 
     def captured(self, x: Any, kind: Captured) -> Blocked:
         """Describes a captured input or its gradient. Only an axis that runs along the queries is cut into blocks."""
@@ -225,7 +234,7 @@ class Launch:
 
         inner = (self.config.query_block if n == axis else size for n, size in enumerate(shape))
         one_buffer = kind.along == "diagonal" and self.config.sheared
-        return _blocked(x, (None, min(heads, self.config.heads), *inner), index, one_buffer)
+        return blocked(x, (None, min(heads, self.config.heads), *inner), index, one_buffer)
 
     def keys(self) -> Keys:
         k, v = (self.by_keys(self.orient(x), self.config.split) for x in (self.padded.k, self.padded.v))
@@ -234,9 +243,10 @@ class Launch:
             k, v, None if ids is None else self._key_side(ids, (None, *ids.shape[1:]), lambda at: (at.batch, 0, 0))
         )
 
-    def key_scratch(self, *lead: int, length: int, dtype: Any) -> list[Any]:
-        """Returns two VMEM buffers, shaped like `length` keys of k and of v."""
-        shapes = (self.oriented(*lead, self.config.kv_heads, length, x.shape[3]) for x in self.padded[1:3])
+    def key_scratch(self, *lead: int, length: int, sums: bool = False) -> list[Any]:
+        """Returns two VMEM buffers, shaped like `length` keys of k and of v, or like the sums of their gradients."""
+        orient, dtype = (self.summed, jnp.float32) if sums else (self.oriented, self.padded.k.dtype)
+        shapes = (orient(*lead, self.config.kv_heads, length, x.shape[3]) for x in self.padded[1:3])
         return [pltpu.VMEM(shape, dtype) for shape in shapes]
 
     def stream_scratch(self, backward: bool) -> tuple[Keys, Any] | None:
@@ -244,8 +254,8 @@ class Launch:
         if not self.config.streams:
             return None
         chunk, ids = self.config.block_kv_sizes[0], self.padded.k_ids
-        k, v = self.key_scratch(STREAM_SLOTS, length=chunk, dtype=self.padded.k.dtype)
-        sums = self.key_scratch(STREAM_SLOTS, length=chunk, dtype=jnp.float32) if backward else []
+        k, v = self.key_scratch(STREAM_SLOTS, length=chunk)
+        sums = self.key_scratch(STREAM_SLOTS, length=chunk, sums=True) if backward else []
         id_rows = None if ids is None else pltpu.VMEM((STREAM_SLOTS, ids.shape[1], chunk), jnp.int32)
         return Keys(k, v, id_rows, *sums), pltpu.SemaphoreType.DMA((STREAM_SLOTS,))
 
@@ -292,7 +302,7 @@ class Launch:
             return shapes[2].unflatten(run(*tables, *(x.array for x in ins)))
 
 
-def _blocked(x: Any, shape: tuple[Any, ...], index: Callable[[GridIndex], Any], one_buffer: bool = False) -> Blocked:
+def blocked(x: Any, shape: tuple[Any, ...], index: Callable[[GridIndex], Any], one_buffer: bool = False) -> Blocked:
     """Cuts an array into blocks of `shape`. A single buffer saves VMEM, but the next block cannot load early."""
     mode = pl.Buffered(1) if one_buffer else None
     return Blocked(x, pl.BlockSpec(shape, lambda *steps: index(GridIndex(*steps[:4])), pipeline_mode=mode))

@@ -14,7 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from megattn.core.narrowing import KEY_BLOCK
 from megattn.pallas.kernel.launch import Keys, Launch, Ref
-from megattn.pallas.kernel.padding import clear_keys
+from megattn.pallas.kernel.padding import clear_keys, if_padded
 from megattn.pallas.kernel.scores import TileScores
 from megattn.pallas.kernel.tile import KeySlice, Tile, loop
 from megattn.pallas.plan.kernel_config import STREAM_SLOTS
@@ -26,9 +26,9 @@ class Stages(NamedTuple):
     """What a pass does for each tile, in this order."""
 
     clear: Callable[[Tile], None]  # the padded queries
-    begin: Callable[[Tile], None]
+    begin: Callable[[Tile], None]  # It is left out if the first slice takes the sums over, and so begins by itself.
     accumulate: Body  # It is called on key slices that together cover each key that the tile may see exactly once.
-    finish: Callable[[Tile], None]  # It only writes the tile's outputs, so a later call undoes an earlier one.
+    finish: Callable[[Tile, range], None]  # It only writes these heads' outputs, so a later call undoes an earlier one.
 
 
 class Run(NamedTuple):
@@ -47,29 +47,27 @@ def walk(
     launch: Launch, tile_at: Callable[[Any], Tile], keys: Keys, stream: tuple[Keys, Ref] | None, stages: Stages
 ) -> None:
     """Takes each tile of the current block through the stages."""
-    count = launch.config.tiles_per_block
+    count, heads = launch.config.tiles_per_block, range(launch.config.heads)
 
     def on_its_own(index: Any) -> None:
         tile = tile_at(index)
-        stages.clear(tile)
+        if_padded(tile, lambda: stages.clear(tile))
         stages.begin(tile)
         loop(*_runs_of(tile), lambda number: _take_run(tile, keys, stream, _run(tile, number), stages.accumulate))
-        stages.finish(tile)
+        stages.finish(tile, heads)
 
     def overlapped(index: Any) -> None:
         tile = tile_at(index)
 
-        def change_tiles() -> None:
+        def finish_previous(heads: range) -> None:
             if count > 1:  # The first tile has none before it, and is finished once too early.
-                stages.finish(tile_at(jnp.maximum(index - 1, 0)))
-            stages.begin(tile)
+                stages.finish(tile_at(jnp.maximum(index - 1, 0)), heads)
 
-        stages.clear(tile)
-        _take_tail_first(tile, keys, change_tiles, stages.accumulate)
+        _take_tail_first(tile, keys, finish_previous, stages)
 
     loop(0, count, overlapped if launch.plan.slicing.tails else on_its_own)
     if launch.plan.slicing.tails:
-        stages.finish(tile_at(count - 1))
+        stages.finish(tile_at(count - 1), heads)
 
 
 def _runs_of(tile: Tile) -> tuple[Any, Any]:
@@ -104,34 +102,47 @@ def _tiles_in_a_row(tile: Tile) -> int:
 
 def _take_run(tile: Tile, keys: Keys, stream: tuple[Keys, Ref] | None, run: Run, body: Body) -> None:
     if stream is None:
-        clear_keys(tile, keys, 0, run.start, run.stop)
+        if_padded(tile, lambda: clear_keys(tile, keys, 0, run.start, run.stop))
         _take_slices(tile, keys, 0, run, body)
     else:
         pl.when(run.start < run.stop)(lambda: _stream_run(tile, keys, *stream, run, body))
 
 
-def _take_tail_first(tile: Tile, keys: Keys, change_tiles: Callable[[], None], body: Body) -> None:
+def _take_tail_first(tile: Tile, keys: Keys, finish_previous: Callable[[range], None], stages: Stages) -> None:
     """Covers a tile's only run, beginning with one slice of the exact size for its end.
 
-    The compiler overlaps work only between two branches. `change_tiles` stands in the same branch as that slice, so it
-    runs while the first matmuls fill the pipeline.
+    The compiler overlaps work only between two branches. So the previous tile is finished within that slice, a few
+    heads at a time, while the matmuls run.
     """
     tails, (first, stop) = tile.launch.plan.slicing.tails, _runs_of(tile)
     run = _run(tile, jnp.minimum(first, tile.tables.runs.shape[0] // 4 - 1))
     length = jnp.where(first < stop, jnp.maximum(run.stop - run.start, 0), 0)
-    exact = lax.rem(length - 1, tile.config.longest_tail // KEY_BLOCK) + 1  # or 0 or 1 for an empty run
-    tail = jnp.where(reduce(operator.or_, (exact == size for size in tails)) & (length > 0), exact, 0)
+    longest = tile.config.longest_tail // KEY_BLOCK
+    exact = lax.rem(length - 1, longest) + 1  # or 0 or 1 for an empty run
+    if len(tails) < longest:
+        exact = jnp.where(reduce(operator.or_, (exact == size for size in tails)), exact, 0)
+    tail = jnp.minimum(exact, length)
     rest = run._replace(stop=run.start + length - tail)
 
-    def begin_with(size: int) -> None:
-        change_tiles()
-        if size:
-            _take_slice(tile, keys, 0, body, size, tails[size], rest.stop)
+    def clear() -> None:
+        stages.clear(tile)
+        clear_keys(tile, keys, 0, run.start, run.start + length)
 
-    clear_keys(tile, keys, 0, run.start, run.start + length)
-    for size in (0, *tails):
-        pl.when(tail == size)(partial(begin_with, size))
-    _take_slices(tile, keys, 0, rest, body)
+    def begin_with(size: int) -> None:
+        if size:
+            _take_slice(tile, keys, 0, stages.accumulate, size, tails[size], rest.stop, finish_previous)
+        else:
+            finish_previous(range(tile.config.heads))
+            stages.begin(tile)
+
+    def begin_with_one_of(sizes: list[int]) -> None:
+        if not (half := len(sizes) // 2):
+            return begin_with(sizes[0])
+        lax.cond(tail < sizes[half], *(partial(begin_with_one_of, part) for part in (sizes[:half], sizes[half:])))
+
+    if_padded(tile, clear)
+    begin_with_one_of([0, *tails])
+    _take_slices(tile, keys, 0, rest, stages.accumulate)
 
 
 def _take_slices(tile: Tile, keys: Keys, first_held: Any, run: Run, body: Body) -> None:
@@ -159,9 +170,18 @@ def _take_slices(tile: Tile, keys: Keys, first_held: Any, run: Run, body: Body) 
         key_block = jnp.where(fits, key_block + size, key_block)
 
 
-def _take_slice(tile: Tile, keys: Keys, first_held: Any, body: Body, size: int, full: range, key_block: Any) -> None:
+def _take_slice(
+    tile: Tile,
+    keys: Keys,
+    first_held: Any,
+    body: Body,
+    size: int,
+    full: range,
+    key_block: Any,
+    take_over: Callable[[range], None] | None = None,
+) -> None:
     at = (key_block - first_held) * KEY_BLOCK
-    body(TileScores(tile, KeySlice(keys, at, key_block, size * KEY_BLOCK, full)))
+    body(TileScores(tile, KeySlice(keys, at, key_block, size * KEY_BLOCK, full, take_over)))
 
 
 def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run, body: Body) -> None:
@@ -180,10 +200,11 @@ def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run,
         span = pl.ds(pl.multiple_of(chunk * size, size), size)
 
         def heads(index: Any) -> tuple[Any, ...]:
-            return tile.launch.oriented(batch, pl.ds(index * config.kv_heads, config.kv_heads), span, slice(None))
+            return batch, pl.ds(index * config.kv_heads, config.kv_heads), span, slice(None)
 
-        shared = heads(lax.div(kv_head_block, config.split))
-        where = Keys(shared, shared, (batch, slice(None), span), heads(kv_head_block), heads(kv_head_block))
+        shared = tile.launch.oriented(*heads(lax.div(kv_head_block, config.split)))
+        own = tile.launch.summed(*heads(kv_head_block))
+        where = Keys(shared, shared, (batch, slice(None), span), own, own)
         pairs = list(zip(hbm, where, slot(chunk), strict=True))[3 if back else 0 :]
         ends = [(near, far.at[at]) if back else (far.at[at], near) for far, at, near in pairs if far is not None]
         return [pltpu.make_async_copy(source, to, semaphores.at[lax.rem(chunk, STREAM_SLOTS)]) for source, to in ends]
@@ -203,7 +224,7 @@ def _stream_run(tile: Tile, hbm: Keys, buffers: Keys, semaphores: Ref, run: Run,
         wait(chunk)
         edges = chunk * key_blocks, (chunk + 1) * key_blocks
         part = run.within(Run(*edges, *edges))
-        clear_keys(tile, slot(chunk), edges[0], part.start, part.stop)
+        if_padded(tile, lambda: clear_keys(tile, slot(chunk), edges[0], part.start, part.stop))
         _take_slices(tile, slot(chunk), edges[0], part, body)
         start(chunk, back=True)
 

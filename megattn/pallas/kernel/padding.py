@@ -20,8 +20,16 @@ from megattn.pallas.kernel.launch import Keys, Ref
 from megattn.pallas.kernel.tile import Tile, as_columns, loop
 
 
+def if_padded(tile: Tile, clear: Callable[[], None]) -> None:
+    """Calls `clear` if the tile's batch row has padding. The other functions here belong inside it."""
+    if tile.tables.padding is not None:
+        pl.when(_is_set(tile, 0))(clear)
+
+
 def clear_queries(tile: Tile, *refs: Ref) -> None:
     """Clears the tile's padded queries in each of these blocks, which are shaped like q's."""
+    if tile.settings.rotary is not None:  # The rotated copy is clear already.
+        refs = tuple(ref for ref in refs if ref is not tile.queries.q)
     count = tile.config.block_q // KEY_BLOCK
     first_held = tile.grid_index.query_block * (tile.config.query_block // KEY_BLOCK)
     clear = partial(_clear, tile, refs, tile.queries.ids, first_held)
@@ -36,18 +44,18 @@ def clear_keys(tile: Tile, keys: Keys, first_held: Any, start: Any, stop: Any) -
 
 def _on_padded_blocks(tile: Tile, side: int, start: Any, stop: Any, action: Callable[[Any], None]) -> None:
     """Calls `action` on each block in [start, stop) that holds padding. A row's bits for them begin after `side`."""
-    if (bits := tile.tables.padding) is None:
-        return
-    q, k = tile.launch.padded[:2]
-    row = tile.grid_index.batch * (1 + (q.shape[2] + k.shape[2]) // KEY_BLOCK)
-
-    def is_set(index: Any) -> jax.Array:
-        return (bits[index >> 5] >> (index & 31)) & 1 == 1
 
     def visit(block: Any) -> None:
-        pl.when(is_set(row + 1 + side + block))(partial(action, block))
+        pl.when(_is_set(tile, 1 + side + block))(partial(action, block))
 
-    pl.when(is_set(row))(lambda: loop(start, stop, visit))
+    loop(start, stop, visit)
+
+
+def _is_set(tile: Tile, place: Any) -> jax.Array:
+    bits, (q, k) = tile.tables.padding, tile.launch.padded[:2]
+    assert bits is not None
+    index = tile.grid_index.batch * (1 + (q.shape[2] + k.shape[2]) // KEY_BLOCK) + place
+    return (bits[index >> 5] >> (index & 31)) & 1 == 1
 
 
 def _clear(tile: Tile, refs: tuple[Ref, ...], ids: Ref, first_held: Any, block: Any) -> None:

@@ -66,13 +66,15 @@ class TileScores:
         return self._once((id(ref), sub_tile.start, sub_tile.heads.start // self.config.group, keys_first), read)
 
     def turned_queries(self, ref: Ref, heads: range) -> jax.Array:
-        """Reads the tile's q or d_out as [head size, queries], from a block that is the other way round."""
+        """Reads the tile's q or d_out as [head size, queries]."""
+        if self.tile.is_turned(ref):
+            return self.tile.load(ref, heads)
         return self._once((id(ref), heads), lambda: self.tile.load(ref, heads).T)
 
     def against(self, key_ref: Ref, query_ref: Ref, sub_tile: SubTile) -> jax.Array:
         """Returns the dot product of each key with each query, as [keys, queries]."""
         queries = self.tile.load(query_ref, sub_tile.heads)
-        return dot(self.load(key_ref, sub_tile, keys_first=True), queries, 0 if self.config.length_last else 1)
+        return dot(self.load(key_ref, sub_tile, keys_first=True), queries, 0 if self.tile.is_turned(query_ref) else 1)
 
     def logits(self, sub_tile: SubTile, products: jax.Array, backward: bool = False) -> Logits:
         """Applies the scale, the softcap, the score_mod and the mask to the products of keys and queries."""
@@ -92,6 +94,14 @@ class TileScores:
         logits = assemble(sub_tile, sub_tile.heads, lambda *at: jnp.broadcast_to(parts[at].score, shape))
         # This selects, where the code above takes a minimum, since a score_mod may give NaN for a hidden pair.
         return Logits(jnp.where(self._ceiling(sub_tile) > 0, logits, -math.inf) if masked else logits, slope, parts)
+
+    def add_to_sums(self, sub_tile: SubTile, terms: list[tuple[Ref, jax.Array]], decay: Any = None) -> None:
+        """Adds each term to its heads' columns of one of the tile's sums, which first shrink by `decay`."""
+        lanes, take_over = self.tile.lanes(sub_tile.heads), self.key_slice.take_over
+        if opens := take_over is not None and sub_tile.start == 0:
+            take_over(sub_tile.heads)
+        for ref, term in terms:
+            ref[:, lanes] = term if opens else term + (ref[:, lanes] if decay is None else ref[:, lanes] * decay)
 
     def pieces(self, sub_tile: SubTile) -> list[tuple[int, int]]:
         """Returns the first key and the head of each piece of a sub-tile. A piece is one key block for one head."""

@@ -28,6 +28,12 @@ class KeySlice(NamedTuple):
     key_block: jax.Array  # the number of its first key block, among all the device's keys
     size: int
     full: range  # the key blocks that need no mask, counted from the slice's first
+    # A tile's first slice may take the sums over from the tile before. This then finishes some heads of that tile.
+    take_over: Callable[[range], None] | None = None
+
+    def opens(self, sub_tile: SubTile) -> bool:
+        """Says whether this sub-tile is the first to reach its heads' sums, and so must write them and not add."""
+        return self.take_over is not None and sub_tile.start == 0
 
     def needs_mask(self, sub_tile: SubTile) -> bool:
         first, last = sub_tile.start // KEY_BLOCK, (sub_tile.start + sub_tile.size - 1) // KEY_BLOCK
@@ -103,9 +109,13 @@ class Tile:
         """Returns where these heads lie in a buffer that has a column for each query of each head."""
         return slice(heads.start * self.config.block_q, heads.stop * self.config.block_q)
 
+    def is_turned(self, ref: Ref) -> bool:
+        """Says whether a block is [heads, head size, queries]. The rotated copy of q always is."""
+        return self.config.length_last or (self.settings.rotary is not None and ref is self.queries.q)
+
     def load(self, ref: Ref, heads: range) -> jax.Array:
-        """Reads this tile's queries of these heads from a block, end to end and in the arrays' orientation."""
-        if self.config.length_last:
+        """Reads this tile's queries of these heads from a block, end to end and in that block's orientation."""
+        if self.is_turned(ref):
             return self.load_rows(ref, heads)
         return ref[heads.start : heads.stop, self.columns, :].reshape(-1, ref.shape[2])
 

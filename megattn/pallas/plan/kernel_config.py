@@ -22,11 +22,13 @@ STREAM_SLOTS = 3  # one chunk is loading while another is used and a third is wr
 _LANES = 128  # in a vector register
 HEAD_MULTIPLE = 16  # head sizes are padded to whole packed registers
 _COLUMNS = 1024  # queries times heads in a tile: enough work to hide the filling of the pipeline
-_PACKED_SLICE = 768  # Packed documents need a tail of every size up to the largest slice, and more would not fit.
+_NARROW_HEADS = 6  # Heads of up to 64 channels are less work each, so a tile of 256 queries takes so many.
 _WINDOW_SLICE = 1280  # A window that fits this many keys takes one slice for each tile.
 _MOST_TOKENS = 2 << 20  # With more in a batch, the tables of short tiles would crowd scalar memory.
-# By the side of the matrix unit. A square of the backward pass takes about 170 or 90 bundles, and 53,000 fit.
-_MOST_SQUARES = {128: 264, 256: 480}
+# These two are by the side of the matrix unit. A square of the backward pass takes about 180 or 90 bundles, so a kernel
+# has at most 43,000, and 53,000 fit. Packed documents need a tail of every size up to their largest slice.
+_MOST_SQUARES = {128: 232, 256: 480}
+_PACKED_SLICE = {128: 640, 256: 1024}
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ def choose(problem: Problem, operands: Operands, backward: bool) -> KernelConfig
             f"heads on a device it must be one of {counts}"
         )
     for config in _candidates(problem, operands, backward, asked):
+        if problem.settings.rotary is not None and (config.streams or config.fold_stride or config.split > 1):
+            continue  # The kernel rotates a whole KV head at once.
         if (needed := _vmem_bytes(problem, operands, backward, config)) <= chip.usable_vmem:
             return config
     raise ValueError(
@@ -105,7 +109,8 @@ def _candidates(problem: Problem, operands: Operands, backward: bool, asked: Til
     if asked is None and _takes_tails(problem, operands):
         for tiles in _tiles_for_tails(problem, operands, preferred[0]):
             yield _config(problem, operands, backward, tiles, 2, 8 if tiles.query == KEY_BLOCK else 4)
-    options = [(tiles, buffers) for tiles in preferred for buffers in (2, 1)] + [(tiles, 0) for tiles in preferred]
+    options = [(tiles, buffers) for tiles in preferred for buffers in (2, 1)]
+    options += [(tiles if asked else _for_streaming(problem, operands, tiles), 0) for tiles in preferred]
     if asked is None:
         options += [(Tiles(size, size, 1), 0) for size in (256, 128)]
     for tiles, buffers in options:
@@ -162,6 +167,16 @@ def _preferred_tiles(problem: Problem, operands: Operands) -> list[Tiles]:
     return [Tiles(queries(heads), keys, heads) for heads in counts]
 
 
+def _for_streaming(problem: Problem, operands: Operands, tiles: Tiles) -> Tiles:
+    """Each tile fetches its keys anew, so one with few columns would wait for HBM."""
+    is_narrow = tiles.query * tiles.heads < _COLUMNS and problem.chip is not INTERPRETER
+    return (
+        replace(tiles, query=min(512, round_up(operands.q.shape[2], KEY_BLOCK)))
+        if is_narrow and tiles.heads < 3
+        else tiles
+    )
+
+
 def _takes_tails(problem: Problem, operands: Operands) -> bool:
     """Tails multiply the copies of the loop's body. So they are for the small bodies on which they were fitted."""
     settings, size = problem.settings, max(operands.q.shape[3], operands.v.shape[3])
@@ -176,15 +191,21 @@ def _tiles_for_tails(problem: Problem, operands: Operands, usual: Tiles) -> list
     if usual.query * usual.heads != _COLUMNS or layouts_in(mask) or any(len(x.keys) > 1 for x in problem.places):
         return []
     if operands.q_ids is not None or captured_by(mask):
-        keys = _PACKED_SLICE
+        keys = _PACKED_SLICE[problem.chip.mxu]
     elif reach(mask) + KEY_BLOCK <= _WINDOW_SLICE:
         keys = _WINDOW_SLICE
     else:
         is_dense = (mask is None or isinstance(mask, Causal)) and not problem.places
+        if is_dense and _is_narrow(operands) and heads == operands.k.shape[1]:
+            return [replace(usual, heads=max(n for n in _head_counts(operands) if n <= _NARROW_HEADS))]
         return [replace(usual, key=2 * usual.key)] if is_dense and problem.chip.mxu == 2 * _LANES else []
     short = Tiles(KEY_BLOCK, keys, _COLUMNS // KEY_BLOCK)
     has_heads = heads >= 4 * operands.k.shape[1] and short.heads in _head_counts(operands)
     return [short] * (has_heads and batch * q_len <= _MOST_TOKENS) + [replace(usual, key=keys)]
+
+
+def _is_narrow(operands: Operands) -> bool:
+    return bool(max(operands.q.shape[3], operands.v.shape[3]) <= _LANES // 2)
 
 
 def _head_counts(operands: Operands) -> list[int]:
@@ -207,6 +228,9 @@ def _config(
     ones = half_fills and is_sum_free and not backward and problem.settings.score_mod is None
     ones = ones and "rows of ones" not in without
     block_kv_compute, sub_tile_columns, lookahead = (256, 256, 5) if ones else _unrolling(problem, backward)
+    sub_tile_heads = min(max(1, sub_tile_columns // tiles.query), group, tiles.heads)
+    if not backward and chip is not INTERPRETER:  # Narrow sub-tiles need as many scores on their way as wide ones.
+        lookahead = (lookahead + 1) * max(sub_tile_columns // (sub_tile_heads * tiles.query), 1) - 1
     kv_head_blocks = batch * kv_heads // max(1, tiles.heads // group)
     return KernelConfig(
         block_q=tiles.query,
@@ -214,15 +238,15 @@ def _config(
         group=group,
         block_kv_sizes=(largest, *halves),
         block_kv_compute=block_kv_compute,
-        sub_tile_heads=max(1, sub_tile_columns // tiles.query),
+        sub_tile_heads=sub_tile_heads,
         lookahead=lookahead,
         tiles_per_block=max(n for n in range(1, per_block + 1) if math.ceil(q_len / tiles.query) % n == 0),
         length_last=bool(size % _LANES or value_size % _LANES),
         key_buffers=buffers,
         split=chip.cores if backward and kv_head_blocks % chip.cores and group % (chip.cores * tiles.heads) == 0 else 1,
         longest_tail=longest_tail if buffers and _takes_tails(problem, operands) else 0,
-        most_squares=_MOST_SQUARES[chip.mxu],
-        turned_sums=half_fills and backward and buffers > 0 and "turned sums" not in without,
+        most_squares=_MOST_SQUARES[chip.mxu] * (3 if _is_narrow(operands) else 2) // 2,
+        turned_sums=half_fills and backward and "turned sums" not in without,
         ones_under_values=ones,
         partial_masks="partial masks" not in without,
     )
@@ -259,11 +283,15 @@ def _vmem_bytes(problem: Problem, operands: Operands, backward: bool, config: Ke
         keys = round_up(operands.k.shape[2], KEY_BLOCK) * (
             config.key_buffers * (per_key + item * gradient) + 4 * gradient
         )
-    sub_tile = config.block_kv_compute * min(config.sub_tile_heads, config.heads) * config.block_q * 4
+    sub_tile = config.block_kv_compute * config.sub_tile_heads * config.block_q * 4
     spills = (config.lookahead + 2) * sub_tile * (2 + backward) * item // 2 + (
         config.block_kv_sizes[0] + columns
     ) * sizes * 2 * item
     spills += config.turned_sums * columns * sizes * item + config.ones_under_values * columns * HEAD_MULTIPLE * 4
+    if operands.angles is not None:  # These are the angles, the rotated k and q, and dq in float32.
+        length, size = round_up(operands.k.shape[2], config.query_block), operands.q.shape[3]
+        keys += length * (config.key_buffers * 4 * operands.angles.shape[1] + config.kv_heads * size * item)
+        keys += config.heads * config.query_block * size * (item + 4 * backward)
     captured = _captured_bytes(problem, operands, backward, config)
     return 2 * (config.query_block * per_query + captured) + keys + columns * (sizes * 4 + 3 * row) + spills
 

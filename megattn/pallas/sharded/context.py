@@ -89,7 +89,7 @@ class AllGather(Context):
 
     def backward(self, operands: Operands, saved: Saved) -> Gradients:
         balance = partial(self.exchange, operands.mesh_position[2], self.problem.q_len)
-        dq, *gathered, captured = backward(*self._spread(operands), saved.map(balance))
+        dq, *gathered, captured, _ = backward(*self._spread(operands), saved.map(balance))
         whole = (self.sort(self.problem.k_len, x, 2, back=True).astype(jnp.float32) for x in gathered)
         dk, dv = (lax.psum_scatter(x, self.axis, scatter_dimension=2, tiled=True) for x in whole)
         return Gradients(balance(dq, 2, back=True), dk, dv, captured)

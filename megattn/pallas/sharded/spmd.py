@@ -38,11 +38,11 @@ def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: 
     of them are therefore whole.
     """
     (rows, _), in_order = _specs(split), split.devices == tuple(sorted(split.devices))
+    working = split.batch + split.heads + split.sequence
     holders = [_captured_axes(split, operands.captured[place]) for place in problem.settings.trained()]
     stay_split = [in_order and problem.settings.captured[place].along == "pair" for place in problem.settings.trained()]
 
     def summed(shard: jax.Array, place: int, x: jax.Array, held: tuple[Axes, Axes], stays: bool) -> jax.Array:
-        working = split.batch + split.heads + split.sequence
         if stays:
             return lax.psum(x, tuple(axis for axis in working if axis not in held[0] + held[1]))
         first_head = shard[1] + (shard[2] * x.shape[1] if split.strategy == "ulysses" else 0)
@@ -54,15 +54,15 @@ def sharded_backward(problem: Problem, split: Split, operands: Operands, saved: 
         sums = map(
             partial(summed, operands.mesh_position), problem.settings.trained(), found.captured, holders, stay_split
         )
-        return found._replace(captured=tuple(sums))
+        return found._replace(captured=tuple(sums), gains=lax.psum(found.gains, working))
 
     shapes = [x.shape for x in operands.captured]
     specs = tuple(_spec_of(held) if stays else P() for held, stays in zip(holders, stay_split, strict=True))
-    dq, dk, dv, captured = _on_shards(problem, split, local, operands, Gradients(rows, rows, rows, specs), saved)
+    dq, dk, dv, *rest = _on_shards(problem, split, local, operands, Gradients(rows, rows, rows, specs, P()), saved)
     if dk.shape[1] != operands.k.shape[1]:
         dk, dv = (x.reshape(*operands.k.shape[:2], -1, *x.shape[2:]).sum(2, jnp.float32) for x in (dk, dv))
     dk, dv = (x[:, :, : problem.k_len].astype(dq.dtype) for x in (dk, dv))
-    return Gradients(dq[:, :, : problem.q_len], dk, dv, captured)
+    return Gradients(dq[:, :, : problem.q_len], dk, dv, *rest)
 
 
 def _captured_axes(split: Split, x: jax.Array) -> tuple[Axes, Axes]:
@@ -100,9 +100,9 @@ def _on_shards(
 
     (rows, stats), ids = _specs(split), P(split.batch or None, None, split.sequence or None)
     captured = tuple(_spec_of(_captured_axes(split, x)) for x in operands.captured)
-    replicated = dict.fromkeys(operands.scalars(), P())
+    others = dict.fromkeys((*operands.scalars(), "gains"), P()) | {"angles": ids}
     specs = Operands(
-        rows, rows, rows, ids, ids, captured, mesh_position=rows, selection=rows if by_group else ids, **replicated
+        rows, rows, rows, ids, ids, captured, mesh_position=rows, selection=rows if by_group else ids, **others
     )
     return jax.shard_map(
         lambda x, *rest: local(x._replace(mesh_position=x.mesh_position.reshape(-1)), *rest),

@@ -69,8 +69,8 @@ class Runtime:
         if self.config.model.recompute:
             model.run_block = self.recomputed
         if self.config.train.compile and not self.compiles:
-            if self.config.model.keep_outputs:
-                raise InputError("model.keep_outputs cannot reach into a block under train.compile: set one to false")
+            if name := next((x for x in Policy.of(self.config.model).keeps if x != "attention"), None):
+                raise InputError(f"model.keep_{name} cannot reach into a block under train.compile: set one to false")
             model.run_block = _compiling(model.run_block, self.device, self.config.model.recompute)
         pretrained = self.pretrained if from_pretrained else None
         self.place_weights(model, None if pretrained is None else pretrained.weights_for(model, self.config.seed))
