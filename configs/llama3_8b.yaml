@@ -9,7 +9,7 @@ model:
   ffn_hidden_size: 14336
   vocab_size: 128256
   recompute: true
-  keep_attention: true
+  keep_attention: true        # keep_qkv is estimated to add under 1%, for 6 GiB
   scan_layers: true
   attention:
     hidden_size: 4096

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from megattn.plot import plot_mask
     from megattn.swap import swap_attention
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AttentionConfig",
     "Sharding",

@@ -101,12 +101,12 @@ def test_the_report_has_times_and_per_shard_kernels_and_counts_donated_buffers_o
 
 
 def test_the_quick_estimate_of_llama_3_lies_between_a_measured_run_and_the_chips_peak(tmp_path):
-    """MaxText publishes 7,207 tokens/s/chip for this model on v6e, whose peak is 918 TFLOP/s."""
+    """MaxText publishes 7,247 tokens/s/chip for this model on v6e, whose peak is 918 TFLOP/s."""
     command = ["check", "llama3_8b", "--topology", "v6e-64", "--quick", "--json", tmp_path / "step.json"]
     done = subprocess.run([sys.executable, "-m", "megattn", *command], capture_output=True, text=True, check=True)
     figures = json.loads((tmp_path / "step.json").read_text())
     matrices, attention = 7.505e9, 32 * 8192 * 4096  # Recomputation runs most of the blocks' matmuls once more.
-    assert 7207 < figures["tokens_per_second_per_chip"] < 918e12 / (7 * matrices + 6 * attention)
+    assert 7247 < figures["tokens_per_second_per_chip"] < 918e12 / (7 * matrices + 6 * attention)
     state, activations = 16 * 8.03e9 / 64, 32 * 8192 * 4096 * 2 * 2  # each block's input and attention, in bfloat16
     assert (state + activations) / 2**30 < figures["hbm_gib"] < 31.25
     assert "--xla_tpu_scoped_vmem_limit_kib=98304" in done.stdout and "32 x forward" in done.stdout

@@ -10,9 +10,16 @@ from kernel_cases import STRICT, check, packed
 
 import megattn.pallas
 from megattn import Tiles, Tiling, masks
+from megattn.bench import Workload, estimate
+from megattn.bench.mod_costs import traced_passes
+from megattn.core.operands import Operands
+from megattn.core.settings import Settings
+from megattn.estimator.kernel.report import MOST_BUNDLES
+from megattn.hardware.chips import CHIPS
 from megattn.pallas.kernel import launch
 from megattn.pallas.plan import kernel_config
 from megattn.pallas.plan.slicing import choose_slicing
+from megattn.pallas.problem import Problem
 
 
 def tiling(keys):
@@ -131,6 +138,25 @@ def trace(chip, mask, has_ids, heads=32, kv_heads=8, length=8192, size=128, run=
 def test_the_layout_of_llama_3s_heads(chip, mask, has_ids, tiles, tails, plans):
     trace(chip, mask, has_ids)
     assert [((x.block_q, x.block_kv_sizes[0], x.heads), list(y.tails)) for x, y in plans] == [(tiles, tails)] * 2
+
+
+@pytest.mark.parametrize(
+    ("mod", "mask"),
+    [(lambda b, h, i, j: j <= i, masks.causal()), (lambda b, h, i, j: (j <= i) & (i - j < 1024), masks.window(1023))],
+)
+def test_a_mask_mod_gets_the_tiles_of_the_mask_that_it_equals(mod, mask):
+    q, k = (jax.ShapeDtypeStruct((1, heads, 8192, 128), "bfloat16") for heads in (32, 8))
+    settings = traced_passes(Workload(), Settings(masks.from_mod(mod)), None).settings, Settings(mask)
+    first, second = (
+        kernel_config.choose(Problem(each, CHIPS["v6e"], 32, 8192, 8192), Operands(q, k, k), True) for each in settings
+    )
+    assert first == second
+
+
+@pytest.mark.parametrize("shape", ["heads=2,kv_heads=1,head_dim=256", "heads=7,kv_heads=1"])
+def test_wide_tiles_keep_the_code_within_instruction_memory(shape):
+    report = estimate(Workload.parse(f"{shape},length=4096"), "v5e")
+    assert max(kernel.bundles for _, kernel in report.kernels) < 0.85 * MOST_BUNDLES
 
 
 def test_narrow_heads_fill_a_tile_and_are_scored_further_ahead(plans):

@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import stand_ins
 import torch
 from runs import FIXED, SELECTORS, VARIED, assert_same_metrics, column
 from self_checks import checking, planted
@@ -318,6 +319,22 @@ def test_what_a_scanned_block_keeps_spares_its_matmuls(run, spmd, tmp_path):
     plain = spmd(count_backward_matmuls, tmp_path, *shared, "train.steps=1", "output_dir=plain")
     assert spmd(count_backward_matmuls, tmp_path, *shared, "model.keep_outputs=true", *KEEP_INPUTS) == plain - 7
     assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
+
+
+def train_with_a_chips_kernels(folder, *overrides):
+    with stand_ins.laid_out_for("v6e"), mock.patch.object(bridges, "_call", wraps=bridges._call) as call:
+        assert train(folder, *overrides)[0] == 0
+    return any("Rotary" in each[0][0] for each in call.call_args_list)
+
+
+def test_a_scanned_run_with_rope_in_the_kernel_follows_the_cpus(run, spmd, tmp_path):
+    shared = [*RUN, "train.steps=3", "model.layer_pattern=[]", "data.seq_length=160", "train.precision=bfloat16"]
+    shared += ["model.attention.kv_channels=16", "model.attention.qk_layernorm=true"]
+    assert run(*shared, "output_dir=cpu") == 0
+    shared += ["device=xla", "mesh.fsdp=4", "mesh.tensor=2", "model.attention.backend=pallas", "model.scan_layers=true"]
+    shared += ["model.recompute=true", "model.keep_attention=true", "model.keep_qkv=true"]
+    assert spmd(train_with_a_chips_kernels, tmp_path, *shared)
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=2**-6)
 
 
 def test_a_resumed_run_repeats_its_dropout_masks(run, spmd, tmp_path):

@@ -9,8 +9,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.operands import Operands
+from megattn.core.schedule import Axis, schedule
 from megattn.core.tiling import Tiles, head_counts
 from megattn.hardware.chips import INTERPRETER, MIB
 from megattn.masks.bands import Causal
@@ -28,6 +31,7 @@ _MOST_TOKENS = 2 << 20  # With more in a batch, the tables of short tiles would 
 # These two are by the side of the matrix unit. A square of the backward pass takes about 180 or 90 bundles, so a kernel
 # has at most 43,000, and 53,000 fit. Packed documents need a tail of every size up to their largest slice.
 _MOST_SQUARES = {128: 232, 256: 480}
+_FLOAT32_CODE = 5  # times as many bundles, for the passes of an exact matmul
 _PACKED_SLICE = {128: 640, 256: 1024}
 
 
@@ -158,13 +162,19 @@ def _preferred_tiles(problem: Problem, operands: Operands) -> list[Tiles]:
     counts = [n for n in reversed(counts) if n >= min(group, counts[-1])]
     mask = problem.settings.mask
     sparse = operands.q_ids is not None or (mask is not None and q_len < 4096)
-    keys = 1024 if operands.q.dtype.itemsize == 2 and operands.q.dtype.name != "float16" else 256
+    is_bfloat16 = operands.q.dtype.name == "bfloat16"
 
     def queries(heads: int) -> int:
         wanted = 256 if heads > 2 or (sparse and heads == 2) else 512
         return min(wanted, round_up(q_len, KEY_BLOCK))
 
-    return [Tiles(queries(heads), keys, heads) for heads in counts]
+    def keys(heads: int) -> int:
+        """The code has two copies of the largest slice, and one of each smaller size."""
+        squares = heads * queries(heads) / KEY_BLOCK * (operands.q.shape[3] + operands.v.shape[3]) / (2 * _LANES)
+        most = _MOST_SQUARES[problem.chip.mxu] / squares / (1 if is_bfloat16 else _FLOAT32_CODE)
+        return KEY_BLOCK * max(n for n in (1, 2, 4, 8)[: 4 if is_bfloat16 else 2] if n == 1 or 3 * n - 1 <= most)
+
+    return [Tiles(queries(heads), keys(heads), heads) for heads in counts]
 
 
 def _for_streaming(problem: Problem, operands: Operands, tiles: Tiles) -> Tiles:
@@ -192,16 +202,31 @@ def _tiles_for_tails(problem: Problem, operands: Operands, usual: Tiles) -> list
         return []
     if operands.q_ids is not None or captured_by(mask):
         keys = _PACKED_SLICE[problem.chip.mxu]
-    elif reach(mask) + KEY_BLOCK <= _WINDOW_SLICE:
+    elif (found := _reach_and_density(problem))[0] + KEY_BLOCK <= _WINDOW_SLICE:
         keys = _WINDOW_SLICE
     else:
-        is_dense = (mask is None or isinstance(mask, Causal)) and not problem.places
+        is_dense = found[1] and not problem.places
         if is_dense and _is_narrow(operands) and heads == operands.k.shape[1]:
             return [replace(usual, heads=max(n for n in _head_counts(operands) if n <= _NARROW_HEADS))]
         return [replace(usual, key=2 * usual.key)] if is_dense and problem.chip.mxu == 2 * _LANES else []
     short = Tiles(KEY_BLOCK, keys, _COLUMNS // KEY_BLOCK)
     has_heads = heads >= 4 * operands.k.shape[1] and short.heads in _head_counts(operands)
     return [short] * (has_heads and batch * q_len <= _MOST_TOKENS) + [replace(usual, key=keys)]
+
+
+def _reach_and_density(problem: Problem) -> tuple[float, bool]:
+    """Returns how far a query looks back at most, and whether it sees all keys or all earlier ones.
+
+    A mask_mod states neither, but its runs show both.
+    """
+    mask, lengths = problem.settings.mask, (problem.q_len, problem.k_len)
+    if mask is None or isinstance(mask, Causal) or reach(mask) < math.inf or varies_by_head(mask):
+        return reach(mask), mask is None or isinstance(mask, Causal)
+    axes = [Axis.whole(round_up(length, KEY_BLOCK), KEY_BLOCK) for length in lengths]
+    own, causal = (schedule(each, axes[0], axes[1], lengths[1] - lengths[0]) for each in (mask, Causal()))
+    if (is_causal := np.array_equal(own.runs, causal.runs)) or np.diff(own.offsets).max() > 1:
+        return math.inf, is_causal
+    return KEY_BLOCK * (int(np.diff(own.runs[:, :2]).max(initial=0)) - 1), False
 
 
 def _is_narrow(operands: Operands) -> bool:
