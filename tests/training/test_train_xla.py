@@ -322,9 +322,9 @@ def test_what_a_scanned_block_keeps_spares_its_matmuls(run, spmd, tmp_path):
 
 
 def train_with_a_chips_kernels(folder, *overrides):
-    with stand_ins.laid_out_for("v6e"), mock.patch.object(bridges, "_call", wraps=bridges._call) as call:
+    with stand_ins.laid_out_for("v6e"), mock.patch.object(bridges, "traced", wraps=bridges.traced) as traced:
         assert train(folder, *overrides)[0] == 0
-    return any("Rotary" in each[0][0] for each in call.call_args_list)
+    return any("Rotary" in each[0][0] for each in traced.call_args_list)
 
 
 def test_a_scanned_run_with_rope_in_the_kernel_follows_the_cpus(run, spmd, tmp_path):
