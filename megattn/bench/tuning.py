@@ -23,7 +23,7 @@ from megattn.core.settings import Settings
 from megattn.core.split import Split
 from megattn.core.tiling import Tiles, Tiling, head_counts
 from megattn.estimator.kernel import Estimate
-from megattn.layers.config import AttentionConfig
+from megattn.layers.config import AttentionConfig, choosing_groups
 from megattn.layers.rotary import kernel_rotary
 from megattn.layers.selectors.settings import Selector, random_blocks
 from megattn.layers.self_attention import SparseSelfAttention, build_score_mod
@@ -52,7 +52,7 @@ def layer_job(config: RunConfig, layer: AttentionConfig, ids: np.ndarray, chip: 
     work = dataclasses.replace(work, heads=heads // shards, kv_heads=kv_heads // shards)
     passes = dataclasses.replace(passes, captured=tuple(x[:, : work.heads] for x in passes.captured))
     if layer.selector is not None and work.length > layer.selector.keys:
-        passes = _selecting(passes, layer.selector, ids, work.kv_heads if layer._choosing_groups > 1 else 1)
+        passes = _selecting(passes, layer.selector, ids, work.kv_heads if choosing_groups(layer) > 1 else 1)
     return Job(work, chip, segment_ids=ids, passes=passes)
 
 

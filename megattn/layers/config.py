@@ -229,12 +229,6 @@ class AttentionConfig(Checked):
         return self.num_query_groups or self.num_attention_heads
 
     @property
-    def _choosing_groups(self) -> int:
-        """The number of choices that a selector makes for each token."""
-        is_shared = self.selector is not None and self.selector.kind == "shared_indexer"
-        return 1 if is_shared or self.multi_latent_attention else self.kv_heads
-
-    @property
     def has_indexer(self) -> bool:
         return self.selector is not None and self.selector.is_learned
 
@@ -302,3 +296,9 @@ def _tiling_from(passes: dict[str, Any]) -> Tiling:
         raise ValueError(f"tiling must map forward and backward to {{query, key, heads}}, got {passes}") from None
     except ValueError as error:
         raise ValueError(f"tiling: {error}") from None
+
+
+def choosing_groups(config: AttentionConfig) -> int:
+    """Returns the number of choices that a selector makes for each token."""
+    is_shared = config.selector is not None and config.selector.kind == "shared_indexer"
+    return 1 if is_shared or config.multi_latent_attention else config.kv_heads

@@ -29,7 +29,7 @@ from megattn.formulas.tracing.grid import nan_unless
 from megattn.functional import layer_attention
 from megattn.layers import projections
 from megattn.layers.cache import KVCache
-from megattn.layers.config import AttentionConfig
+from megattn.layers.config import AttentionConfig, choosing_groups
 from megattn.layers.heads import PARALLELISM, heads_of
 from megattn.layers.rope_scaling import follows_length
 from megattn.layers.rotary import Angles, angles_of
@@ -152,7 +152,7 @@ class SparseSelfAttention(nn.Module):
         selecting = None
         if config.selector is not None and x.numel():  # Each token chooses its blocks of keys.
             learned = self.indexer(x, new.query_latent, angles) if config.has_indexer else None
-            selecting = Selecting(config.selector, config._choosing_groups, self.sharding, q, k, learned, segment_ids)
+            selecting = Selecting(config.selector, choosing_groups(config), self.sharding, q, k, learned, segment_ids)
 
         out = self._attend(q, k, v, self.mask, self.score_mod, segment_ids, self.sharding, selecting, rotation)
         out = self._project_out(self._apply_gate(out, new.gate), hidden)  # from [B, S, H, Dv] to [B, S, hidden]
@@ -206,7 +206,7 @@ class SparseSelfAttention(nn.Module):
         q, k, v = heads.for_attention(query, key, value, cached=True)
         sharding, selecting = self.sharding and without_sequence(self.sharding), None
         if config.selector is not None:
-            learned, groups = learned and learned._replace(key=seen.index_key), config._choosing_groups
+            learned, groups = learned and learned._replace(key=seen.index_key), choosing_groups(config)
             selecting = Selecting(
                 config.selector, groups, sharding, q, k, learned, keys.segment_ids, seen.query_indices
             )

@@ -84,11 +84,11 @@ SHALLOW += [
     "train.checkpoint_every=null",
 ]
 PODS = {
-    "llama3_8b": ("v6e", 128, "forward 128 x 768 x 8, tails, rows of ones, clearing; backward 128 x 768 x 8"),
-    "llama3_8b_v5e": ("v5e", 128, "forward 128 x 768 x 8, tails, clearing"),
+    "llama3_8b": ("v6e", 128, "rows of ones, clearing, native exp2, RoPE; backward 128 x 1024 x 8, tails, turned sums"),
+    "llama3_8b_v5e": ("v5e", 128, "forward 128 x 640 x 8, tails, clearing, native exp2, RoPE"),
     "llama3_8b_128k": ("v6e", 128, "streamed keys"),
     "gemma2_9b": ("v6e", 256, "window(4095, 0)"),
-    "sparse_8b_128k": ("v6e", 128, "forward gathering; backward gathering"),
+    "sparse_8b_128k": ("v6e", 128, "forward gathering, native exp2; backward gathering"),
 }
 
 

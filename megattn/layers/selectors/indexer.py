@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megattn.layers.config import AttentionConfig
+from megattn.layers.config import AttentionConfig, choosing_groups
 from megattn.layers.norms import LayerNorm, RMSNorm, normalize
 from megattn.layers.rotary import Angles
 from megattn.layers.selectors import scores
@@ -36,7 +36,7 @@ class Indexer(nn.Module):
         super().__init__()
         selector, width = config.selector, config.hidden_size
         assert selector is not None and selector.head_size is not None
-        self.layout, self.size, heads = layout, selector.head_size, selector.heads or config._choosing_groups
+        self.layout, self.size, heads = layout, selector.head_size, selector.heads or choosing_groups(config)
         self.linear_q = layout.projection("whole", config.q_lora_rank or width, heads * self.size)
         self.linear_k = layout.projection("whole", width, self.size)
         self.k_norm: nn.Module
