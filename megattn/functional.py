@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,14 @@ from megattn.parallel.reordering import around_a_ring, reordered
 
 ScoreMod = Callable[..., Any]
 SegmentIds = Tensor | tuple[Tensor, Tensor]
+
+
+class _Observers(threading.local):
+    def __init__(self) -> None:
+        self.current: Callable[..., None] | None = None  # It gets the function that computes a call, and its arguments.
+
+
+observers = _Observers()
 
 
 def attention(
@@ -137,6 +146,8 @@ def _attend(
     q = operands.q
     check_backend(backend)
     _check_sharding(sharding, q)
+    if observers.current is not None:
+        observers.current(_attend, settings, operands, score_mod, q_offset, sharding, backend)
     counts = operands.q_ids is not None and counts_tokens(settings.mask) and q.numel() > 0 and operands.k.numel() > 0
     ids = _whole_ids(operands, sharding) if counts else None
     if q_offset is not None:

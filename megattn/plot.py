@@ -1,12 +1,14 @@
-"""Draws which pairs of one batch row and head are visible, and what the kernel does with each tile."""
+"""Pictures: which pairs are visible and what the kernel does with each tile, and recorded attention weights."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgb
+from matplotlib.colors import PowerNorm, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -116,6 +118,34 @@ def plot_mask(
     patches = [Patch(facecolor=colour, edgecolor="0.6", label=name) for name, colour in _COLOURS.items()]
     axes.legend(handles=patches, ncols=4, loc="upper center", bbox_to_anchor=(0.5, -0.11), frameon=False, fontsize=8)
     figure: Any = axes.figure
+    return figure
+
+
+def plot_weights(weights: Any, tokens: Sequence[str] | None = None, *, row: int = 0) -> Figure:
+    """Draws each head's weights for one batch row, on one scale from 0 to 1.
+
+    Args:
+        weights: [B, H, Sq, Sk], as `record` gives them.
+        tokens: A label for each key. The queries get the last ones.
+    """
+    if len(getattr(weights, "shape", ())) != 4:
+        raise ValueError("weights must be [batch, heads, queries, keys]: get them by record(model, weights=True)")
+    rows, heads, q_len, k_len = weights.shape
+    if whole_number("row", row, 0) >= rows:
+        raise ValueError(f"row is {row}, but weights has {rows} rows")
+    if tokens is not None and not q_len <= len(tokens) == k_len:
+        raise ValueError(f"tokens has {len(tokens)} labels for {q_len} queries and {k_len} keys: give one for each key")
+    columns, side = math.ceil(heads**0.5), 2.5 if tokens is None else min(max(2.5, k_len / 7), 8)
+    figure = Figure(figsize=(side * columns + 1, side * -(-heads // columns)), layout="constrained")
+    for head, values in enumerate(weights[row].detach().float().cpu().numpy()):
+        axes = figure.add_subplot(-(-heads // columns), columns, head + 1, title=f"head {head}")
+        image = axes.imshow(values, cmap="Blues", norm=PowerNorm(0.5, 0, 1), aspect="auto")
+        if tokens is not None:
+            axes.set_xticks(range(k_len), tokens, rotation=90, fontsize=7, parse_math=False)
+            axes.set_yticks(range(q_len), tokens[k_len - q_len :], fontsize=7, parse_math=False)
+    figure.colorbar(image, ax=figure.axes, label="weight", shrink=0.6)
+    figure.supxlabel("key")
+    figure.supylabel("query")
     return figure
 
 
