@@ -14,14 +14,15 @@ from megattn import _moved, masks
 from megattn.common.imports import after_import
 
 if TYPE_CHECKING:
-    from megattn import mods
+    from megattn import drop_in, mods
     from megattn.core.schedule import cache_clear, cache_info
     from megattn.core.tiling import Tiles, Tiling
     from megattn.functional import attention, attention_with_stats
     from megattn.layers.config import AttentionConfig
     from megattn.layers.self_attention import SparseSelfAttention
     from megattn.parallel import Sharding
-    from megattn.plot import plot_mask
+    from megattn.plot import plot_mask, plot_weights
+    from megattn.recording import record
     from megattn.swap import swap_attention
 
 __version__ = "0.3.0"
@@ -35,9 +36,12 @@ __all__ = [
     "attention_with_stats",
     "cache_clear",
     "cache_info",
+    "drop_in",
     "masks",
     "mods",
     "plot_mask",
+    "plot_weights",
+    "record",
     "swap_attention",
 ]
 
@@ -52,12 +56,14 @@ _HOMES = {
     "cache_clear": "core.schedule",
     "cache_info": "core.schedule",
     "plot_mask": "plot",
+    "plot_weights": "plot",
+    "record": "recording",
     "swap_attention": "swap",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("backends", "mods", "pallas", "swap"):
+    if name in ("backends", "drop_in", "mods", "pallas", "swap"):
         return importlib.import_module(f"megattn.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'megattn' has no attribute {name!r}")

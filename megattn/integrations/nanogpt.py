@@ -1,4 +1,4 @@
-"""Modules in the style of nanoGPT and minGPT: `c_attn`, causal attention, `c_proj`."""
+"""Modules in the style of minGPT, which write their softmax by hand: `c_attn`, causal attention, `c_proj`."""
 
 from __future__ import annotations
 
@@ -11,13 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from megattn import masks
 from megattn.functional import attention
+from megattn.integrations.references import references
 from megattn.layers import projections
 from megattn.masks.base import MAX_LENGTH
 from megattn.parallel.layout import Layout
@@ -27,12 +26,14 @@ from megattn.swap.registered import ByForward, Forward, with_attend
 
 _HEADS = ("n_head", "n_heads", "num_heads")
 _ATTENTION_DROPOUT, _OUTPUT_DROPOUT = ("attn_dropout", "attn_drop"), ("resid_dropout", "resid_drop")
-_SHORT_PROBE, _LONG_PROBE = 96, 1024
+_FIRST_PROBE = 1024  # tokens
 
 
 class NanoGPT(ByForward):
     def matches(self, module: nn.Module) -> bool:
-        return all(isinstance(getattr(module, name, None), nn.Module) for name in ("c_attn", "c_proj"))
+        """One that calls SDPA keeps its own forward. nanoGPT names it, and has `flash` to say whether it is called."""
+        has_parts = all(isinstance(getattr(module, name, None), nn.Module) for name in ("c_attn", "c_proj"))
+        return has_parts and (getattr(module, "flash", None) is False or not references(module))
 
     def forward_for(self, module: nn.Module) -> Forward:
         return functools.partial(with_attend, forward)
@@ -48,7 +49,7 @@ class NanoGPT(ByForward):
         for module in wanted:
             if (layer := layer_of(module)) is not None:
                 length = _probe_length(module)
-                layer.probed = math.inf if length == _mask_length(module) or _is_fused(module) else length
+                layer.probed = math.inf if length == _mask_length(module) else length
 
 
 def forward(module: Any, attend: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -80,36 +81,6 @@ def _probe_further(module: nn.Module, length: int) -> None:
                 f"on {length} tokens, a {type(module).__name__} cannot be swapped: {fault}; {_fix(module)}"
             )
     layer.probed = math.inf if length == _mask_length(module) else length
-
-
-class _Calls(TorchFunctionMode):
-    """Notes the functions that are called, and whether attention is torch's own causal kind, over all the tokens."""
-
-    def __init__(self, length: int) -> None:
-        super().__init__()
-        self.length, self.names, self.is_causal = length, list[Any](), False
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.append(function)
-        if function is F.scaled_dot_product_attention:
-            given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
-            given |= kwargs or {}
-            is_whole = given["query"].shape[-2] == given["key"].shape[-2] == self.length
-            self.is_causal = is_whole and given.get("is_causal", False) and given.get("attn_mask") is None
-        return function(*args, **(kwargs or {}))
-
-
-def _is_fused(module: nn.Module) -> bool:
-    """Says whether the module makes the same calls on a short input and on the longest, with torch's own mask."""
-    seen = [_Calls(min(_SHORT_PROBE, _limit(module))), _Calls(MAX_LENGTH)]
-    try:
-        for calls in seen:
-            x, stand_in = torch.empty(1, calls.length, _width(module), device="meta"), _stand_in(module)
-            with torch.no_grad(), torch.device("meta"), calls:
-                type(module).forward(stand_in, x)
-    except Exception:  # the user's code, which can fail in any way on tensors that have no values
-        return False
-    return seen[0].is_causal and seen[1].is_causal and seen[0].names == seen[1].names
 
 
 def _fix(module: nn.Module) -> str:
@@ -189,7 +160,7 @@ def _limit(module: nn.Module) -> int:
 
 
 def _probe_length(module: nn.Module) -> int:
-    return min(_SHORT_PROBE if _is_fused(module) else _LONG_PROBE, _limit(module))
+    return min(_FIRST_PROBE, _limit(module))
 
 
 def _stand_in(module: nn.Module) -> nn.Module:

@@ -132,7 +132,8 @@ def swap_attention(model: _Model, layers: Layers = None, *, check: Any = None, *
     Parameters and state-dict keys stay as they are. A refusal leaves the model as it was.
 
     Args:
-        model: A Hugging Face, nanoGPT-style or Megatron-Core model, or one with classes given to `swap.register`.
+        model: One of Hugging Face or Megatron-Core, one whose code calls SDPA, FlexAttention or flash-attn, one in
+            the style of minGPT, or one with classes given to `swap.register`.
         layers: Layer numbers, or names of modules that hold attention. None is every layer.
         check: A batch, as a tensor, a tuple of arguments or a mapping of keyword arguments. The swap is refused unless
             the model gives the same outputs for it with its own attention and with megattn's.

@@ -24,16 +24,17 @@ def check_ids(name: str, ids: object, batch: int, length: int) -> Tensor:
     return check_token_ids(name, ids, batch, length, ", cached tokens included")
 
 
-def from_offsets(name: str, offsets: Tensor, length: int, lengths: Tensor | None = None) -> Tensor:
+def from_offsets(name: str, offsets: Tensor, length: int, lengths: Tensor | None = None, reads: bool = True) -> Tensor:
     """Returns [length] ids from cumulative lengths. Tokens past the last offset, or past their document's entry in
-    `lengths`, are padding.
+    `lengths`, are padding. Without `reads`, only offsets on the CPU are checked.
     """
+    is_checked = is_readable(offsets) and (reads or offsets.is_cpu)
     if offsets.dim() != 1 or len(offsets) < 2:
         raise ValueError(f"{name} must list 0 and then each document's end, got shape {tuple(offsets.shape)}")
-    if is_readable(offsets) and (offsets[0] != 0 or offsets[-1] > length or (offsets.diff() < 0).any()):
+    if is_checked and (offsets[0] != 0 or offsets[-1] > length or (offsets.diff() < 0).any()):
         raise ValueError(f"{name} must rise from 0 to at most the {length} tokens, got {offsets.tolist()}")
     starts, ends = offsets[:-1], offsets[1:] if lengths is None else offsets[:-1] + lengths
-    if is_readable(offsets) and (ends > offsets[1:]).any():
+    if is_checked and (ends > offsets[1:]).any():
         raise ValueError(f"{name} {offsets.tolist()} leaves no room for documents of {(ends - starts).tolist()} tokens")
     begun, ended = (_passed(edges, length) for edges in (starts, ends))
     return torch.where(begun > ended, ended, -1)

@@ -47,6 +47,7 @@ class Family(ABC):
     """
 
     takes_keywords = False  # The models of this family hand unknown keyword arguments down to their attention.
+    is_sure = True  # Otherwise a module that holds other attention modules is taken for a wrapper around them.
 
     @abstractmethod
     def matches(self, module: nn.Module) -> bool:

@@ -16,7 +16,7 @@ from megattn import masks
 from megattn.backends import check_backend
 from megattn.common.errors import suggest
 from megattn.core import settings
-from megattn.functional import attention
+from megattn.functional import attention, attention_with_stats
 from megattn.layers.selectors.selecting import Selecting
 from megattn.layers.selectors.settings import Selector, read_selector
 from megattn.masks import Mask
@@ -91,9 +91,17 @@ class Layer:
 
     overrides: Overrides = field(default_factory=dict)
     probed: float = math.inf  # the longest input on which the module's own attention is known to be what is computed
+    first_keys: Tensor | None = None  # of the latest prompt, by which a cache that has dropped keys is noticed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "first_keys": None}
 
     def attend(self, request: Request, training: bool) -> Tensor:
         """Returns the output, [B, H, Sq, Dv]."""
+        return self.results(request, training)[0]
+
+    def results(self, request: Request, training: bool) -> list[Tensor]:
+        """Returns the output, and lse and the greatest logit if the request asks for them."""
         if lost := [name for name, value in self.overrides.items() if value is Lost.LOST]:
             raise ValueError(
                 f"this model was saved with the override {', '.join(lost)}, which its files could not hold: pass that "
@@ -116,7 +124,7 @@ class Layer:
             options["sharding"] = found_sharding(*request.q.shape[:2])
         selecting = None if selector is None else _selecting(selector, request, options.get("sharding"))
         mask = mask if selecting is None else selecting.narrowed(mask)
-        out = attention(
+        found = (attention_with_stats if request.needs_stats else attention)(
             request.q,
             request.k,
             request.v,
@@ -129,10 +137,13 @@ class Layer:
             score_mod=score_mod,
             **options,
         )
+        out, *stats = found if isinstance(found, tuple) else (found,)
         out = out if selecting is None else selecting.checked(out)
-        return out if rows is None else out.index_select(2, rows)
+        return [x if rows is None else x.index_select(2, rows) for x in (out, *stats)]
 
     def _overridden(self, request: Request, training: bool) -> Request:
+        if not self.overrides and request.blocks is None and (training or not request.dropout):
+            return request
         get = self.overrides.get
         softcap, mask = get("softcap", request.softcap), get("mask", request.mask)
         if request.blocks is not None:

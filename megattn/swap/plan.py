@@ -50,6 +50,8 @@ def find_sites(model: nn.Module) -> list[Site]:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     found = [site for name, module in model.named_modules() if (site := _recognised(name, module))]
     known = [site for site in found if not isinstance(site.family, Unknown)]
+    wrappers = [x for x in known if not x.family.is_sure and any(inside(other.name, x.name) for other in known)]
+    found, known = ([site for site in sites if site not in wrappers] for sites in (found, known))
     # A class that only sounds like attention is often a wrapper around one that is, or a part of it.
     found = [site for site in found if not any(inside(site.name, other.name) for other in known)]
     found = [site for site in found if site in known or not any(inside(other.name, site.name) for other in found)]

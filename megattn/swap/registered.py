@@ -67,6 +67,10 @@ def answer(module: nn.Module, request: Request) -> Tensor:
     """Runs the request with the module's overrides and the segment ids that its model was called with."""
     layer = layer_of(module)
     assert layer is not None
+    return layer.attend(with_received_ids(module, request), module.training)
+
+
+def with_received_ids(module: nn.Module, request: Request) -> Request:
     received = received_ids(module)
     if (segment_ids := received.get("segment_ids")) is not None:
         if request.cross or (request.ids is not None and request.ids[1] is not segment_ids):
@@ -78,7 +82,7 @@ def answer(module: nn.Module, request: Request) -> Tensor:
         ids = check_ids("segment_ids", segment_ids, batch, request.k.shape[2]).to(request.q.device)
         refuse_packed(leaks_around(module), ids, None, received, ids.shape[1])
         request = replace(request, ids=(ids[:, ids.shape[1] - q_len :], ids))
-    return layer.attend(request, module.training)
+    return request
 
 
 class _Swapped(functools.partial[Any]):
@@ -128,6 +132,8 @@ class Registered(ByForward):
 class Unknown(ByForward):
     """Modules that are named like attention but belong to no other family. Swapping one is refused."""
 
+    is_sure = False
+
     def matches(self, module: nn.Module) -> bool:
         return bool(re.search(r"(Attention|Attn)\d*$", type(module).__name__))
 
@@ -135,8 +141,15 @@ class Unknown(ByForward):
         return None
 
     def check(self, label: str, module: Any) -> None:
-        kind = type(module).__name__
         raise ValueError(
-            f"{label} is a {kind}, which megattn does not know: describe it with "
-            f"megattn.swap.register({kind}, forward), or leave it out of `layers`"
+            f"{label} is a {type(module).__name__}, which megattn does not know: {how_to_register(module)}"
         )
+
+
+def how_to_register(module: nn.Module) -> str:
+    return (
+        f"leave it out of `layers`, or describe it with megattn.swap.register({type(module).__name__}, forward). "
+        "There, `def forward(module, attend, x)` is a copy of its own forward, with "
+        "`attend(q, k, v, megattn.masks.causal())` in place of the softmax and its two products, for q, k and v of "
+        "[batch, heads, length, head size]"
+    )

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from megattn import masks
+from megattn.formulas.tracing.binding import as_function, fitted
 from megattn.masks import Mask
 from megattn.masks.pairs import Pairs
 from megattn.masks.queries import varies_by_head
@@ -46,6 +47,8 @@ class Request:
     blocks: Tensor | None = None  # [B, dropped + Sk]: tokens with one number from 0 up, as of an image, also look ahead
     cross: bool = False  # the queries have no place among the keys
     sharding: Sharding | None = None  # the model's own; q, k and v are then in its token order, and the rest is not
+    own_mod: Any = None  # a score_mod of the model's, which comes before any override.
+    needs_stats: bool = False
 
     @property
     def first_query(self) -> int | Tensor:
@@ -168,13 +171,17 @@ def check_dense_shape(name: str, dense: Any, request: Request) -> None:
 def as_mods(request: Request) -> tuple[masks.Mask | None, Any]:
     """Returns the request's mask and score_mod, extended to look up the request's dense mask and bias."""
     mask = request.mask if request.visible is None else _both(request.mask, masks.from_mod(_lookup(request.visible)))
-    if request.bias is None:
+    if request.bias is None and request.own_mod is None:
         return mask, request.score_mod
-    bias, then = _lookup(request.bias), request.score_mod
+    bias = None if request.bias is None else _lookup(request.bias)
+    sizes = (*request.q.shape[:3], request.k.shape[2])
+    mods = [as_function(fitted(mod, sizes)) for mod in (request.own_mod, request.score_mod) if mod is not None]
 
     def score_mod(score: Tensor, *indices: Tensor) -> Any:
-        biased = score + bias(*indices)
-        return biased if then is None else then(biased, *indices)
+        score = score if bias is None else score + bias(*indices)
+        for mod in mods:
+            score = mod(score, *indices)
+        return score
 
     return mask, score_mod
 
@@ -220,7 +227,28 @@ def _read_visible(visible: Tensor, question: _Question) -> _Reading:
             return _Reading(None, ids)
         if rows.shape[1] == question.q_len and (together.tril(question.diagonal) == rows).all():
             return _Reading(masks.causal(), ids)
+        if rows.shape[1] == question.q_len and (window := _read_window(rows, question)) is not None:
+            return window
     return _Reading(visible=visible)
+
+
+def _read_window(rows: Tensor, question: _Question) -> _Reading | None:
+    """Takes the widest reach for the window, and starts a document where a query misses the key before its own."""
+    (q_len, k_len), first = rows.shape[1:], question.diagonal
+    if first < 0 or first + q_len != k_len or not rows.any():
+        return None
+    seen, places = rows.any(0).to(torch.uint8), torch.arange(first, k_len, device=rows.device)
+    reaches = places - seen.argmax(1), k_len - 1 - seen.flip(1).argmax(1) - places
+    left, right = (max(int((reach * seen.amax(1)).max()), 0) for reach in reaches)
+    follows = F.pad(rows.diagonal(first - 1, 1, 2), (int(first == 0), 0))
+    q_ids = torch.where(rows.diagonal(first, 1, 2), (~follows).int().cumsum(1, dtype=torch.int32) * (left > 0), -1)
+    k_ids = torch.cat([torch.where(rows[:, 0, :first], q_ids[:, :1], -1), q_ids], 1)
+    together = (q_ids[:, :, None] == k_ids[:, None]) & (k_ids[:, None] >= 0)
+    if not (together.tril(first + right).triu(first - left) == rows).all():
+        return None
+    reached = k_ids.clone()
+    reached[:, : max(first - left, 0)] = q_ids[:, :1]  # The window hides those, and a wider one would not.
+    return _Reading(masks.window(left, right), unless_uniform((q_ids, reached)))
 
 
 def _guess_ids(rows: Tensor) -> Ids:

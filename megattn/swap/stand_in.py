@@ -25,9 +25,9 @@ _MOST_STORED = 1 << 16  # A larger weight is a view of one short row of numbers.
 class _DryRunLayer(Layer):
     """Checks the overrides, and computes without them, since they may suit only real lengths and devices."""
 
-    def attend(self, request: Request, training: bool) -> Tensor:
+    def results(self, request: Request, training: bool) -> list[Tensor]:
         self.check(request)
-        return Layer({"backend": "reference"}).attend(request, False)
+        return Layer({"backend": "reference"}).results(request, False)
 
 
 class _Cheaply(TorchDispatchMode):
@@ -57,7 +57,8 @@ def with_stand_in(model: nn.Module, swap: Callable[[nn.Module], None], run: Call
         for module in stand_in.modules():
             if (layer := layer_of(module)) is not None:
                 vars(module)["_megattn"] = _DryRunLayer(layer.overrides)
-        with torch.no_grad(), _Cheaply():
+        # torch.compile gives up for good on any function that it meets under a dispatch mode.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), _Cheaply():
             return run(stand_in)
 
     with ThreadPoolExecutor(1) as pool:

@@ -10,6 +10,7 @@ import inspect
 from pathlib import Path
 
 import megattn
+import megattn.drop_in
 import megattn.pallas
 from megattn.backends import BACKENDS
 from megattn.cli import _COMMANDS
@@ -63,7 +64,7 @@ def flags():
 
 
 def surface():
-    modules = megattn, megattn.masks, megattn.mods, megattn.swap, megattn.pallas, megattn.backends
+    modules = megattn, megattn.masks, megattn.mods, megattn.swap, megattn.pallas, megattn.backends, megattn.drop_in
     lines = [line for module in modules for line in names(module)]
     return [*lines, *(f"backend {name}" for name in BACKENDS), *config_keys(RunConfig), *flags()]
 

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.nn.functional as F
 from nano_models import GPT, IDS, CausalSelfAttention
 from tiny_models import assert_same, differ, swapped
 from torch import nn
@@ -200,24 +199,34 @@ def test_what_a_call_cannot_honour_is_refused():
     with pytest.raises(ValueError, match=r"segment_ids must have shape \(2, 12\)"):
         swapped(GPT())(TOKENS, segment_ids=IDS[:, :5])
     with pytest.raises(TypeError, match=r"takes only its input, got \['mask'\]"):
-        swapped(GPT()).h[0](torch.zeros(1, 2, 16), mask=torch.ones(2, 2))
+        swapped(GPT(flash=False)).h[0](torch.zeros(1, 2, 16), mask=torch.ones(2, 2))
 
 
-class Unscaled(CausalSelfAttention):
-    def mix(self, q, k, v):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1.0)
+class ByHand(CausalSelfAttention):
+    scale = 8**-0.5
 
-
-class Windowed(CausalSelfAttention):
     def __init__(self):
         super().__init__()
-        self.span = 300
+        self.flash = False
 
     def mix(self, q, k, v):
-        return F.scaled_dot_product_attention(q, k, v, torch.ones(q.shape[2], q.shape[2]).tril().triu(-self.span) > 0)
+        hidden = torch.ones(q.shape[2], q.shape[2]).tril().triu(-self.span(q.shape[2])) == 0
+        return (q @ k.mT * self.scale).masked_fill(hidden, -torch.inf).softmax(3) @ v
+
+    def span(self, length):
+        return length
 
 
-class Normed(CausalSelfAttention):
+class Unscaled(ByHand):
+    scale = 1.0
+
+
+class Windowed(ByHand):
+    def span(self, length):
+        return 300
+
+
+class Normed(ByHand):
     def __init__(self):
         super().__init__()
         self.q_norm = nn.LayerNorm(8)
@@ -235,11 +244,9 @@ def test_a_look_alike_is_refused_even_while_its_output_weights_are_zero(attentio
     assert not any(layer.swapped for layer in megattn.swap.report(model).layers)
 
 
-class LateWindow(CausalSelfAttention):
-    def mix(self, q, k, v):
-        if (length := q.shape[2]) <= 1500:
-            return super().mix(q, k, v)
-        return F.scaled_dot_product_attention(q, k, v, torch.ones(length, length).tril().triu(-1500) > 0)
+class LateWindow(ByHand):
+    def span(self, length):
+        return 1500
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -262,7 +269,7 @@ def test_a_model_on_the_meta_device_can_be_swapped():
 
 class OneHeadAttention(nn.Module):
     def forward(self, x):
-        return F.scaled_dot_product_attention(x, x.roll(1, -1), x, is_causal=True, scale=0.05)
+        return (x @ x.roll(1, -1).mT * 0.05 + torch.full(x.shape[1:2] * 2, -torch.inf).triu(1)).softmax(2) @ x
 
 
 def test_teaching_the_swap_a_class(monkeypatch):

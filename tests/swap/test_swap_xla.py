@@ -88,7 +88,7 @@ def test_transformers_own_checkpointing_gives_the_same_gradients(spmd):
 
 
 def nanogpt_on_xla():
-    plain = GPT()
+    plain = GPT(flash=False)
     model = swapped(plain, backend="pallas").to("xla")
     got, want = model(IDS.to("xla"))[0], plain(IDS)[0]
     graph = torch_xla._XLAC._get_xla_tensors_hlo([got])

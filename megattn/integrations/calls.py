@@ -1,0 +1,126 @@
+"""Any module whose own code calls SDPA, FlexAttention or flash-attn. Only that call is replaced.
+
+torch shows SDPA to a TorchFunctionMode, under any alias. The others are plain Python functions, which may fail before
+they reach torch. So each name for one gets a switch, which calls the original unless a swapped module is running.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from megattn import drop_in
+from megattn.integrations.references import references, stand_in_for
+from megattn.swap.family import Plan
+from megattn.swap.leaks import made_up_call
+from megattn.swap.plan import on_a_stand_in
+from megattn.swap.redirect import Running, threads
+from megattn.swap.registered import ByForward, Forward, how_to_register
+
+_SDPA = torch._C._nn.scaled_dot_product_attention
+# torch.compile knows these as methods, and would break its graph inside some of them if they were called as functions.
+_METHODS = {x: name for name, x in vars(torch.Tensor).items() if inspect.isfunction(x) and not name.startswith("_")}
+_switched: WeakSet[nn.Module] = WeakSet()
+
+
+class NoCall(ValueError):
+    """A swapped module has computed its attention in another way."""
+
+
+class Calls(ByForward):
+    is_sure = False
+
+    def matches(self, module: nn.Module) -> bool:
+        return bool(references(module))
+
+    def forward_for(self, module: nn.Module) -> Forward:
+        return with_switches if _install_switches(module) else forward
+
+    def dry_run(self, model: nn.Module, plan: Plan) -> None:
+        """A model that cannot run on made-up tokens meets the same refusal in its first call."""
+
+        def run(stand_in: nn.Module) -> None:
+            arguments, keywords = made_up_call(stand_in, torch.device("cpu"))
+            stand_in(*arguments, **keywords)
+
+        try:
+            on_a_stand_in(model, plan, run)
+        except NoCall:
+            raise
+        except Exception:  # the user's code, which can fail in any way
+            return
+
+
+class _OnSdpa(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is _SDPA and threads.running is not None:
+            function = drop_in.scaled_dot_product_attention
+        elif torch.compiler.is_compiling() and function in _METHODS:
+            return getattr(args[0], _METHODS[function])(*args[1:], **(kwargs or {}))
+        return function(*args, **kwargs) if kwargs else function(*args)
+
+
+def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the module's own forward, with its attention calls redirected."""
+    outer, running = threads.running, Running(module)
+    threads.running = running
+    try:
+        with _OnSdpa():
+            result = type(module).forward(module, *args, **kwargs)
+    finally:
+        threads.running = outer
+    if not running.calls:
+        raise NoCall(
+            f"a swapped {type(module).__name__} called neither SDPA, FlexAttention nor one of flash-attn's functions "
+            f"for whole sequences: turn on its setting for one of those, or {how_to_register(module)}"
+        )
+    return result
+
+
+def with_switches(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Is `forward` for a module that names other functions than SDPA. A pickle may arrive before its switches."""
+    if not torch.compiler.is_compiling() and module not in _switched:
+        _install_switches(module)
+    return forward(module, *args, **kwargs)
+
+
+def _install_switches(module: nn.Module) -> bool:
+    """Returns whether the module needs any."""
+    others = [x for x in references(module) if x.value is not _SDPA and not x.value.__module__.startswith("megattn.")]
+    for function, rebind in others:
+        if rebind is not None and not hasattr(function, "_megattn_switch"):
+            rebind(_switch(function))
+    _switched.add(module)
+    return bool(others)
+
+
+@functools.cache
+def _switch(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The arguments go by the original's own names, since each release of flash-attn has another order."""
+    name = stand_in_for(original) or ""
+    ours, defaults = (
+        getattr(drop_in, name),
+        {x.name: x.default for x in inspect.signature(original).parameters.values()},
+    )
+    whole = getattr(drop_in, name.replace("_qkvpacked", "").replace("_kvpacked", ""))
+    known = {*inspect.signature(ours).parameters, *inspect.signature(whole).parameters} - {"backend", "sharding"}
+
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        if threads.running is None:
+            return original(*args, **kwargs)
+        given = dict(zip(list(defaults)[: len(args)], args, strict=True)) | kwargs
+        for key, value in given.items():
+            if key not in known and (isinstance(value, torch.Tensor) or value != defaults.get(key)):
+                raise ValueError(f"megattn's {name} has no argument {key}: leave it out, or leave this layer unswapped")
+        return ours(**{key: value for key, value in given.items() if key in known})
+
+    functools.update_wrapper(switch, original, updated=())  # A compiled function's attributes would stand for it.
+    switch._megattn_switch = True  # type: ignore[attr-defined]
+    return switch
