@@ -98,7 +98,7 @@ def _measured(
     """Entropy is lse less the mean score, which is the slope of lse in a factor on all scores."""
     q, k, sinks = operands.q, operands.k, operands.sinks
     if is_fake(q) or hasattr(q, "device_mesh"):
-        raise ValueError("record cannot see into scanned or exported layers, or DTensors: run the plain model")
+        raise ValueError("record cannot see into DTensors or a model that is being traced: run the plain model")
     if with_weights and k.shape[2] > _MOST_TOKENS:
         raise ValueError(f"weights are kept for at most {_MOST_TOKENS} keys, got {k.shape[2]}: use a shorter input")
     if with_weights and sharding is not None and sharding.balanced:

@@ -6,9 +6,7 @@ they reach torch. So each name for one gets a switch, which calls the original u
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
@@ -17,7 +15,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from megattn import drop_in
-from megattn.integrations.references import references, stand_in_for
+from megattn.integrations.references import references
+from megattn.integrations.switch import Switch
 from megattn.swap.family import Plan
 from megattn.swap.leaks import made_up_call
 from megattn.swap.plan import on_a_stand_in
@@ -95,32 +94,7 @@ def _install_switches(module: nn.Module) -> bool:
     """Returns whether the module needs any."""
     others = [x for x in references(module) if x.value is not _SDPA and not x.value.__module__.startswith("megattn.")]
     for function, rebind in others:
-        if rebind is not None and not hasattr(function, "_megattn_switch"):
-            rebind(_switch(function))
+        if rebind is not None and not isinstance(function, Switch):
+            rebind(Switch(function))
     _switched.add(module)
     return bool(others)
-
-
-@functools.cache
-def _switch(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The arguments go by the original's own names, since each release of flash-attn has another order."""
-    name = stand_in_for(original) or ""
-    ours, defaults = (
-        getattr(drop_in, name),
-        {x.name: x.default for x in inspect.signature(original).parameters.values()},
-    )
-    whole = getattr(drop_in, name.replace("_qkvpacked", "").replace("_kvpacked", ""))
-    known = {*inspect.signature(ours).parameters, *inspect.signature(whole).parameters} - {"backend", "sharding"}
-
-    def switch(*args: Any, **kwargs: Any) -> Any:
-        if threads.running is None:
-            return original(*args, **kwargs)
-        given = dict(zip(list(defaults)[: len(args)], args, strict=True)) | kwargs
-        for key, value in given.items():
-            if key not in known and (isinstance(value, torch.Tensor) or value != defaults.get(key)):
-                raise ValueError(f"megattn's {name} has no argument {key}: leave it out, or leave this layer unswapped")
-        return ours(**{key: value for key, value in given.items() if key in known})
-
-    functools.update_wrapper(switch, original, updated=())  # A compiled function's attributes would stand for it.
-    switch._megattn_switch = True  # type: ignore[attr-defined]
-    return switch

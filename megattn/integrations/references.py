@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from megattn import drop_in
+from megattn.integrations.switch import Switch
 
 _LIBRARIES = {"torch", "torch_xla", "torch_tpu", "megattn"}
 _CLOSED = {*_LIBRARIES, "numpy", "einops", "transformers", *sys.stdlib_module_names}  # Their code is not followed.
@@ -29,6 +30,7 @@ class Reference(NamedTuple):
 
 def stand_in_for(function: Any) -> str | None:
     """Returns a function's name in `drop_in`. flash-attn 3, and the copies on the Hub, have modules of their own."""
+    function = function.original if isinstance(function, Switch) else function
     if not inspect.isroutine(function) or getattr(function, "__name__", "") not in drop_in.__all__:
         return None
     home = function.__module__ or ""

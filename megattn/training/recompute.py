@@ -50,7 +50,7 @@ class Policy(NamedTuple):
                     stack.enter_context(attention.recording() if is_first else attention.replaying())
                 if is_lazy:
                     stack.enter_context(self._changing(block, functools.partial(_keep_or_replace, outputs, is_first)))
-                else:
+                elif set(self.keeps) - {"attention"}:  # Otherwise the block may be a compiled function.
                     stack.enter_context(_KeptMatmuls(outputs, is_first).within(self._projections(block)))
                 yield
 

@@ -135,7 +135,7 @@ def test_the_full_doctor_reaches_every_kernel_path_of_the_shipped_configs(tmp_pa
     vm = Vm(tmp_path, runs=False)
     shown = succeeded(vm.python("-c", FULL_DOCTOR, *["tiny"] * HAS_XLA))
     assert all(f"'{name}'" in shown for name in PODS) and "'passed': True" in shown and "'passed': False" not in shown
-    paths = ["128 x 768 x 8", "tails", "rows of ones", "turned sums", "streamed keys", "gathering"]
+    paths = ["128 x 1024 x 8", "RoPE", "QK norm", "tails", "rows of ones", "turned sums", "streamed keys", "gathering"]
     assert all(path in shown for path in (["clearing"] if HAS_XLA else paths))
     assert {kernel.version for kernel in vm.kernels()} == {IR_VERSION}
 

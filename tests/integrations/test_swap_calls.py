@@ -25,7 +25,7 @@ TOKENS = torch.randint(32, (2, 12), generator=torch.Generator().manual_seed(0))
 fused = F.scaled_dot_product_attention
 
 # flash-attn runs only on a GPU. This has the argument order of its third release, and computes by hand.
-library = sys.modules["flash_attn_interface"] = types.ModuleType("flash_attn_interface")
+library = sys.modules["flash_attn_stand_in"] = types.ModuleType("flash_attn_stand_in")
 exec(
     """
 def flash_attn_func(q, k, v, softmax_scale=None, causal=False, qv=None, num_splits=1):
@@ -101,7 +101,16 @@ class Flash(Mixing):
         )
 
 
-KINDS = [Mixing, ByAlias, ByAttribute, Dense, Flex, Flash]
+class Held(Mixing):
+    def __init__(self):
+        super().__init__()
+        self.function = library.flash_attn_func
+
+    def mix(self, q, k, v):
+        return self.function(*(x.transpose(1, 2) for x in (q, k, v)), 0.2, True).transpose(1, 2)
+
+
+KINDS = [Held, Mixing, ByAlias, ByAttribute, Dense, Flex, Flash]
 
 
 def results(model, **call):
@@ -271,3 +280,12 @@ def test_a_call_is_redirected_from_a_compiled_helper_and_after_a_graph_break():
     for model in (helped, broken):
         assert_same(results(model, segment_ids=IDS), want)
     assert_same(results(GPT(Helped)), results(GPT(Mixing)))
+
+
+@pytest.mark.parametrize("kind", [Mixing, Dense])
+def test_autocast_and_export_work_as_with_torchs_own_function(kind):
+    stock = GPT(kind)
+    model = swapped(stock)
+    with torch.autocast("cpu", torch.bfloat16):  # RoPE leaves q and k in float32, beside a v in bfloat16.
+        torch.testing.assert_close(model(TOKENS)[0], stock(TOKENS)[0], rtol=0, atol=2e-2)
+    assert_same(torch.export.export(model, (TOKENS,)).module()(TOKENS)[0], stock(TOKENS)[0])

@@ -189,8 +189,8 @@ def _stop_the_check_at_the_compiler(trial, vm):
         # Real inputs would be copied to each of up to 64 virtual devices.
         names, dims = part.operands.flatten()
         tensors = [torch.empty(x.shape, dtype=getattr(torch, x.dtype), device=device) for x in dims]
-        q, _, v = (x.requires_grad_() for x in tensors[:3])
         call = trial.Call(part.settings, trial.Operands.unflatten(names, tensors))
+        q, _, v, *_ = (x.requires_grad_() for x in trial._trained(call).values())
         found = trial.passes(part, call, q.new_empty(*q.shape[:3], v.shape[3]), None)
         assert not HAS_XLA or b"tpu_custom_call" in xla_compat.export_graph(list(found.values()))
         return trial.Outcome({}, compared=1)

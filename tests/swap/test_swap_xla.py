@@ -105,6 +105,20 @@ def test_a_swapped_nanogpt_projects_straight_into_the_kernels_layout(spmd):
     spmd(nanogpt_on_xla)
 
 
+def redirected_on_a_mesh():
+    plain, mesh = GPT(), xs.Mesh(np.arange(8), (2, 2, 2), ("data", "tensor", "context"))
+    model = swapped(plain, backend="pallas", sharding=megattn.Sharding(mesh, batch="data", heads="tensor")).to("xla")
+    with megattn.record(model, weights=True) as records:
+        got = model(IDS.to("xla"), segment_ids=IDS.to("xla"))[0]
+    assert "megattn" in torch_xla._XLAC._get_xla_tensors_hlo([got])
+    assert_near(got, torch.cat([plain(x)[0] for x in IDS.split([5, 7], 1)], 1))
+    assert_near(records[1].entropy, torch.special.entr(records[1].weights.cpu()).sum(3).mean((0, 2)))
+
+
+def test_a_redirected_call_is_sharded_and_can_be_recorded(spmd):
+    spmd(redirected_on_a_mesh)
+
+
 def pack_on_xla():
     real, positions = torch.ones_like(TOKENS).to("xla"), POSITIONS.to("xla")
     eager = build("gpt2")
