@@ -62,8 +62,9 @@ test_stack() {
   [ "$1" != call-jax ] || workers=(--numprocesses 0) # Its few tests take less time than starting workers.
   "$venv-$1/bin/python" -m pytest "${workers[@]}" --stack "$1" --junitxml "$scratch/$1.xml" -k "stacks or tpu7x" \
     --ignore tests/backends/test_xla_bridge.py \
-    tests/backends tests/doctor tests/functional tests/hardware tests/training/test_train_on_torch_tpu.py \
-    tests/training/test_torchrun.py tests/launch/test_torch_tpu_script.py tests/pallas/test_tpu_compiler.py
+    tests/backends tests/doctor tests/drop_in tests/functional tests/hardware \
+    tests/training/test_train_on_torch_tpu.py tests/training/test_torchrun.py \
+    tests/launch/test_torch_tpu_script.py tests/pallas/test_tpu_compiler.py
 }
 
 if [ ${#others[@]} -gt 0 ]; then

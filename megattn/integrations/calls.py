@@ -6,7 +6,6 @@ they reach torch. So each name for one gets a switch, which calls the original u
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 from weakref import WeakSet
 
@@ -23,9 +22,7 @@ from megattn.swap.plan import on_a_stand_in
 from megattn.swap.redirect import Running, threads
 from megattn.swap.registered import ByForward, Forward, how_to_register
 
-_SDPA = torch._C._nn.scaled_dot_product_attention
-# torch.compile knows these as methods, and would break its graph inside some of them if they were called as functions.
-_METHODS = {x: name for name, x in vars(torch.Tensor).items() if inspect.isfunction(x) and not name.startswith("_")}
+_SDPA, _UNFLATTEN = torch._C._nn.scaled_dot_product_attention, torch.Tensor.unflatten
 _switched: WeakSet[nn.Module] = WeakSet()
 
 
@@ -61,8 +58,8 @@ class _OnSdpa(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is _SDPA and threads.running is not None:
             function = drop_in.scaled_dot_product_attention
-        elif torch.compiler.is_compiling() and function in _METHODS:
-            return getattr(args[0], _METHODS[function])(*args[1:], **(kwargs or {}))
+        elif function is _UNFLATTEN:
+            function = torch.unflatten  # Under a mode, torch.compile breaks its graph inside the method.
         return function(*args, **kwargs) if kwargs else function(*args)
 
 

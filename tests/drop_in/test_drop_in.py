@@ -7,11 +7,13 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from nano_models import GPT, IDS
 from oracle import dense_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as stock
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
+import megattn
 from megattn import drop_in
 
 BACKENDS = ["blockwise", "pallas"]
@@ -310,3 +312,11 @@ def test_new_offsets_need_no_new_graph():
         arguments = q, k, v, offsets(sizes), offsets([3, 6]), 9, 9, 0.0, None, True
         torch.testing.assert_close(run(*arguments), drop_in.flash_attn_varlen_func(*arguments))
     assert len(graphs) == 1
+
+
+@pytest.mark.stacks("xla", "torch-tpu")
+def test_a_redirected_call_breaks_no_graph_in_either_version_of_torch():
+    torch.compiler.reset()
+    model = torch.compile(megattn.swap_attention(GPT()), backend="aot_eager", fullgraph=True)
+    want = torch.cat([GPT()(x)[0] for x in IDS.split([5, 7], 1)], 1)
+    torch.testing.assert_close(model(IDS, segment_ids=IDS)[0], want)
