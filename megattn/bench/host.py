@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import statistics
 import time
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor, nn
 
 from megattn import masks
 from megattn.bench.table import Check
@@ -18,6 +20,7 @@ from megattn.core.schedule import Axis, cache_clear, schedule
 from megattn.formulas.tracing.binding import Binding
 from megattn.functional import attention
 from megattn.hardware.devices import prepare_xla
+from megattn.integrations.calls import Calls
 from megattn.masks.queries import with_traced_mods
 
 _LENGTH = 131072
@@ -34,6 +37,8 @@ def measure() -> list[Check]:
     usual, as_mod, longer = _plan(built_in, _LENGTH), _plan(traced, _LENGTH), _plan(built_in, 10 * _LENGTH)
     checks = [
         Check("A cached call on torch_xla, with segment ids and autograd", _dispatch(), "us", 100),
+        Check("What a swap adds to a bare call of SDPA, beside attention() itself", _redirection(0), "us", 50),
+        Check("The same in a module with 20 other operations", _redirection(20), "us", 50),
         Check(f"Planning causal and window for {_LENGTH:,} tokens", 1e3 * usual.seconds, "ms", 1000),
         Check("Tracing and planning the same as a mask_mod", 1e3 * as_mod.seconds, "ms", 2000),
         Check("The peak memory of that", as_mod.bytes / 1e6, "MB", 500),
@@ -73,6 +78,26 @@ def _blockwise(length: int) -> _Cost:
         attend()
     events = sorted(profile.events(), key=lambda event: event.time_range.end)
     return _Cost(_best_time(attend), max(itertools.accumulate(event.self_cpu_memory_usage for event in events)))
+
+
+class _CallsSdpa(nn.Module):
+    def forward(self, x: Tensor, operations: int, swapped_by_hand: bool = False) -> Tensor:
+        for _ in range(operations):
+            x = x.transpose(0, 1)
+        if swapped_by_hand:
+            return attention(x, x, x, masks.causal())
+        return nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+
+def _redirection(operations: int) -> float:
+    """Returns microseconds, on the CPU."""
+    x, plain, swapped = torch.zeros(1, 1, 4, 8), _CallsSdpa(), _CallsSdpa()
+    Calls().apply(swapped, {swapped: {}})  # swap_attention does not look into megattn's own code.
+    by_hand, redirected = (
+        min(timeit.repeat(functools.partial(module, x, operations, module is plain), number=100, repeat=20))
+        for module in (plain, swapped)
+    )
+    return 1e4 * (redirected - by_hand)
 
 
 def _dispatch() -> float:
