@@ -98,3 +98,11 @@ def test_a_run_resumes_from_its_checkpoint_and_its_token_cache(tmp_path, monkeyp
     monkeypatch.setattr(cache, "encode_all", None)  # Nothing may be tokenized again.
     assert main(["train", "run.yaml", "train.steps=3"]) == 0
     assert_as_then("09052f5", "loss", torch.tensor(json.loads(Path("out/metrics.jsonl").read_text())["loss"]))
+
+
+def test_a_pickled_model_with_redirected_calls_keeps_its_overrides():
+    """It has one layer that calls SDPA and one that calls FlexAttention, both swapped with a window of 2."""
+    model, want = torch.load(HERE / "redirect_1/model.pt", weights_only=False), HIDDEN[:, None].double()
+    for _ in range(2):
+        want = oracle.dense_attention(want, want, want, torch.ones(12, 12).tril().triu(-2).bool())[0]
+    oracle.assert_close({"out": model(HIDDEN)}, {"out": want[:, 0]}, torch.float32)

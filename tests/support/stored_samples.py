@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import megattn
 from megattn import masks
@@ -53,6 +54,11 @@ class NanoAttention(nn.Module):
 class OwnAttention(nn.Module):
     def forward(self, x):
         return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+
+class FlexMixer(nn.Module):
+    def forward(self, x):
+        return flex_attention(x[:, None], x[:, None], x[:, None])[:, 0]
 
 
 def own_forward(module, attend, x):
