@@ -114,8 +114,8 @@ def by_family(sites: list[Site]) -> dict[Family, dict[str, Any]]:
 
 
 def save_plan(model: nn.Module, sites: list[Site], plan: Plan) -> None:
-    for family, modules in by_family(sites).items():
-        family.save(model, modules, plan)
+    for family in families():  # A library's model may hold only layers of another family.
+        family.save(model, by_family(sites).get(family, {}), plan)
 
 
 def apply_plan(model: nn.Module, sites: list[Site], plan: Plan, trial: bool = True) -> None:

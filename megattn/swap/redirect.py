@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megattn.masks.queries import has_mods
 from megattn.swap.documents import refuse_if
 from megattn.swap.layer import Layer, Overrides, layer_of
 from megattn.swap.registered import with_received_ids
 from megattn.swap.request import Request, check_dense_shape, visible_in, with_dense_mask
-from megattn.swap.segment_ids import received_ids
+from megattn.swap.segment_ids import own_positions, received_ids
 
 _BY_POSITION = ("mask", "score_mod", "selector")  # the overrides that must know where each token stands
 
@@ -79,6 +80,8 @@ def _answer_for(module: nn.Module, given: Request, dense: Tensor | None) -> list
     if dense is not None and is_read:
         given, dense = _without_unfilled_slots(given, dense)
     request = with_received_ids(module, given)
+    if request.ids is None and not request.cross and not has_mods(request.mask) and own_positions(module):
+        _check_positions(module, request, dense)
     if dense is not None:
         if request is not given:
             _check_documents(module, request, dense)
@@ -86,6 +89,22 @@ def _answer_for(module: nn.Module, given: Request, dense: Tensor | None) -> list
     if counts and not request.cross and not torch.is_grad_enabled():
         _check_cache(layer, module, request)
     return layer.results(request, module.training or request.dropout > 0)
+
+
+def _check_positions(module: nn.Module, request: Request, dense: Tensor | None) -> None:
+    """transformers' trainers mark packed documents by position_ids alone, which a module's own code may not heed."""
+    positions, length = received_ids(module)["position_ids"], request.k.shape[2]
+    if positions.dim() != 2 or not positions.shape[1] == request.q.shape[2] == length:
+        return
+    wrong = positions.diff() <= 0
+    if dense is not None:
+        visible = visible_in(dense[:, 0]).expand(-1, length, length)
+        wrong = wrong & visible.diagonal(-1, 1, 2) & visible.diagonal(0, 1, 2)[:, 1:]
+    refuse_if(
+        wrong,
+        f"position_ids start again, but {type(module).__name__} would let those documents see each other: "
+        "pass segment_ids, with zeros if the row is one document",
+    )
 
 
 def _check_documents(module: nn.Module, request: Request, dense: Tensor) -> None:

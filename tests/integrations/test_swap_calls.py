@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from nano_models import GPT, IDS
 from tiny_models import assert_same, differ, swapped
 from torch import nn
@@ -289,3 +290,44 @@ def test_autocast_and_export_work_as_with_torchs_own_function(kind):
     with torch.autocast("cpu", torch.bfloat16):  # RoPE leaves q and k in float32, beside a v in bfloat16.
         torch.testing.assert_close(model(TOKENS)[0], stock(TOKENS)[0], rtol=0, atol=2e-2)
     assert_same(torch.export.export(model, (TOKENS,)).module()(TOKENS)[0], stock(TOKENS)[0])
+
+
+class RemoteConfig(transformers.PretrainedConfig):
+    model_type, vocab_size = "remote_code", 32
+
+
+class Remote(transformers.PreTrainedModel):
+    config_class = RemoteConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.gpt = GPT(Mixing)
+        self.gpt.h[1] = Dense()
+        self.post_init()
+
+    def _init_weights(self, module):
+        pass
+
+    def forward(self, input_ids, position_ids=None, **_):
+        return self.gpt(input_ids)
+
+
+@pytest.mark.parametrize("options", [{}, {"attn_implementation": "eager"}])
+def test_a_transformers_model_with_its_own_attention_is_saved_with_its_overrides(options, tmp_path):
+    stock = Remote(RemoteConfig())
+    model = megattn.swap_attention(swapped(stock), [1], mask=masks.window(1))
+    model.save_pretrained(tmp_path)
+    loaded = Remote.from_pretrained(tmp_path, **options)
+    assert differ(loaded(TOKENS)[0], stock(TOKENS)[0])
+    assert_same(copy.deepcopy(loaded)(TOKENS, segment_ids=IDS)[0], model(TOKENS, segment_ids=IDS)[0])
+    megattn.swap.restore(loaded).save_pretrained(tmp_path)
+    assert torch.equal(Remote.from_pretrained(tmp_path)(TOKENS)[0], stock(TOKENS)[0])
+
+
+def test_its_documents_need_segment_ids_and_not_only_position_ids():
+    stock, positions = Remote(RemoteConfig()), torch.cat([torch.arange(5), torch.arange(7)]).expand(2, -1)
+    model = swapped(stock)
+    assert_same(model(TOKENS, torch.arange(12)[None])[0], stock(TOKENS)[0])
+    assert_same(model(TOKENS, positions, segment_ids=IDS)[0], alone(stock))
+    with pytest.raises(ValueError, match="position_ids start again, but Mixing"):
+        model(TOKENS, positions)

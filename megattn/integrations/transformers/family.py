@@ -86,9 +86,10 @@ class Transformers(Family):
         dry_run(model, plan)
 
     def save(self, model: nn.Module, modules: Mapping[str, Any], plan: Plan) -> None:
-        from megattn.integrations.transformers.saved_swap import write_swap
+        if any(map(self.is_model, model.modules())):
+            from megattn.integrations.transformers.saved_swap import write_swap
 
-        write_swap(model, modules, plan)
+            write_swap(model, modules, plan)
 
     def load(self, model: nn.Module, modules: Mapping[str, Any]) -> dict[str, Any]:
         from megattn.integrations.transformers.saved_swap import read_swap

@@ -103,6 +103,10 @@ def _from_pretrained(original: Any, cls: type, pretrained_model_name_or_path: An
     entry = vars(model.config).get(KEY)
     if isinstance(pretrained_model_name_or_path, SwappedName):
         _swap(model, pretrained_model_name_or_path.entry)
+    elif entry_changes_the_result(entry) and _names_own_code(model, entry):
+        if TRANSFORMERS in by_family(find_sites(model)):
+            _complete(model)
+        _swap(model, entry)
     elif any(map(_names_megattn, model.modules())):
         _complete(model)
         save_plan(model, sites := find_sites(model), plan_of(model, sites))
@@ -115,6 +119,13 @@ def _from_pretrained(original: Any, cls: type, pretrained_model_name_or_path: An
             )
         _swap(model, entry)
     return loaded
+
+
+def _names_own_code(model: nn.Module, entry: Any) -> bool:
+    """Says whether the entry swaps a layer that knows no attention interface, as remote code may have."""
+    sites = find_sites(model)
+    others = {site.name for site in sites if site.family is not TRANSFORMERS}
+    return bool(others) and not others.isdisjoint(plan_in(entry, model, {site.name: site.module for site in sites}))
 
 
 def _save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -217,10 +228,14 @@ def _is_swapped(model: nn.Module) -> bool:
 def _swap(model: nn.Module, entry: Any) -> None:
     """Gives the model the swap that an entry describes. Of an earlier one it keeps what does not change the result."""
     sites = find_sites(model)
-    before, modules = plan_of(model, sites).items(), by_family(sites).get(TRANSFORMERS, {})
+    before, modules = plan_of(model, sites).items(), {site.name: site.module for site in sites}
     plan: Plan = {name: {k: v for k, v in x.items() if k in KEEP_THE_RESULT} for name, x in before}
     plan |= {name: {**x, **plan.get(name, {})} for name, x in plan_in(entry, model, modules).items()}
-    dry_run(model, plan)
+    for site in sites:
+        if site.name in plan:
+            site.family.check(site.label, site.module)
+    for family in by_family(sites):
+        family.dry_run(model, plan)
     apply_plan(model, sites, plan)
     save_plan(model, sites, plan)
 

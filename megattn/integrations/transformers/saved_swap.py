@@ -187,6 +187,9 @@ def _keyed(holder: Any, prefix: str, names: list[str]) -> dict[str, str]:
 def write_swap(model: nn.Module, modules: Mapping[str, Any], plan: Plan) -> None:
     """Stores the plan in the model's configs. A swap of every layer with no overrides needs no entry."""
     layers = {name: _encoded(module, plan.get(name)) for name, module in modules.items()}
+    with_own_code = {name: overrides for name, overrides in plan.items() if name not in modules}
+    if any(map(changes_the_result, with_own_code.values())):
+        layers |= {name: _encoded(None, overrides) for name, overrides in with_own_code.items()}
     entries = {}
     for prefix, holder in _holders(model):
         own = {key: layers[name] for key, name in _keyed(holder, prefix, list(layers)).items()}
