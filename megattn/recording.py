@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from megattn.backends.saved_activations import replaced_by
+from megattn.core import torch_compat
 from megattn.core.call import Call
 from megattn.core.operands import Operands, Result
 from megattn.core.rotation import without_rotary
@@ -62,7 +63,7 @@ def record(model: nn.Module, weights: bool = False) -> Iterator[list[Record]]:
             running.pop()
 
     def observe(*call: Any) -> None:
-        if running and torch._C._current_graph_task_id() < 0:  # A checkpoint's recomputation is no new call.
+        if running and not torch_compat.is_recomputing():
             observers.current = None
             try:
                 records.append(Record(running[-1], *_measured(weights, *call)))

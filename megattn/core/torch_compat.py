@@ -140,3 +140,8 @@ def keeping_views(op: Callable[..., Any]) -> Callable[..., Any]:
             return tree_map_only(Tensor, unwrapped, op(*tree_map_only(Tensor, torch._to_functional_tensor, arguments)))
 
     return run
+
+
+def is_recomputing() -> bool:
+    """Says whether checkpointing is running a layer again in a backward pass, which torch does not tell in public."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() >= 0

@@ -28,13 +28,13 @@ class Reference(NamedTuple):
     rebind: Callable[[Any], None] | None = None  # It puts another value in this one's place.
 
 
-def stand_in_for(function: Any) -> str | None:
-    """Returns a function's name in `drop_in`. flash-attn 3, and the copies on the Hub, have modules of their own."""
+def _has_drop_in(function: Any) -> bool:
+    """Goes by the name and the package. flash-attn 3, and the copies on the Hub, have modules of their own."""
     function = function.original if isinstance(function, Switch) else function
     if not inspect.isroutine(function) or getattr(function, "__name__", "") not in drop_in.__all__:
-        return None
-    home = function.__module__ or ""
-    return function.__name__ if "flash_attn" in home.partition(".")[0] or home.partition(".")[0] in _LIBRARIES else None
+        return False
+    package = (function.__module__ or "").partition(".")[0]
+    return "flash_attn" in package or package in _LIBRARIES
 
 
 def references(module: nn.Module) -> list[Reference]:
@@ -43,7 +43,7 @@ def references(module: nn.Module) -> list[Reference]:
     waiting: list[tuple[Reference, Any]] = [(each, module) for each in _attributes(type(module), "forward")]
     while waiting:
         reference, owner = waiting.pop()
-        if stand_in_for(value := reference.value):
+        if _has_drop_in(value := reference.value):
             found.append(reference)
         elif isinstance(value, functools.partial):
             rebind = functools.partial(_rebind_partial, value)

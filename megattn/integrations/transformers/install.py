@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks, causal_mask_function
 
+from megattn.core import torch_compat
 from megattn.hardware import xla_compat
 from megattn.integrations.transformers import IMPLEMENTATION
 from megattn.integrations.transformers.mask_interface import Description, description_of
@@ -69,7 +70,7 @@ def _release(module: Any) -> str:
 def _prepare(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A forward pre-hook that replaces megattn's mask with the stock mask if the layer runs its own attention."""
     name, layer = module.config._attn_implementation, layer_of(module)
-    if _is_recomputing():
+    if torch_compat.is_recomputing():
         xla_compat.keep_recomputed(args[0] if args else kwargs.get("hidden_states"))
     if name == IMPLEMENTATION:
         return args, kwargs
@@ -171,8 +172,3 @@ def _failure(model: nn.Module, plan: Plan) -> Exception | None:
                 vars(error)["megattn_place"] = places[id(frame.f_locals["self"])]
         return error
     return None
-
-
-def _is_recomputing() -> bool:
-    """Says whether checkpointing is running a layer again in a backward pass, which torch does not tell in public."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() >= 0
