@@ -21,6 +21,7 @@ from megattn.core.settings import Settings, check_dropout, check_mask, check_sca
 from megattn.core.tensor_checks import checked_operands, without_autocast
 from megattn.core.tiling import Tiling
 from megattn.core.traced_call import with_mods
+from megattn.core.trees import on_paths
 from megattn.masks import Mask
 from megattn.masks.by_document import counts_tokens
 from megattn.masks.queries import has_mods
@@ -52,6 +53,7 @@ def attention(
     dropout: float = 0.0,
     score_mod: ScoreMod | None = None,
     *,
+    segment_parents: Tensor | None = None,
     q_offset: int | Tensor | None = None,
     sharding: Sharding | None = None,
     backend: str = "auto",
@@ -72,6 +74,8 @@ def attention(
         dropout: The share of attention weights to drop, drawn from torch's generator for the device.
         score_mod: FlexAttention's `score_mod(score, b, h, q_idx, kv_idx)`, applied after the softcap. Tensors that it
             captured get gradients.
+        segment_parents: Integers [B or 1, N]. Segment i continues segment `segment_parents[b, i]`, or starts a document
+            if that is -1. Each path from a root gives what it gives alone, so masks and mods see positions on the path.
         q_offset: The first query's position among the keys, for the mask and the score_mod. It is an integer, or a
             tensor of one integer or of one for each row. By default the last query sits at the last key.
         sharding: How to split the work over a device mesh. The result equals the unsharded one.
@@ -80,7 +84,7 @@ def attention(
             fails its self-check.
         tiling: Overrides the Pallas kernel's tile sizes.
     """
-    operands = checked_operands(q, k, v, segment_ids, sinks)
+    operands = checked_operands(q, k, v, segment_ids, sinks, segment_parents)
     settings = _settings(operands, mask, scale, softcap, dropout, tiling, stats=False)
     return around_a_ring(_attend, sharding)(settings, operands, score_mod, q_offset, sharding, backend).out
 
@@ -97,6 +101,7 @@ def attention_with_stats(
     dropout: float = 0.0,
     score_mod: ScoreMod | None = None,
     *,
+    segment_parents: Tensor | None = None,
     q_offset: int | Tensor | None = None,
     sharding: Sharding | None = None,
     backend: str = "auto",
@@ -107,7 +112,7 @@ def attention_with_stats(
     `lse` is the log of the softmax's denominator, sink included, and is differentiable. `max_logit` is the greatest
     score of a visible key, and has no gradient. Both are float32 [B, H, Sq], and -inf for a query that sees no key.
     """
-    operands = checked_operands(q, k, v, segment_ids, sinks)
+    operands = checked_operands(q, k, v, segment_ids, sinks, segment_parents)
     settings = _settings(operands, mask, scale, softcap, dropout, tiling, stats=True)
     result = around_a_ring(_attend, sharding)(settings, operands, score_mod, q_offset, sharding, backend)
     return result.out, result.lse, result.max_logit
@@ -119,7 +124,8 @@ def layer_attention(
     """`attention` for the layer, which may leave RoPE and QK norm to the kernel. It gives all of its options."""
     if rotation is None:
         return attention(q, k, v, segment_ids=segment_ids, sinks=sinks, **options)
-    operands = checked_operands(q, k, v, segment_ids, sinks)._replace(angles=rotation.angles, gains=rotation.gains)
+    operands = checked_operands(q, k, v, segment_ids, sinks, options["segment_parents"])
+    operands = operands._replace(angles=rotation.angles, gains=rotation.gains)
     fixed = {name: options[name] for name in ("mask", "scale", "softcap", "dropout", "tiling")}
     settings = _settings(operands, **fixed, stats=False)._replace(rotary=rotation.rotary)
     return _attend(settings, operands, options["score_mod"], None, options["sharding"], options["backend"]).out
@@ -148,31 +154,43 @@ def _attend(
     _check_sharding(sharding, q)
     if observers.current is not None:
         observers.current(_attend, settings, operands, score_mod, q_offset, sharding, backend)
-    counts = operands.q_ids is not None and counts_tokens(settings.mask) and q.numel() > 0 and operands.k.numel() > 0
-    ids = _whole_ids(operands, sharding) if counts else None
-    if q_offset is not None:
-        mask, score_mod = with_offset(settings.mask, score_mod, q, operands.k, q_offset, ids)
-        settings, ids = settings._replace(mask=mask), None
     if sharding is not None:
         settings = settings._replace(split=split_of(sharding))
     if settings.dropout:
         operands = operands._replace(seed=draw_seed(q.device))
-
     with without_autocast(q):
-        call = Call(settings, operands)
-        if has_selection(settings.mask):
-            call = with_selection(call)
-        if score_mod is not None or has_mods(settings.mask):
-            call = with_mods(call, score_mod)
-        if ids is not None:
-            call = within_documents(call, ids)
-        result = dispatch.attend(backend, call, sharding)
+        result = dispatch.attend(backend, _for_back_ends(settings, operands, score_mod, q_offset, sharding), sharding)
     return Result(_laid_out_like(q, result.out), result.lse, result.max_logit)
+
+
+def _for_back_ends(
+    settings: Settings, operands: Operands, score_mod: Any, q_offset: Any, sharding: Sharding | None
+) -> Call:
+    """Returns the call with formulas for its mods, and with a mask that reads where the tokens stand."""
+    call, parents = Call(settings, operands), operands.parents
+    has_ids = operands.q_ids is not None and operands.q.numel() > 0 and operands.k.numel() > 0
+    if parents is not None:
+        call, parents = call.with_operands(parents=None), _whole(parents)
+        if has_ids:
+            return on_paths(call, score_mod, q_offset, _whole_ids(operands, sharding), parents)
+    ids = _whole_ids(operands, sharding) if has_ids and counts_tokens(settings.mask) else None
+    if q_offset is not None:
+        mask, score_mod = with_offset(settings.mask, score_mod, operands.q, operands.k, q_offset, ids)
+        call, ids = call.with_settings(mask=mask), None
+    if has_selection(call.settings.mask):
+        call = with_selection(call)
+    if score_mod is not None or has_mods(call.settings.mask):
+        call = with_mods(call, score_mod)
+    return call if ids is None else within_documents(call, ids)
+
+
+def _whole(x: Any) -> Any:
+    return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
 def _whole_ids(operands: Operands, sharding: Sharding | None) -> Ids:
     def whole(ids: Any) -> Tensor:
-        x: Tensor = ids.full_tensor() if hasattr(ids, "full_tensor") else ids
+        x: Tensor = _whole(ids)
         return x if sharding is None else reordered(x, 1, split_of(sharding), natural=True)
 
     k_ids = whole(operands.k_ids)

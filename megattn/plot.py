@@ -13,13 +13,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from megattn import masks
-from megattn.core.narrowing import KEY_BLOCK, allowed_by_values, key_ranges, shared_documents, values_at
+from megattn.core.narrowing import KEY_BLOCK, MOST_RANGES, allowed_by_values, key_ranges, shared_documents, values_at
 from megattn.core.operands import split_segment_ids
 from megattn.core.schedule import Axis, schedule
 from megattn.formulas.graph import NUMPY
-from megattn.masks.base import Mask, on_host, whole_number
-from megattn.masks.by_document import array_ranks, by_document, counts_tokens, separate_runs
-from megattn.masks.queries import captured_by
+from megattn.masks.base import Mask, OnHost, on_host, whole_number
+from megattn.masks.by_document import array_ranks, by_document, counts_tokens, has_gaps
+from megattn.masks.heads import PerHead
+from megattn.masks.queries import captured_by, parts
 
 SKIPPED, PARTIAL, FULL = range(3)
 _MOST_POINTS = 1024  # along each side
@@ -34,10 +35,8 @@ class Survey(NamedTuple):
     visible: np.ndarray  # [queries, keys]
 
 
-def survey(
-    mask: Mask, lengths: tuple[int, int], ids: tuple[np.ndarray, np.ndarray] | None, row: int, head: int, tile: int
-) -> Survey:
-    hosted, (q_len, k_len) = on_host(mask, row, head, *lengths), lengths
+def survey(hosted: OnHost, ids: tuple[np.ndarray, np.ndarray] | None, tile: int) -> Survey:
+    row, head, q_len, k_len = hosted.row, hosted.head, hosted.q_len, hosted.k_len
     if ids is not None and counts_tokens(hosted.mask):
         q_ids, k_ids = (x[None] for x in ids)
         ranks = array_ranks(q_ids[:, None], k_ids[:, None], np)
@@ -55,7 +54,10 @@ def survey(
         indices = np.array([row]), queries.reshape(-1, tile), keys.reshape(-1, KEY_BLOCK)
         values = values_at(hosted.captured, queries, keys, k_len)
         narrowed.append(allowed_by_values(hosted.mask, indices, k_len - q_len, values, NUMPY))
-        full, count = live, separate_runs(hosted.mask)  # The captured values alone then say which tiles are full.
+        full, count = (
+            live,
+            MOST_RANGES if has_gaps(hosted.mask) else 1,
+        )  # The captured values alone then say which tiles are full.
     if narrowed:
         start, stop, full_start, full_stop = key_ranges(narrowed, count)[:, 0, :, :, None]
         live = live & ((start <= key_blocks) & (key_blocks < stop)).any(1)
@@ -81,6 +83,7 @@ def plot_mask(
     k_len: int | None = None,
     *,
     segment_ids: Any = None,
+    segment_parents: Any = None,
     row: int = 0,
     head: int = 0,
     tile: int = 256,
@@ -90,6 +93,7 @@ def plot_mask(
 
     Args:
         segment_ids: The document of each token, in the form that `attention` takes.
+        segment_parents: The segment that each one continues, likewise.
         tile: The number of queries in a tile. Along the keys, the kernel always plans in key blocks of 128.
         axes: The axes to draw on. The default is a new figure, which you can write with `.savefig(path)`.
     """
@@ -100,8 +104,12 @@ def plot_mask(
         raise ValueError(f"a picture shows at most {_LONGEST} tokens, got {max(q_len, k_len)}")
     if mask is not None and not isinstance(mask, masks.Mask):
         raise TypeError(f"mask must come from megattn.masks, got {type(mask).__name__}")
-    ids = None if segment_ids is None else _row_of_ids(segment_ids, row, q_len, k_len)
-    found = survey(masks.prefix(k_len) if mask is None else mask, (q_len, k_len), ids, row, head, tile)
+    ids, lengths = None if segment_ids is None else _row_of_ids(segment_ids, row, q_len, k_len), (q_len, k_len)
+    if segment_parents is None:
+        hosted = on_host(masks.prefix(k_len) if mask is None else mask, row, head, *lengths)
+    else:
+        hosted, ids = _tree_on_host(mask, segment_ids, segment_parents, row, head, lengths)
+    found = survey(hosted, ids, tile)
 
     kinds = found.tiles[found.queries[:, None] // tile, found.keys // KEY_BLOCK]
     shades = np.select([kinds == FULL, found.visible, kinds == PARTIAL], [3, 2, 1])
@@ -147,6 +155,32 @@ def plot_weights(weights: Any, tokens: Sequence[str] | None = None, *, row: int 
     figure.supxlabel("key")
     figure.supylabel("query")
     return figure
+
+
+def _tree_on_host(
+    mask: Mask | None, segment_ids: Any, parents: Any, row: int, head: int, lengths: tuple[int, int]
+) -> tuple[OnHost, tuple[np.ndarray, np.ndarray]]:
+    """Returns the mask and the ids that back ends would get."""
+    import torch
+
+    from megattn.core.call import Call
+    from megattn.core.settings import Settings
+    from megattn.core.tensor_checks import checked_operands
+    from megattn.core.trees import on_paths
+
+    def tensor(x: Any) -> Any:
+        return tuple(map(tensor, x)) if isinstance(x, tuple | list) else x if x is None else torch.tensor(x.tolist())
+
+    segment_ids, parents = tensor(segment_ids), tensor(parents) if hasattr(parents, "tolist") else parents
+    rows = max(row + 1, *(len(x) for x in (parents, *[segment_ids] * torch.is_tensor(segment_ids))))
+    heads = max([head + 1, *(len(part.masks) for part in parts(mask) if isinstance(part, PerHead))])
+    q, k = (torch.zeros(()).expand(rows, heads, length, 1) for length in lengths)
+    given = checked_operands(q, k, k, segment_ids, None, parents)
+    call = on_paths(Call(Settings(mask), given), None, None, (given.q_ids, given.k_ids), parents)
+    assert call.settings.mask is not None
+    values = [x[row % len(x), head % x.shape[1]][None, None].numpy() for x in call.operands.captured]
+    hosted = OnHost(call.settings.mask, list(zip(values, call.settings.captured, strict=True)), row, head, *lengths)
+    return hosted, _row_of_ids((call.operands.q_ids, call.operands.k_ids), row, *lengths)
 
 
 def _row_of_ids(segment_ids: Any, row: int, q_len: int, k_len: int) -> tuple[np.ndarray, np.ndarray]:

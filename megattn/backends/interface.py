@@ -19,7 +19,7 @@ _RENAMED: dict[str, str | None] = {
     "needs_max": "max_logit",
     "q_ids": "segment_ids",
     **dict.fromkeys(("scale", "split", "q", "k", "v", "k_ids", "sinks", "mesh_position", "seed", "without")),
-    **dict.fromkeys(("angles", "gains")),
+    **dict.fromkeys(("angles", "gains", "parents")),
 }
 _SETTINGS = tuple(
     (place, feature, Settings._field_defaults[name])

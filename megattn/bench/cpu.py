@@ -14,8 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from megattn import masks
 from megattn.bench.selection import random_selection
-from megattn.bench.table import markdown
 from megattn.bench.workloads import Workload
+from megattn.common.tables import markdown
 from megattn.core.schedule import cache_clear
 from megattn.functional import attention
 from megattn.layers.selectors.settings import Selector
@@ -50,8 +50,8 @@ def compare(seed: int, length: int = LENGTH) -> list[Comparison]:
 
     ours = partial(attention, mask=masks.causal(), backend="blockwise")
     sdpa = partial(scaled_dot_product_attention, enable_gqa=True)
-    documents = _race([partial(ours, segment_ids=ids), partial(sdpa, attn_mask=dense)], qkv, cotangent)
-    causal = _race([ours, partial(sdpa, is_causal=True)], qkv, cotangent)
+    documents = race([partial(ours, segment_ids=ids), partial(sdpa, attn_mask=dense)], qkv, cotangent)
+    causal = race([ours, partial(sdpa, is_causal=True)], qkv, cotangent)
     chosen = _race_selected(seed, 2 * length)
     return [
         Comparison("documents, SDPA with a boolean mask", documents[0], documents[1], 14.0),
@@ -70,7 +70,7 @@ def _race_selected(seed: int, length: int) -> list[float]:
     seen = (indices[:, :, -64:, :, None] == keys // _SELECTOR.block_size).any(3) & (keys <= keys[-64:, None])
     want = sdpa(qkv[0][:, :, -64:], qkv[1], qkv[2], seen.repeat_interleave(HEADS // KV_HEADS, 1))
     torch.testing.assert_close(ours(*qkv)[:, :, -64:], want, atol=1e-4, rtol=1e-4)
-    return _race([ours, partial(sdpa, is_causal=True)], qkv, cotangent, must_agree=False)
+    return race([ours, partial(sdpa, is_causal=True)], qkv, cotangent, must_agree=False)
 
 
 def _inputs(seed: int, length: int) -> list[Tensor]:
@@ -78,7 +78,7 @@ def _inputs(seed: int, length: int) -> list[Tensor]:
     return [torch.randn(1, heads, length, HEAD_DIM, generator=generator) for heads in sizes]
 
 
-def _race(
+def race(
     rivals: Sequence[Callable[..., Tensor]], qkv: Sequence[Tensor], cotangent: Tensor, must_agree: bool = True
 ) -> list[float]:
     """Returns each rival's best process time in milliseconds.

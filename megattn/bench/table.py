@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from megattn.bench.peers import PEERS, recorded_versions
 from megattn.bench.rows import Figure, Row
+from megattn.common.tables import markdown
 from megattn.estimator.kernel import METHODS, usual_method
 
 _HEADER = [
@@ -37,13 +38,6 @@ def report_checks(checks: Sequence[Check]) -> str:
         return [check.name, f"{check.value:.3g} {check.unit}", target]
 
     return markdown([["What", "Figure", "At most"], *map(cells, checks)])
-
-
-def markdown(lines: Sequence[Sequence[str]]) -> str:
-    """Formats rows of cells as an aligned Markdown table. The first row is the header."""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    header, *body = ([cell.ljust(width) for cell, width in zip(line, widths, strict=True)] for line in lines)
-    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["-" * width for width in widths], *body))
 
 
 def versions() -> str:

@@ -44,6 +44,7 @@ class Trial(NamedTuple):
     dropout: float = 0.0
     stats: bool = False
     float32: bool = False  # even on a device that trains in bfloat16
+    parents: tuple[int, ...] | None = None  # of the three segments
 
 
 TRIALS = (
@@ -88,6 +89,8 @@ def _results(trial: Trial, dtype: torch.dtype, place: dict[str, Any], attend: Ca
     options: dict[str, Any] = {"softcap": trial.softcap, "sinks": inputs.get("sinks"), "dropout": trial.dropout}
     if trial.queries is None:
         options["segment_ids"] = ids.to(place["device"])
+    if trial.parents is not None:
+        options["segment_parents"] = torch.tensor([trial.parents]).to(place["device"])
     if trial.q_offset is not None:
         options["q_offset"] = torch.tensor(trial.q_offset).to(place["device"])
     if trial.learned_bias:

@@ -27,6 +27,7 @@ _MODES = {
     "mods": ("chips", "estimate"),
     "selected": ("chips", "estimate"),
     "decoding": ("chips", "estimate"),
+    "trees": ("chips", "estimate"),
     "host": (),
     "precision": (),
 }
@@ -55,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mods", action="store_true", help="instead, compare mask_mods and score_mods with the built-in masks")
     add("--selected", action="store_true", help="instead, compare blocks chosen at run time with causal attention")
     add("--decoding", action="store_true", help="instead, compare decoding with the bandwidth of HBM")
+    add("--trees", action="store_true", help="instead, compare a shared prompt with repeating it")
     add("--host", action="store_true", help="instead, time the host's share: dispatch and planning")
     add("--precision", action="store_true", help="instead, measure the error in bfloat16 against float64")
 
@@ -77,14 +79,14 @@ def _run_with_torch(mode: str, arguments: argparse.Namespace) -> tuple[dict[str,
             raise InputError(f"--{option} is for the TPU benchmark: leave it out, or leave out --{mode}")
     if not installed("torch"):
         raise InputError(f"--{mode} needs torch, which this environment lacks: run it where megattn is fully installed")
-    from megattn.bench import cpu, decoding, host, mod_costs, precision, selection
+    from megattn.bench import cpu, decoding, host, mod_costs, precision, selection, trees
 
     if mode == "cpu":
         comparisons = cpu.compare(arguments.seed)
         print(cpu.report(comparisons))
         rows = [dataclasses.asdict(row) | {"met": row.met} for row in comparisons]
         return {"method": "timed", "rows": rows}, all(row.met for row in comparisons)
-    if module := {"mods": mod_costs, "selected": selection, "decoding": decoding}.get(mode):
+    if module := {"mods": mod_costs, "selected": selection, "decoding": decoding, "trees": trees}.get(mode):
         timed, compare = has_tpu() and not arguments.estimate, module.compare
         method, checks = "timed" if timed else "estimated", compare(choose_chips(arguments.chips, timed), timed)
     else:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from megattn.cli.common import add_config_arguments
 from megattn.common.errors import InputError
 from megattn.data.load import load_data
+from megattn.data.rows import PreferenceRows
 from megattn.layers.config import AttentionConfig
 from megattn.layers.selectors.settings import random_blocks
 from megattn.masks import Mask, causal
@@ -40,23 +41,21 @@ def run(arguments: argparse.Namespace) -> int:
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--output must name a .png, .svg or .pdf file, got {path}")
     ids, length = load_data(config).rows.batch(0, arguments.row + 1).segment_ids, config.data.seq_length
+    parents = PreferenceRows.parents(length) if config.data.has_preferences else None
 
-    layers = layers[: config.model.num_layers]
-    across, down = min(len(layers), _ACROSS), -(-len(layers) // _ACROSS)
+    kinds = config.model.kinds()
+    across, down = min(len(kinds), _ACROSS), -(-len(kinds) // _ACROSS)
     figure = Figure(figsize=(5 * across, 5.7 * down), layout="constrained")
-    for index, layer in enumerate(layers):
+    for index, (layer, numbers) in enumerate(kinds):
         axes, tiles = figure.add_subplot(down, across, index + 1), layer.tiling and layer.tiling.forward
         tile, row, head = tiles.query if tiles else 256 if length > 256 else 128, arguments.row, arguments.head
         try:
-            plot_mask(
-                _mask(layer, ids[row], config.seed), length, segment_ids=ids, row=row, head=head, tile=tile, axes=axes
-            )
+            mask = _mask(layer, ids[row], config.seed)
+            plot_mask(mask, length, segment_ids=ids, segment_parents=parents, row=row, head=head, tile=tile, axes=axes)
         except ValueError as error:
             raise InputError(str(error)) from None
         about = "" if layer.selector is None else f", with random scores in place of {layer.selector.kind}'s"
-        axes.set_title(
-            f"{_named(range(index, config.model.num_layers, len(layers)))}{about}\n{axes.get_title()}", fontsize=10
-        )
+        axes.set_title(f"{_named(numbers)}{about}\n{axes.get_title()}", fontsize=10)
         print(axes.get_title().replace("\n", "; "))
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
@@ -75,5 +74,5 @@ def _mask(layer: AttentionConfig, ids: np.ndarray, seed: int) -> Mask | None:
     return causal() & Selected(starts[None, None], selector.block_size, are_starts=True)
 
 
-def _named(layers: range) -> str:
+def _named(layers: list[int]) -> str:
     return f"Layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers[:3]))}{', ...' * (len(layers) > 3)}"

@@ -37,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, arguments.overrides)
+    if config.data.has_preferences:
+        raise InputError("data.chosen_key is set, but DPO's kernels follow trees, which are not tuned: train as it is")
     if has_tpu() and not arguments.estimate:
         _time(config, arguments.chip)
     elif arguments.chip is None:

@@ -17,6 +17,7 @@ from megattn.masks import Bounds, Mask, Rectangles
 from megattn.masks.queries import bounds_of
 
 KEY_BLOCK = 128  # Keys are planned in blocks of this many, which is the width of a TPU's vector register.
+MOST_RANGES = 16  # of keys, that are found on the device for one tile of queries
 Values = Callable[[int], Array]  # gives the call's nth captured input at some queries and keys, or None if it cannot
 
 

@@ -26,6 +26,7 @@ class Operands(NamedTuple):
     k_ids: Array = None  # the same for the keys
     captured: tuple[Array, ...] = ()  # what `Settings.captured` describes, for this shard's rows and heads
     sinks: Array = None  # [H]. No back end sees them, since they are applied to its result.
+    parents: Array = None  # [B or 1, N], of the segments. No back end sees them, since they become part of the mask.
     mesh_position: Array = None  # int32 [3], in JAX only: a device's first row, first head and `Problem.places` index
     selection: Array = None  # int32 [B, G or 1, Sq, K]: the first key of each block that a query chose, or -1
     angles: Array = None  # float32 [B, rotated channels, S]: each pair of channels holds a cosine and then a sine

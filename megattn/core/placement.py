@@ -27,19 +27,23 @@ Place = Callable[[Any, Any], Any]  # takes a batch row and an index, and returns
 Ids = tuple[Tensor, Tensor]  # of all queries and of all keys, in their natural order
 
 
-def within_documents(call: Call, ids: Ids) -> Call:
-    """Returns the call with a mask that counts from the start of each document. Its mods must be traced already."""
+def within_documents(call: Call, ids: Ids, known: tuple[Tensor, Tensor] | None = None) -> Call:
+    """Returns the call with a mask that counts from the start of each document. Its mods must be traced already.
+
+    `known` says where each query and each key stands in its document, if that does not follow from the ids.
+    """
     (q_ids, k_ids), mask = ids, call.settings.mask
     assert mask is not None
-    of_keys = positions_from_segments(k_ids)
+    of_keys = positions_from_segments(k_ids) if known is None else known[1]
 
     def ranks(side: str) -> Tensor:
+        if known is not None and side != "keys":
+            return known[0]
         if side == "keys" or q_ids is k_ids:
             return of_keys
         if side == "queries":
             return positions_from_segments(q_ids)
-        places = torch.arange(k_ids.shape[1] - q_ids.shape[1], k_ids.shape[1], device=k_ids.device)
-        return ranks_among_keys(q_ids, k_ids, places[None])
+        return ranks_among_keys(q_ids, k_ids, query_places(call.q, k_ids.shape[1], None))
 
     mask, added = by_document(mask, q_ids, k_ids, ranks, len(call.operands.captured))
     call = call.with_settings(mask=mask, captured=(*call.settings.captured, *[kind for _, kind in added]))
@@ -87,15 +91,21 @@ def with_offset(
     offset = _checked_offset(q_offset, q)
     ranks = None
     if ids is not None:
-        places = torch.arange(q.shape[2], device=q.device)[None] + (
-            offset if isinstance(offset, int) else offset[:, None]
-        )
-        ranks = ranks_among_keys(*ids, places), positions_from_segments(ids[1])
+        ranks = ranks_among_keys(*ids, query_places(q, k.shape[2], offset)), positions_from_segments(ids[1])
 
     def of_query(b: Any, index: Any) -> Any:
         return index + (offset if isinstance(offset, int) else offset[b])
 
     return placed(mask, score_mod, q, of_query, at_index, k.shape[2], ranks)
+
+
+def query_places(q: Tensor, k_len: int, q_offset: Any) -> Tensor:
+    """Returns each query's index among the keys, as [B or 1, Sq]."""
+    places = torch.arange(q.shape[2], device=q.device)[None]
+    if q_offset is None:
+        return places + (k_len - q.shape[2])
+    offset = _checked_offset(q_offset, q)
+    return places + (offset if isinstance(offset, int) else offset[:, None])
 
 
 def at_index(_: Any, index: Any) -> Any:

@@ -15,16 +15,20 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int32, torch.int64, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.uint32)
 
 
-def checked_operands(q: Tensor, k: Tensor, v: Tensor, segment_ids: Any, sinks: Any, **scalars: Any) -> Operands:
+def checked_operands(
+    q: Tensor, k: Tensor, v: Tensor, segment_ids: Any, sinks: Any, parents: Any = None, **scalars: Any
+) -> Operands:
     """`scalars` are any further fields of Operands, each a tensor or None."""
     q, k, v = _checked_inputs(q, k, v)
     q_ids, k_ids = (None, None) if segment_ids is None else _checked_ids(segment_ids, q, k)
     if sinks is not None:
         _check_sinks(sinks, q)
+    if parents is not None:
+        check_parents(parents, k_ids, q.shape[0])
     for name, x in scalars.items():
         if x is not None:
             _check_device(name, x, q)
-    return Operands(q, k, v, q_ids, k_ids, sinks=sinks, **scalars)
+    return Operands(q, k, v, q_ids, k_ids, sinks=sinks, parents=parents, **scalars)
 
 
 def check_token_ids(name: str, ids: object, batch: int, length: int, remark: str = "") -> Tensor:
@@ -35,6 +39,23 @@ def check_token_ids(name: str, ids: object, batch: int, length: int, remark: str
         remark = remark or f" or {(1, length)}"
         raise ValueError(f"{name} must have shape {(batch, length)}{remark}, got {tuple(ids.shape)}")
     return ids
+
+
+def check_parents(parents: object, segment_ids: Any, batch: int) -> Tensor:
+    """Checks the form of `segment_parents`. A `batch` of 0 is not known."""
+    if not isinstance(segment_ids, Tensor):
+        raise ValueError("segment_parents says which segment continues which, so it needs a tensor of segment_ids too")
+    if not isinstance(parents, Tensor) or parents.dtype not in _INTEGERS or not parents.dtype.is_signed:
+        found = getattr(parents, "dtype", type(parents).__name__)
+        raise TypeError(f"segment_parents must be a tensor of signed integers, with -1 for a root, got {found}")
+    rows = batch or (len(segment_ids) if len(segment_ids) > 1 or not parents.dim() else len(parents))
+    if parents.dim() != 2 or parents.shape[0] not in (1, rows) or not parents.shape[1]:
+        raise ValueError(f"segment_parents must have shape ({rows} or 1, segments), got {tuple(parents.shape)}")
+    if parents.device != segment_ids.device:
+        raise ValueError(
+            f"segment_parents is on {parents.device} but segment_ids on {segment_ids.device}: move them to one device"
+        )
+    return parents
 
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:

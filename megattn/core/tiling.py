@@ -15,6 +15,7 @@ TUNED_PATHS = (
     "clearing",
     "gathering",
     "native exp2",
+    "several ranges",
 )
 
 

@@ -30,6 +30,7 @@ _FEATURES = (
     Trial("a layout of blocks", masks.blocks(np.tri(4, dtype=bool) & ~np.eye(4, k=-2, dtype=bool), 128), 512, 64),
     Trial("a mask for each head", masks.per_head([_CAUSAL, masks.window(70)] * 2), 384, 64),
     Trial("a mask_mod", masks.from_mod(lambda b, h, i, j: (j <= i) & ((i - j) % 3 != 1)), 384, 64),
+    Trial("a prompt with two completions", _CAUSAL, 768, 64, parents=(-1, 0, 0)),
     Trial("a score_mod that learns", _CAUSAL, 384, 64, learned_bias=True),
     Trial("lse and row maxima", _CAUSAL, 384, 64, stats=True),
     Trial("dropout", _CAUSAL, 128, 64, value_size=256, dropout=0.25),
@@ -42,7 +43,7 @@ _FEATURES = (
 FEATURES = {trial.name: trial for trial in _FEATURES}
 STRATEGIES = ("heads", *CONTEXT_STRATEGIES)
 _VIRTUAL_DEVICES = 4
-_NEEDS_A_DOWNLOAD = ("finetune",)  # Its layers come from a published model.
+_NEEDS_A_DOWNLOAD = ("finetune", "dpo", "distill")  # Their layers come from a published model.
 CONFIGS = tuple(name for name in shipped_configs() if name not in _NEEDS_A_DOWNLOAD)
 
 

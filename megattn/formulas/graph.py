@@ -84,7 +84,7 @@ NUMPY = Library(
     np,
     cast=lambda x, kind: np.asarray(x).astype(_DTYPES[kind]),
     constant=lambda value, kind: np.asarray(value, _DTYPES[kind]),
-    special={"erf": np.vectorize(math.erf, [np.float32])},
+    special={"erf": lambda x: np.vectorize(math.erf, [np.float32])(x)},  # Dynamo cannot hold a vectorize object.
 )
 
 

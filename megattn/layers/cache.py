@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ class Cached(NamedTuple):
 
 
 class _State(NamedTuple):
-    key: Tensor  # [B, heads, slots, D]. The token of index i lies in slot i % slots.
+    key: Tensor  # [B, heads, slots, D]. The token of index i lies in slot i % slots, and first tokens after those.
     value: Tensor
     notes: Tensor  # [B, slots, 2 or 3]: each token's segment id and position, and its rank if the mask counts tokens
     lengths: Tensor  # [B]
@@ -51,6 +52,8 @@ class _Owner:
 
 class KVCache:
     """One layer's keys and values, in tensors whose shapes never change. `SparseSelfAttention.new_cache` makes it."""
+
+    _firsts = 0  # further slots beside a window. Each holds the latest token that had its number as its rank.
 
     def __init__(self, layer: Any, batch_size: int, max_length: int, dtype: torch.dtype | None = None) -> None:
         self.batch_size, self.max_length = (
@@ -73,18 +76,23 @@ class KVCache:
             raise TypeError(f"a cache's dtype must be a floating-point torch.dtype, got {dtype!r}")
         self._owner, self._layout = _Owner(layer), layer.layout
         self._slots = int(min(self.max_length, reach(layer.mask) + 1))
+        config = layer.config
+        if config.first_tokens and layer.mask == config.build_mask():
+            window = reach(replace(config, first_tokens=None).build_mask()) + 1
+            if window + config.first_tokens < self._slots:
+                self._slots, self._firsts = int(window), config.first_tokens
+        held = self._slots + self._firsts
         self._bound = 0  # No row is longer. The host knows this without asking the device.
         shapes = heads_of(layer).cached_shapes() + ([(1, layer.indexer.size)] if layer.config.has_indexer else [])
         key, value, *index_key = (
-            layer.layout.cache_buffer((self.batch_size, heads, self._slots, size), dtype, weight.device)
+            layer.layout.cache_buffer((self.batch_size, heads, held, size), dtype, weight.device)
             for heads, size in shapes
         )
         empty = [0, -1, -1] if counts_tokens(layer.mask) else [0, -1]
-        notes = torch.full((self.batch_size, self._slots, len(empty)), -1)
+        notes = torch.full((self.batch_size, held, len(empty)), -1)
         lengths, last = torch.zeros(self.batch_size, dtype=torch.long), torch.tensor(empty).repeat(self.batch_size, 1)
         self._state = _State(key, value, *(x.to(weight.device) for x in (notes, lengths, last)), *index_key)
         # A document may resume after all its tokens have left the slots. RoPE alone would not mind a new count.
-        config = layer.config
         counts_matter = counts_tokens(layer.mask) or config.query_temperature or follows_length(config.rope_scaling)
         if counts_matter and self._slots < self.max_length:
             history = torch.full((self.batch_size, self.max_length, len(empty)), -1)
@@ -134,7 +142,9 @@ class KVCache:
         return twin
 
     def __repr__(self) -> str:
-        return f"KVCache(batch_size={self.batch_size}, max_length={self.max_length}, slots={self._slots})"
+        return (
+            f"KVCache(batch_size={self.batch_size}, max_length={self.max_length}, slots={self._slots + self._firsts})"
+        )
 
     def _buffers(self) -> dict[str, Tensor]:
         found = {name: getattr(self._state, name) for name in ("key", "value", "index_key")}
@@ -176,25 +186,31 @@ class KVCache:
 
         return Places(ids, counted_on(1) if positions is None else positions, ranks=counted_on(-1) if counts else None)
 
-    def _has_whole_chunks(self, tokens: Places) -> Tensor | None:
-        """Refuses a document that resumes in a chunk whose earlier keys have left the slots.
+    def _has_needed_keys(self, tokens: Places) -> Tensor | None:
+        """Refuses a document that resumes after its first tokens, or the earlier keys of its chunk, have left.
 
         A device cannot raise an error without a wait, so there this returns whether all is well.
         """
         state, mask = self._state, self._owner.layer.mask
         sizes = [part.size for part in parts(mask) if type(part) is Chunked]
-        if state.history is None or not sizes or tokens.segment_ids is None or tokens.ranks is None:
+        if state.history is None or not (sizes or self._firsts) or tokens.segment_ids is None or tokens.ranks is None:
             return None
-        left = torch.arange(self.max_length, device=state.lengths.device) < state.lengths[:, None] - self._slots
-        ids, ranks = torch.where(left, state.history[..., 0], -1)[:, None], state.history[:, None, :, -1]
-        needed = tokens.ranks - (tokens.ranks[..., None] % tokens.ranks.new_tensor(sizes)).amax(2)
+        index, ranks = torch.arange(self.max_length, device=state.lengths.device), state.history[..., -1]
+        if self._firsts:  # A single new token takes the oldest one's slot before it attends.
+            is_replaced = (index[:, None] != self._of_firsts(state)[:, None]).all(2)
+            left = (index <= state.lengths[:, None] - self._slots) & (ranks < self._firsts) & is_replaced
+        else:
+            left = index < state.lengths[:, None] - self._slots
+        ids, ranks = torch.where(left, state.history[..., 0], -1)[:, None], ranks[:, None]
+        needed = tokens.ranks - (tokens.ranks[..., None] % tokens.ranks.new_tensor(sizes or [MAX_LENGTH])).amax(2)
         pieces = zip(tokens.segment_ids.split(_COMPARED_AT_ONCE, 1), needed.split(_COMPARED_AT_ONCE, 1), strict=True)
         is_lost = [((own[..., None] == ids) & (ids >= 0) & (ranks >= first[..., None])).any() for own, first in pieces]
         is_whole = ~torch.stack(is_lost).any()
         if is_whole.is_cpu and not torch.compiler.is_compiling() and not is_whole:
             raise ValueError(
-                f"a document resumes in the middle of a chunk, but the cache keeps only the last {self._slots} keys: "
-                "give each document a row of its own. This cache is unchanged"
+                f"a document resumes {'after another has begun' if self._firsts else 'in the middle of a chunk'}, but "
+                f"the cache keeps only the last {self._slots} keys: give each document a row of its own. "
+                "This cache is unchanged"
             )
         return is_whole
 
@@ -221,6 +237,12 @@ class KVCache:
             return [unsplit(x) for x in (sources, (state.lengths[:, None] + ranks) % slots, taken[:, -1:] - ranks)]
 
         where = places(slots)
+        if self._firsts:
+            numbers = torch.arange(self._firsts, device=device).expand(len(real), -1)
+            has_rank = real[:, None] & (notes[:, None, :, -1] == numbers[..., None])
+            ends = (has_rank * (1 + torch.arange(count, device=device))).amax(2)  # 0 if no new token has that rank
+            firsts = (ends - 1).clamp(min=0), slots + numbers, ends
+            where = [unsplit(torch.cat(pair, 1)) for pair in zip(where, firsts, strict=True)]
         new = [x.transpose(1, 2).to(state.key.dtype) for x in (key, value)]
         newest = _at(notes, (real * torch.arange(count, device=device)).amax(1, keepdim=True))[:, 0]
 
@@ -241,12 +263,13 @@ class KVCache:
             added = index_key.detach().transpose(1, 2).to(old.dtype)
             written = self._layout.map_cache(_written_in_place if _may_change(old) else _written, old, added, *where)
             after, index_key = after._replace(index_key=written), written.transpose(1, 2)
-        held: Tensor | None
+        notes_held, held = self._held(state if overwrites else after)
         if overwrites:
+            assert held is not None
             key, value = (self._layout.map_cache(_joined, old, x) for old, x in zip(state[:2], new, strict=True))
-            notes, held = torch.cat([state.notes, notes], 1), torch.cat([self._indices(state.lengths), indices], 1)
+            notes, held = torch.cat([notes_held, notes], 1), torch.cat([held, indices], 1)
         else:
-            key, value, notes, held = *after[:3], self._indices(lengths) if slots < self.max_length else None
+            key, value, notes = *after[:2], notes_held
         keys = Places(notes[..., 0], notes[..., 1], ranks=None if tokens.ranks is None else notes[..., -1])
         context = Cached(key.transpose(1, 2), value.transpose(1, 2), keys, indices.clamp(min=0), held, index_key)
         return context, after, bound
@@ -254,10 +277,23 @@ class KVCache:
     def _commit(self, state: _State, bound: int) -> None:
         self._state, self._bound = state, bound
 
-    def _indices(self, lengths: Tensor) -> Tensor:
-        """Returns the index of the token in each slot, and 0 for an empty one."""
-        last = lengths[:, None] - 1
-        return (last - (last + self._slots - torch.arange(self._slots, device=last.device)) % self._slots).clamp(min=0)
+    def _held(self, state: _State) -> tuple[Tensor, Tensor | None]:
+        """Returns the slots' notes, and their tokens' indices if the slots wrap round. An empty one has the index 0."""
+        if self._slots >= self.max_length:
+            return state.notes, None
+        last = state.lengths[:, None] - 1
+        indices = last - (last + self._slots - torch.arange(self._slots, device=last.device)) % self._slots
+        if not self._firsts:
+            return state.notes, indices.clamp(min=0)
+        firsts = self._of_firsts(state)  # One that is still in the window must not count twice.
+        is_copy = torch.cat([torch.zeros_like(indices, dtype=torch.bool), firsts > last - self._slots], 1)
+        return torch.where(is_copy[..., None], -1, state.notes), torch.cat([indices, firsts], 1).clamp(min=0)
+
+    def _of_firsts(self, state: _State) -> Tensor:
+        """Returns the index of the token in each slot for first tokens, and -1 for an empty one."""
+        assert state.history is not None
+        ranks, index = (torch.arange(n, device=state.lengths.device) for n in (self._firsts, self.max_length))
+        return torch.where(state.history[:, None, :, -1] == ranks[:, None], index, -1).amax(2)
 
     def _checked_bound(self, count: int, lengths: Tensor) -> int:
         """Asks the device only if the tokens would not fit with their padding counted."""

@@ -271,6 +271,13 @@ class AttentionConfig(Checked):
     def is_causal(self) -> bool:
         return self.mask is None if self.causal is None else self.causal
 
+    @property
+    def obstacle_to_trees(self) -> str | None:
+        """The setting that keeps this layer from taking `segment_parents`, if there is one."""
+        if self.rotary_channels and follows_length(self.rope_scaling):
+            return "RoPE that changes with a sequence's length"
+        return None if self.selector is None else "a selector, whose blocks count along the row"
+
     def build_mask(self) -> masks.Mask | None:
         """The layer's whole mask, or None when every query sees every key."""
         parts = [] if self.mask is None else [self.mask]

@@ -19,12 +19,12 @@ from megattn.core.positions import (
     Places,
     branches,
     document_lengths,
-    positions_from_segments,
     segments_from_positions,
 )
 from megattn.core.rotation import Rotation
 from megattn.core.selection import check_strategy
-from megattn.core.tensor_checks import check_token_ids
+from megattn.core.tensor_checks import check_parents, check_token_ids
+from megattn.core.trees import path_positions
 from megattn.formulas.tracing.grid import nan_unless
 from megattn.functional import layer_attention
 from megattn.layers import projections
@@ -116,6 +116,7 @@ class SparseSelfAttention(nn.Module):
         segment_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
         *,
+        segment_parents: Tensor | None = None,
         cache: KVCache | None = None,
         return_indexer_loss: bool = False,
     ) -> Any:
@@ -128,19 +129,23 @@ class SparseSelfAttention(nn.Module):
             segment_ids: Only tokens with equal ids attend, and a negative id is padding. When absent, a new document
                 starts wherever `position_ids` fails to rise.
             position_ids: RoPE's positions. When absent, they count from 0 within each document.
+            segment_parents: Integers [B or 1, N]: the segment that each one continues, or -1. Each path from a root
+                then counts as a document.
             cache: Holds the earlier tokens of each row, and takes these too, apart from padding.
             return_indexer_loss: Returns the output and a scalar to add to the training loss. Nothing else trains a
                 learned selector. Without one, the scalar is 0.
         """
         if is_compiling_a_ring(self.sharding) and cache is None:
-            return uncompiled(self.forward, hidden, segment_ids, position_ids, return_indexer_loss=return_indexer_loss)
+            more = {"segment_parents": segment_parents, "return_indexer_loss": return_indexer_loss}
+            return uncompiled(self.forward, hidden, segment_ids, position_ids, **more)
         config, layout, heads = self.config, self.layout, heads_of(self)
         self._check_inputs(hidden, segment_ids, position_ids, cache, return_indexer_loss)
         segment_ids, position_ids = (ids if ids is None else layout.whole(ids) for ids in (segment_ids, position_ids))
+        parents = None if segment_parents is None else self._checked_tree(segment_parents, segment_ids, hidden, cache)
         if cache is not None and hidden.shape[1]:
             return self._project_out(self._decode(cache, hidden, segment_ids, position_ids), hidden)
 
-        x, segment_ids, position_ids = self._find_documents(hidden, segment_ids, position_ids)  # ids: [B or 1, S]
+        x, segment_ids, position_ids = self._find_documents(hidden, segment_ids, position_ids, parents)  # [B or 1, S]
         new = heads.project(x)  # query: [B, S, H, D]; key and value: [B, S, G, D]
 
         angles = self._angles(segment_ids, position_ids, new.query)  # cos and sin: [B or 1, S, 1, rotated channels]
@@ -154,7 +159,7 @@ class SparseSelfAttention(nn.Module):
             learned = self.indexer(x, new.query_latent, angles) if config.has_indexer else None
             selecting = Selecting(config.selector, choosing_groups(config), self.sharding, q, k, learned, segment_ids)
 
-        out = self._attend(q, k, v, self.mask, self.score_mod, segment_ids, self.sharding, selecting, rotation)
+        out = self._attend(q, k, v, self.mask, self.score_mod, segment_ids, self.sharding, selecting, rotation, parents)
         out = self._project_out(self._apply_gate(out, new.gate), hidden)  # from [B, S, H, Dv] to [B, S, hidden]
 
         if not return_indexer_loss:
@@ -174,7 +179,7 @@ class SparseSelfAttention(nn.Module):
             )
         queries = cache._tokens(x.shape[1], segment_ids, position_ids)
         if segment_ids is not None:
-            x = nan_unless(cache._has_whole_chunks(queries), self.layout.without_padding(x, segment_ids))
+            x = nan_unless(cache._has_needed_keys(queries), self.layout.without_padding(x, segment_ids))
         elif position_ids is not None:
             x = self._refuse_branches(x, position_ids)
         new = heads.project(x)
@@ -216,14 +221,14 @@ class SparseSelfAttention(nn.Module):
         return out if split is None else reordered(out, 1, split, natural=False)
 
     def _find_documents(
-        self, x: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None
+        self, x: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None, parents: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Derives the missing kind of ids if the layer needs it, and zeroes the hidden states of padding."""
         if segment_ids is None and position_ids is not None:
             segment_ids, x = segments_from_positions(position_ids), self._refuse_branches(x, position_ids)
         if position_ids is None and (self.config.rotary_channels or self.config.query_temperature):
             if segment_ids is not None:
-                position_ids = positions_from_segments(segment_ids)
+                position_ids = path_positions(segment_ids, parents)
             elif self.sharding is not None and self.sharding.balanced:
                 position_ids = torch.tensor(self.sharding.token_order(x.shape[1]), device=x.device)[None]
             else:
@@ -265,6 +270,7 @@ class SparseSelfAttention(nn.Module):
         sharding: Sharding | None,
         selecting: Selecting | None,
         rotation: Rotation | None = None,
+        parents: Tensor | None = None,
     ) -> Tensor:
         config, (q, k, v) = self.config, (rearrange(x, "b s h d -> b h s d") for x in (q, k, v))
         if self.sharding is None and q.device.type == "xla":
@@ -276,6 +282,7 @@ class SparseSelfAttention(nn.Module):
             rotation,
             mask=mask if selecting is None else selecting.narrowed(mask),
             segment_ids=segment_ids,
+            segment_parents=parents,
             scale=config.scale,
             softcap=config.softcap,
             sinks=self.sinks,
@@ -337,6 +344,12 @@ class SparseSelfAttention(nn.Module):
             check_token_ids(name, ids, batch, length)
             if ids.device != hidden.device:
                 raise ValueError(f"{name} is on {ids.device} but hidden is on {hidden.device}: move them to one device")
+
+    def _checked_tree(self, parents: Any, segment_ids: Tensor | None, hidden: Tensor, cache: KVCache | None) -> Tensor:
+        check_parents(parents, segment_ids, len(hidden))
+        if what := self.config.obstacle_to_trees if cache is None else "a cache, which holds one sequence in each row":
+            raise ValueError(f"segment_parents does not work with {what}: repeat the prefixes instead")
+        return self.layout.whole(parents)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every `.to()` passes through here. Only XLA tensors hold a sharding, so the weights get theirs on arrival."""

@@ -21,7 +21,6 @@ from megattn.masks.mask_mod import Traced
 from megattn.masks.pairs import Bounds, Pairs, Rectangles, unknown_bounds
 
 _MOST_CELLS = 1 << 22  # of a layout whose summed-area table may become a constant of a device's program
-_MOST_RUNS = 8  # that are found on the device for one tile of queries
 Ranks = Callable[[str], Array]  # gives int32 [B, S] for "keys", "positions" among the keys, or "queries" on their own
 
 
@@ -59,6 +58,25 @@ class DocumentBlocks(Blocks):
 
     def __repr__(self) -> str:
         return f"{super().__repr__()} by document"
+
+
+@dataclass(frozen=True, repr=False)
+class Ancestors(Traced):
+    """Lets a query see its own segment and that one's ancestors. It reads the three captured inputs from `place` on.
+
+    They number the segments depth first. The first has each query's number, and the others each key's range of numbers.
+    """
+
+    place: int
+
+    def __repr__(self) -> str:
+        return "ancestors"
+
+
+def ancestors(place: int) -> Ancestors:
+    reads = [Node("captured", "int", (), place + n) for n in range(3)]
+    tests = Node("le", "bool", (1, 0)), Node("lt", "bool", (0, 2)), Node("and_", "bool", (3, 4))
+    return Ancestors(Formula((*reads, *tests)), False, place)
 
 
 def counts_tokens(mask: Mask | None) -> bool:
@@ -109,19 +127,17 @@ def by_document(
     return changed(mask), captured
 
 
-def separate_runs(mask: Mask) -> int:
-    """Returns how many runs of keys the device should find for a tile. Too few cost time, and never change a result."""
-    if _starts_with_the_document(mask):
-        return 1
-    each = [separate_runs(child) for child in mask._children()]
-    if isinstance(mask, DocumentBlocks):  # A tile's queries seldom lie in just one row of the layout.
-        rows = mask.table[1:] | mask.table[:-1]
-        count = int((np.diff(rows.astype(np.int8), prepend=0) > 0).sum(1).max()) + 1
-    elif isinstance(mask, (Either, PerHead)):
-        count = sum(map(separate_runs, dict.fromkeys(mask._children())))
-    else:
-        count = sum(each) - len(each) + 1 + isinstance(mask, Not)
-    return min(count, _MOST_RUNS)
+def has_gaps(mask: Mask) -> bool:
+    """Says whether captured values may part the keys of a tile into several runs. A wrong answer only costs time."""
+    if _starts_with_the_document(mask) or isinstance(mask, DocumentChunks):
+        return False
+    return (
+        isinstance(mask, (Either, Not, PerHead, DocumentBlocks)) or _reads(mask) or any(map(has_gaps, mask._children()))
+    )
+
+
+def _reads(mask: Mask) -> bool:
+    return isinstance(mask, Traced) and any(node.op == "captured" for node in mask.formula.nodes)
 
 
 def _starts_with_the_document(mask: Mask) -> bool:

@@ -52,6 +52,14 @@ def with_traced_mods(mask: Mask, trace: Trace) -> Mask:
     return mask._traced(trace)
 
 
+def with_leaves(mask: Mask, change: Callable[[Mask], Mask]) -> Mask:
+    """Returns the mask with `change` applied to each part that &, |, ~ and per_head have combined."""
+    if not isinstance(mask, (Both, Either, Not, PerHead)):
+        return change(mask)
+    children = tuple([with_leaves(child, change) for child in mask._children()])
+    return PerHead(children) if isinstance(mask, PerHead) else type(mask)(*children)
+
+
 def as_mod(mask: Mask, asarray: Callable[[Any], Any]) -> Callable[..., Any]:
     """Returns the mask as a function of a mask_mod's arguments, whose `q_idx` is a position among the keys.
 

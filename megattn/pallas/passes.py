@@ -55,6 +55,7 @@ def layout(problem: Problem, operands: Operands, backward: bool) -> list[str]:
         "folding": config.fold_stride,
         "clearing": plan.tables.padding is not None,
         "native exp2": problem.has_native_exp2,
+        "several ranges": plan.ranges_per_tile > 1,
         "RoPE": operands.angles is not None,
         "QK norm": operands.gains is not None,
     }

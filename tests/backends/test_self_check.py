@@ -6,6 +6,7 @@ import os
 import random
 from unittest import mock
 
+import forests
 import oracle
 import pytest
 import stand_ins
@@ -46,6 +47,12 @@ CASES = dict.fromkeys(("tails", "rows of ones", "turned sums", "clearing", "nati
 CASES["partial masks"] = training(384, documents=False, heads=4)
 CASES["folding"] = training(documents=False, q_len=2)
 CASES["gathering"] = oracle.with_selection(training(1024, documents=False), 128, 1, query_block=128)
+BRANCH = torch.arange(512) // 128
+CASES["several ranges"] = training(512, documents=False)
+CASES["several ranges"].mask = masks.causal() & masks.from_mod(
+    lambda b, h, i, j: (BRANCH[j] == 0) | (BRANCH[i] == BRANCH[j])
+)
+CASES["several ranges"].predicate = lambda h, i, j: (j <= i) & ((j < 128) | (i // 128 == j // 128))
 
 
 @pytest.mark.parametrize("path", TUNED_PATHS)
@@ -98,7 +105,13 @@ def break_exp2(problem):
     return "Problem.exp2", lambda self, x: (2.1 if self.has_native_exp2 else 2.0) ** x
 
 
+def break_ranges(loops):
+    count = loops._range_count  # A tile then misses its last range of keys.
+    return "_range_count", lambda tile: (n := count(tile)) - (n > 1)
+
+
 IN_THE_CODE = {
+    "several ranges": ("kernel.loops", break_ranges),
     "native exp2": ("problem", break_exp2),
     "tails": ("kernel.loops", break_tails),
     "partial masks": ("kernel.loops", break_partial_masks),
@@ -120,6 +133,15 @@ def test_the_test_data_reaches_each_tuned_paths_code_and_the_plain_kernel_does_n
         oracle.check(case)
     (warning,) = check.warnings()
     assert "differs from plain attention" in warning and "steps down to the plain configuration" in warning
+
+
+def test_the_test_data_for_a_tree_has_siblings_to_skip(check):
+    loops = pytest.importorskip("megattn.pallas.kernel.loops")
+    (q, k, v), (ids, parents) = torch.randn(3, 1, 1, 1024, 16), forests.random_forests(0, 1, 1024)
+    with stand_ins.laid_out_for("v6e"), mock.patch.object(loops, *break_ranges(loops)), own_programs():
+        got = megattn.attention(q, k, v, masks.causal(), ids, segment_parents=parents)
+    torch.testing.assert_close(got, forests.attention_by_path(q, k, v, ids, parents, lambda h, i, j: j <= i))
+    assert "several ranges" in check.warnings()[0]
 
 
 def own_programs():

@@ -16,6 +16,7 @@ from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.placement import within_documents
 from megattn.core.settings import Settings
+from megattn.masks.base import on_host
 from megattn.masks.queries import parts
 from megattn.plot import SKIPPED, survey
 
@@ -108,7 +109,7 @@ def test_a_mask_mod_and_a_block_mask_keep_the_rows_indices():
 def test_tiles_are_still_skipped(mask):
     """A query sees at most 256 keys, which may touch 6 key blocks. A causal mask would show it 2,000 in 16."""
     ids = np.repeat([-1, 0, 1], [77, 4000, 4115])
-    tiles = survey(mask, (8192, 8192), (ids, ids), 0, 0, 128).tiles
+    tiles = survey(on_host(mask, 0, 0, 8192, 8192), (ids, ids), 128).tiles
     assert (tiles != SKIPPED).sum(1).mean() < 7
     q, ids = torch.zeros(1, 8, 8192, 8), torch.tensor(ids)[None]
     call = within_documents(Call(Settings(mask), Operands(q, q, q, ids, ids)), (ids, ids))
@@ -156,3 +157,32 @@ def test_a_cache_refuses_a_document_that_resumes_without_its_chunk():
     with pytest.raises(ValueError, match="resumes in the middle of a chunk"):
         layer(hidden[:, 12:13], ids[:, 12:13], cache=cache)
     assert_close(layer(hidden[:, 13:], ids[:, 13:], cache=cache), layer(hidden, ids)[:, 13:])
+
+
+@pytest.mark.parametrize("seed", range(12))
+@torch.no_grad()
+def test_a_cache_keeps_only_the_window_and_the_latest_documents_first_tokens(seed):
+    random = np.random.default_rng(seed)
+    left, first = random.integers(0, 6).item(), random.integers(1, 6).item()
+    layer = megattn.SparseSelfAttention(megattn.AttentionConfig(16, 2, window_size=(left, 0), first_tokens=first))
+    ids = torch.tensor(np.where(random.random((3, 50)) < 0.1, -1, (random.random((3, 50)) < 0.1).cumsum(1)))
+    hidden, cache = torch.randn(3, 50, 16), layer.new_cache(3, 50)
+    edges = [0, *np.flatnonzero(random.random(49) < (0.2, 0.8)[seed % 2]) + 1, 50]
+    got = torch.cat([layer(hidden[:, a:b], ids[:, a:b], cache=cache) for a, b in itertools.pairwise(edges)], 1)
+    for row, real in enumerate(ids >= 0):
+        assert_close(got[row, real], layer(hidden[row, None, real], ids[row, None, real])[0])
+    assert cache.nbytes == 3 * (left + 1 + first) * 2 * 16 * 4
+
+
+@torch.no_grad()
+def test_a_cache_refuses_a_document_that_resumes_without_its_first_tokens():
+    layer = megattn.SparseSelfAttention(megattn.AttentionConfig(16, 2, window_size=(3, 0), first_tokens=2))
+    hidden, cache = torch.randn(1, 8, 16), layer.new_cache(1, 20)
+    ids = torch.tensor([[0, 0, 1, 0, 1, 1, 0, 1]])
+    assert_close(
+        torch.cat([layer(hidden[:, a:b], ids[:, a:b], cache=cache) for a, b in ((0, 3), (3, 4))], 1),
+        layer(hidden, ids)[:, :4],
+    )
+    layer(hidden[:, 4:6], ids[:, 4:6], cache=cache)
+    with pytest.raises(ValueError, match="resumes after another has begun"):
+        layer(hidden[:, 6:7], ids[:, 6:7], cache=cache)

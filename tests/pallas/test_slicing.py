@@ -1,10 +1,12 @@
 """Tails of the exact size, short tiles, and the key blocks that go without a mask."""
 
+import forests
 import jax
 import mosaic
 import numpy as np
 import oracle
 import pytest
+import stand_ins
 import torch
 from kernel_cases import STRICT, check, packed
 
@@ -47,10 +49,10 @@ def in_float32(monkeypatch):
     monkeypatch.setattr(kernel_config, "_takes_tails", lambda *_: True)
 
 
-def slices(slicing, unit, run):
+def slices(slicing, unit, run, is_parted=False, is_last=True):
     """Follows a run by the rule in Slicing's docstring. Yields each slice's blocks, and those that get no mask."""
     start, stop, full_start, full_stop = run
-    if slicing.tails and (size := (stop - start - 1) % unit + 1) in slicing.tails:
+    if is_last and slicing.tails and (size := (stop - start - 1) % unit + 1) in slicing.tails:
         stop -= size
         yield range(stop, stop + size), [stop + n for n in slicing.tails[size]]
     while start + slicing.largest <= stop:
@@ -59,7 +61,7 @@ def slices(slicing, unit, run):
         assert slicing.has_masked or slicing.has_unmasked
         yield blocks, blocks if not slicing.has_masked or (is_full and slicing.has_unmasked) else []
     for size, full in slicing.smaller.items():
-        if start + size <= stop:
+        for _ in range(min((stop - start) // size, 99 if is_parted and slicing.repeats(size) else 1)):
             yield range(start, start + size), [start + n for n in full]
             start += size
 
@@ -78,14 +80,16 @@ def test_any_runs_are_covered_once_and_only_full_blocks_go_without_a_mask():
         insets = random.integers(0, random.integers(1, 5), (2, 6))
         runs = np.stack([starts, starts + lengths, starts + insets[0], starts + lengths - insets[1]], 1)
         is_narrowed = random.random() < 0.3
-        slicing = choose_slicing(config, runs, is_narrowed, one_run_each=True)
+        is_parted = is_narrowed and random.random() < 0.5
+        slicing = choose_slicing(config, runs, is_narrowed, one_run_each=True, is_parted=is_parted)
         with_tails += bool(slicing.tails)
         assert not slicing.tails or slicing.unrolled * 8 <= 264
         for start, stop, full_start, full_stop in runs.tolist():
             if is_narrowed:
                 start = random.integers(start, stop)
                 full_start, full_stop = max(full_start, random.integers(40)), min(full_stop, random.integers(50))
-            taken = list(slices(slicing, unit, (start, stop, full_start, full_stop)))
+            is_last = not is_parted or random.random() < 0.5
+            taken = list(slices(slicing, unit, (start, stop, full_start, full_stop), is_parted, is_last))
             assert sorted(n for blocks, _ in taken for n in blocks) == list(range(start, stop))
             assert all(full_start <= n < full_stop for _, unmasked in taken for n in unmasked)
     assert 300 < with_tails < 1000
@@ -177,3 +181,22 @@ def test_mosaic_lays_out_short_tiles_with_tails(plans):
     texts = trace("v6e", masks.window(127), True, 8, 2, 1024, run=lambda *x: mosaic.laid_out("v6e", *x))
     assert ["tpu.matmul" in text for text in texts] == [True, True]
     assert [(x.heads, x.tiles_per_block, list(y.tails)) for x, y in plans] == [(8, 8, [1, 2])] * 2
+
+
+@pytest.mark.usefixtures("in_float32")
+def test_only_a_tiles_last_range_has_a_tail(plans, monkeypatch):
+    """The code has no room for slices of four blocks, so those of two repeat. The padding holds NaN."""
+    monkeypatch.setitem(kernel_config._MOST_SQUARES, 128, 40)
+    ids = torch.tensor([0, -1, 1, 2, 3, 4]).repeat_interleave(torch.tensor([1100, 30, 300, 400, 260, 150]))[None]
+    parents, wide = (
+        torch.tensor([[-1, 0, 0, 2, 2]]),
+        [x.requires_grad_() for x in torch.randn(3, 1, 2, 2240, 16).double()],
+    )
+    want = forests.attention_by_path(*wide, ids, parents, lambda h, i, j: j <= i)
+    own = [x.detach().float().masked_fill(ids[..., None] < 0, np.nan).requires_grad_() for x in wide]
+    with stand_ins.laid_out_for("v5e"):
+        got = megattn.attention(
+            *own, masks.causal(), ids, segment_parents=parents, backend="pallas", tiling=tiling(640)
+        )
+        forests.assert_close(forests.with_gradients(got, *own), forests.with_gradients(want, *wide))
+    assert [(list(x.tails), list(x.smaller)) for _, x in plans] == [([1, 2, 3, 4, 5], [2, 1])] * 2

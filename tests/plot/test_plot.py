@@ -8,6 +8,7 @@ from matplotlib.image import imread
 import megattn
 from megattn import masks
 from megattn.cli import main
+from megattn.masks.base import on_host
 from megattn.plot import FULL, SKIPPED, survey
 
 DOCUMENTS = np.searchsorted([200, 700, 768], np.arange(1000), side="right").astype(np.int32)
@@ -23,7 +24,7 @@ TABLE = torch.tensor(np.stack([0 * DOCUMENTS, DOCUMENTS]))
     ids=["segment ids", "a captured tensor"],
 )
 def test_tiles_are_sorted_as_their_pairs_are(mask, ids):
-    found = survey(mask, (1000, 1000), ids, row=1, head=0, tile=256)
+    found = survey(on_host(mask, 1, 0, 1000, 1000), ids, tile=256)
     visible = np.tri(1000, dtype=bool) & (DOCUMENTS[:, None] == DOCUMENTS)
     tiles = np.pad(visible, (0, 24), mode="edge").reshape(4, 256, 8, 128)
     np.testing.assert_array_equal(found.visible, visible)
@@ -47,3 +48,10 @@ def test_the_command_draws_each_kind_of_layer_on_the_users_text(tmp_path, capsys
     assert len(np.unique(imread(tmp_path / "out/masks.png").reshape(-1, 4), axis=0)) > 3
     assert main([*arguments, "--head", "4"]) == 1
     assert "--head must be from 0 to 3, got 4" in capsys.readouterr().err
+
+
+def test_a_tree_shows_its_siblings_as_skipped():
+    ids, parents = np.repeat(range(4), 256)[None], np.array([[-1, 0, 0, 0]])
+    figure = megattn.plot_mask(masks.causal(), 1024, segment_ids=ids, segment_parents=parents, tile=128)
+    visible = (4 * 256 * 257 / 2 + 3 * 256 * 256) / 1024**2
+    assert f"{visible:.1%} of pairs\n16 full, 8 partial and 40 skipped" in figure.axes[0].get_title()

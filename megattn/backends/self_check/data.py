@@ -15,11 +15,15 @@ from torch import Tensor
 
 from megattn.backends.self_check.outline import Dims, Outline
 from megattn.core.call import Call, zeroed
+from megattn.core.narrowing import KEY_BLOCK
 from megattn.core.operands import Operands
 from megattn.core.rotation import prepared
+from megattn.core.trees import forest_of
+from megattn.masks.by_document import Ancestors
+from megattn.masks.queries import parts
 from megattn.masks.selection import chosen_in
 
-FILLINGS = 3  # ways to fill the tensors that a mod reads
+FILLINGS = 4  # ways to fill the tensors that a mod reads
 _LARGEST = 15
 _VARIANCE = 85  # of the odd integers up to _LARGEST
 
@@ -58,13 +62,17 @@ class TrialData:
     def fill_captured(self, filling: int) -> None:
         """Makes up the values that the mods read, since reading the caller's would end a graph that is being traced.
 
-        The integers of filling 0 rise in steps along the tokens, and so can serve as positions or as documents.
+        The integers of filling 0 rise in steps along the tokens, and so can serve as positions or as documents. Those
+        of filling 3 are stripes of 1 and 0 along the keys, which part them into several ranges.
         """
 
         def fill(x: Dims, along: str) -> Tensor:
             if x.dtype != "int32":
-                low, high = ((0.25, 1.0), (-1.0, 1.0), (1.0, 9.0))[filling]
+                low, high = ((0.25, 1.0), (-1.0, 1.0), (1.0, 9.0), (0.25, 1.0))[filling]
                 return torch.empty(x.shape, dtype=torch.float32).uniform_(low, high, generator=self._generator)
+            if filling == 3 and along != "diagonal":
+                stripes = torch.arange(x.shape[3], dtype=torch.int32) // (KEY_BLOCK * (self.k_len // 2048 + 1))
+                return (1 - stripes % 2).expand(x.shape).clone()
             if filling or along in ("pair", "diagonal"):
                 return self.integers(2 + filling // 2, *x.shape, dtype=torch.int32) + filling // 2
             count, step = x.shape[2] * x.shape[3], self.k_len // 5 + 1
@@ -73,7 +81,19 @@ class TrialData:
             return positions.view(x.shape[2:]).expand(x.shape).clone()
 
         pairs = zip(self.part.operands.captured, self.part.settings.captured, strict=True)
-        self.call = self.call.with_operands(captured=tuple(fill(x, kind.along) for x, kind in pairs))
+        captured = [fill(x, kind.along) for x, kind in pairs]
+        for place in {part.place for part in parts(self.part.settings.mask) if isinstance(part, Ancestors)}:
+            captured[place : place + 3] = self._tree([x.shape for x in captured[place : place + 3]])
+        self.call = self.call.with_operands(captured=tuple(captured))
+
+    def _tree(self, shapes: list[torch.Size]) -> list[Tensor]:
+        """Returns what `Ancestors` reads. The last segment sees four ranges of keys, with siblings between them."""
+        ends = torch.tensor([100, 250, 380, 500, 600, 740, 800, 930]) * self.k_len // 1000
+        ids = torch.searchsorted(ends, torch.arange(self.k_len), right=True)[None]
+        keys = forest_of(ids, torch.tensor([[-1, 0, 1, 1, 0, 4, 4, 6, 6]])).at(ids)
+        queries = keys.numbers[0, torch.arange(self.k_len - self.q_len, self.k_len).clamp(min=0)]
+        found = zip((queries, keys.numbers, keys.stops), shapes, strict=True)
+        return [x.int().view(shape[2:]).expand(shape).clone() for x, shape in found]
 
     def _add_rotation(self, angles: Dims, gains: Dims | None, steps: list[float]) -> None:
         """Draws angles, and gains that give the norms' results about the size of q and of k."""
@@ -103,6 +123,8 @@ class TrialData:
         """Even rows have three short documents, some padding and a long document. Odd rows end in padding."""
         rows, count = self.part.operands.q.shape[0], len(self.keys)
         ends = torch.tensor([[60, 65, 260, 300, 1001], [520, 770, 900, 1001, 1001]]).repeat(rows, 1)[:rows]
+        if any(isinstance(part, Ancestors) for part in parts(self.part.settings.mask)):
+            ends[::2] = torch.tensor([10, 15, 30, 50, 1001])  # A tree needs room.
         ends = (ends + self.integers(20, rows, 1)) * count // 1000
         numbers = torch.searchsorted(ends, torch.arange(count).repeat(rows, 1), right=True)
         ids = numbers // 2 + (numbers % 2 << 40) if dtype == torch.int64 else numbers

@@ -14,6 +14,7 @@ from megattn.backends.reference.dense import scores_of
 from megattn.backends.self_check.data import FILLINGS, TrialData
 from megattn.core.call import covered
 from megattn.core.dropout import keeps
+from megattn.core.narrowing import KEY_BLOCK
 from megattn.formulas.tensors import torch_library
 from megattn.masks import Pairs
 from megattn.masks.selection import Chosen
@@ -171,12 +172,13 @@ class Expected:
             for side, name in enumerate(("dq", "dk")):
                 self.terms[name] = [self._before_rotation(side, term) for term in self.terms[name]]
 
-    def _merit(self, filling: int, drawn: list[tuple[int, int, Tensor]]) -> tuple[bool, bool]:
-        """Says whether a filling gives these queries sound scores, and whether a quarter of them then see a key."""
+    def _merit(self, filling: int, drawn: list[tuple[int, int, Tensor]]) -> tuple[bool, ...]:
+        """Says if a filling gives these queries sound scores, if a quarter then see a key, and if one skips a block."""
         self._inputs.fill_captured(filling)
         samples = [Sample(self._inputs, *each, self.unit) for each in drawn]
         sees = torch.cat([(sample.scores > -math.inf).any(1) for sample in samples])
-        return not any(x.has_nan or x.is_undefined for x in samples), 4 * int(sees.sum()) >= len(sees)
+        skips = any(((x.keys[row > -math.inf] // KEY_BLOCK).diff() > 1).any() for x in samples for row in x.scores)
+        return not any(x.has_nan or x.is_undefined for x in samples), 4 * int(sees.sum()) >= len(sees), skips
 
     def _add(self, sample: Sample) -> None:
         call, settings = self._inputs.call, self._inputs.call.settings

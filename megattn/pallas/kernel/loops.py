@@ -49,11 +49,14 @@ def walk(
     """Takes each tile of the current block through the stages."""
     count, heads = launch.config.tiles_per_block, range(launch.config.heads)
 
+    def take(tile: Tile, run: Run) -> None:
+        _take_run(tile, keys, stream, run, stages.accumulate)
+
     def on_its_own(index: Any) -> None:
         tile = tile_at(index)
         if_padded(tile, lambda: stages.clear(tile))
         stages.begin(tile)
-        loop(*_runs_of(tile), lambda number: _take_run(tile, keys, stream, _run(tile, number), stages.accumulate))
+        loop(*_runs_of(tile), lambda number: _over_ranges(tile, lambda part: take(tile, _run(tile, number, part))))
         stages.finish(tile, heads)
 
     def overlapped(index: Any) -> None:
@@ -71,29 +74,31 @@ def walk(
 
 
 def _runs_of(tile: Tile) -> tuple[Any, Any]:
-    """Returns the number of the tile's first run, and of the one after its last. A static run counts once per range."""
-    tables, row, count = tile.tables, tile.row, tile.launch.plan.ranges_per_tile
+    """Returns the number of the tile's first static run, and of the one after its last."""
+    tables, row = tile.tables, tile.row
     if tables.schedule_of is not None:
         row += tables.schedule_of[lax.div(tile.first_head, tile.config.heads)] * _tiles_in_a_row(tile)
-    first, stop = tables.offsets[row], tables.offsets[row + 1]
-    return (first, stop) if count == 1 else (first * count, stop * count)
+    return tables.offsets[row], tables.offsets[row + 1]
 
 
-def _run(tile: Tile, number: Any) -> Run:
+def _range_count(tile: Tile) -> Any:
+    counts = tile.tables.range_counts
+    return 1 if counts is None else counts[tile.grid_index.batch * _tiles_in_a_row(tile) + tile.row]
+
+
+def _over_ranges(tile: Tile, body: Callable[[Any], None]) -> None:
+    loop(0, _range_count(tile), body)
+
+
+def _run(tile: Tile, number: Any, part: Any) -> Run:
     """Reads a static run, and narrows it to one of the ranges that the tile's batch row leaves."""
-    tables, batch, rows, count = (
-        tile.tables,
-        tile.launch.grid[0],
-        _tiles_in_a_row(tile),
-        tile.launch.plan.ranges_per_tile,
-    )
-    static = number if count == 1 else lax.div(number, count)
-    run = Run(*(tables.runs[4 * static + field] for field in range(4)))
+    tables, rows, count = tile.tables, _tiles_in_a_row(tile), tile.launch.plan.ranges_per_tile
+    run = Run(*(tables.runs[4 * number + field] for field in range(4)))
     if tables.ranges is None:
         return run
     first = tile.grid_index.batch * rows + tile.row
-    first = first if count == 1 else first * count + lax.rem(number, count)
-    return run.within(Run(*(tables.ranges[first + field * batch * rows * count] for field in range(4))))
+    first = first if count == 1 else first * count + part
+    return run.within(Run(*(tables.ranges[first + field * tile.launch.grid[0] * rows * count] for field in range(4))))
 
 
 def _tiles_in_a_row(tile: Tile) -> int:
@@ -109,13 +114,14 @@ def _take_run(tile: Tile, keys: Keys, stream: tuple[Keys, Ref] | None, run: Run,
 
 
 def _take_tail_first(tile: Tile, keys: Keys, finish_previous: Callable[[range], None], stages: Stages) -> None:
-    """Covers a tile's only run, beginning with one slice of the exact size for its end.
+    """Covers a tile's only static run, beginning with one slice of the exact size for the end of its last range.
 
     The compiler overlaps work only between two branches. So the previous tile is finished within that slice, a few
     heads at a time, while the matmuls run.
     """
     tails, (first, stop) = tile.launch.plan.slicing.tails, _runs_of(tile)
-    run = _run(tile, jnp.minimum(first, tile.tables.runs.shape[0] // 4 - 1))
+    number, last = jnp.minimum(first, tile.tables.runs.shape[0] // 4 - 1), _range_count(tile) - 1
+    run = _run(tile, number, last)
     length = jnp.where(first < stop, jnp.maximum(run.stop - run.start, 0), 0)
     longest = tile.config.longest_tail // KEY_BLOCK
     exact = lax.rem(length - 1, longest) + 1  # or 0 or 1 for an empty run
@@ -140,9 +146,16 @@ def _take_tail_first(tile: Tile, keys: Keys, finish_previous: Callable[[range], 
             return begin_with(sizes[0])
         lax.cond(tail < sizes[half], *(partial(begin_with_one_of, part) for part in (sizes[:half], sizes[half:])))
 
+    def take_range(part: Any) -> None:
+        own = _run(tile, number, part)
+        _take_run(tile, keys, None, own._replace(stop=jnp.where(part == last, rest.stop, own.stop)), stages.accumulate)
+
     if_padded(tile, clear)
     begin_with_one_of([0, *tails])
-    _take_slices(tile, keys, 0, rest, stages.accumulate)
+    if tile.tables.range_counts is None:
+        _take_slices(tile, keys, 0, rest, stages.accumulate)
+    else:
+        loop(0, jnp.where(first < stop, last + (rest.start < rest.stop), 0), take_range)
 
 
 def _take_slices(tile: Tile, keys: Keys, first_held: Any, run: Run, body: Body) -> None:
@@ -165,9 +178,14 @@ def _take_slices(tile: Tile, keys: Keys, first_held: Any, run: Run, body: Body) 
         loop(0, count, largest_slice)
     key_block = run.start + count * largest
     for size, full in slicing.smaller.items():
-        fits = key_block + size <= run.stop
-        pl.when(fits)(partial(take, size, full, key_block))
-        key_block = jnp.where(fits, key_block + size, key_block)
+        if slicing.repeats(size) and tile.tables.range_counts is not None:
+            count = lax.div(jnp.maximum(run.stop - key_block, 0), size)
+            loop(0, count, lambda index: take(size, full, key_block + index * size))  # noqa: B023
+            key_block = key_block + count * size
+        else:
+            fits = key_block + size <= run.stop
+            pl.when(fits)(partial(take, size, full, key_block))
+            key_block = jnp.where(fits, key_block + size, key_block)
 
 
 def _take_slice(

@@ -18,6 +18,7 @@ _COMMON = 0.75  # the share of the runs that a single size of tail must serve
 class Slicing(NamedTuple):
     """A run is covered by its tail, then by slices of the largest size, and then by at most one of each smaller size.
 
+    The first smaller size repeats if it is below half of the largest. Only a tile's last range of keys has a tail.
     Sizes count key blocks. Each size maps to the blocks of such a slice that are full in every run.
     """
 
@@ -32,13 +33,18 @@ class Slicing(NamedTuple):
         """The key blocks in all the copies together."""
         return sum(self.tails) + (self.has_masked + self.has_unmasked) * self.largest + sum(self.smaller)
 
+    def repeats(self, size: int) -> bool:
+        return size == max(self.smaller) and 2 * size < self.largest
+
     @property
     def has_partial_masks(self) -> bool:
         return any(0 < len(full) < size for size, full in (*self.tails.items(), *self.smaller.items()))
 
 
-def choose_slicing(config: KernelConfig, runs: np.ndarray, is_narrowed: bool, one_run_each: bool) -> Slicing:
-    """`runs` holds every static run. `is_narrowed` says that the device may shorten them."""
+def choose_slicing(
+    config: KernelConfig, runs: np.ndarray, is_narrowed: bool, one_run_each: bool, is_parted: bool = False
+) -> Slicing:
+    """`runs` holds every static run. The device may shorten them if `is_narrowed`, and cut them if `is_parted`."""
     start, stop, full_start, full_stop = runs[runs[:, 1] > runs[:, 0]].T
     lengths, full = stop - start, np.stack([full_start - start, full_stop - start])
     widest_full = None
@@ -47,14 +53,18 @@ def choose_slicing(config: KernelConfig, runs: np.ndarray, is_narrowed: bool, on
         lengths, widest_full = np.arange(1, lengths.max(initial=0) + 1), int(np.diff(full, axis=0).max(initial=0))
         full = np.stack([np.zeros_like(lengths), lengths * all_full])
 
-    if config.longest_tail and one_run_each and len(lengths):
-        every = (lengths - 1) % (config.longest_tail // KEY_BLOCK) + 1
-        is_commonest = every == np.bincount(every).argmax()
-        choices = [every, every * is_commonest] if is_commonest.mean() >= _COMMON else [every]
-        slicing = min((_slicing(config, lengths, full, x, widest_full) for x in choices), key=lambda x: x.unrolled)
-        if slicing.unrolled * config.heads * config.block_q // KEY_BLOCK <= config.most_squares:
-            return slicing
-    return _slicing(config, lengths, full, np.zeros_like(lengths), widest_full)
+    without_tails = _slicing(config, lengths, full, np.zeros_like(lengths), widest_full)
+    if not (config.longest_tail and one_run_each and len(lengths)):
+        return without_tails
+    every = (lengths - 1) % (config.longest_tail // KEY_BLOCK) + 1
+    is_commonest = every == np.bincount(every).argmax()
+    choices = [every, every * is_commonest] if is_commonest.mean() >= _COMMON else [every]
+    options = [min((_slicing(config, lengths, full, x, widest_full) for x in choices), key=lambda x: x.unrolled)]
+    if is_parted:  # The other ranges may have any length, and get as many of the smaller sizes as there is room for.
+        sizes, both = list(without_tails.smaller.items()), without_tails._replace(tails=options[0].tails)
+        options = [both._replace(smaller=dict(sizes[first:])) for first in range(max(len(sizes), 1))]
+    squares = config.heads * config.block_q // KEY_BLOCK
+    return next((x for x in options if x.unrolled * squares <= config.most_squares), without_tails)
 
 
 def _slicing(

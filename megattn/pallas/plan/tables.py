@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from megattn import masks
-from megattn.core.narrowing import KEY_BLOCK, allowed_by_values, key_ranges, shared_documents
+from megattn.core.narrowing import KEY_BLOCK, MOST_RANGES, allowed_by_values, key_ranges, shared_documents
 from megattn.core.operands import Operands
 from megattn.core.schedule import Axis, Schedule, coarsened, schedule
-from megattn.masks.by_document import separate_runs
+from megattn.masks.by_document import has_gaps
 from megattn.masks.mask_mod import first_queries
 from megattn.masks.queries import captured_by, varies_by_head
 from megattn.pallas.jax_formulas import OUTSIDE_THE_KERNEL, HeldTokens
@@ -23,7 +23,7 @@ from megattn.pallas.plan.slicing import Slicing, choose_slicing
 from megattn.pallas.problem import Place, Problem, TokenRanges
 
 SMEM_WORDS = 240 << 10  # of the 256 Ki that a core has
-_MOST_RANGES = SMEM_WORDS // 8  # of four words each, which leaves half for the other tables
+_ALL_RANGES = SMEM_WORDS // 9  # of four words each, which leaves half for the other tables
 
 
 class Tables(NamedTuple):
@@ -36,6 +36,7 @@ class Tables(NamedTuple):
     runs: jax.Array  # per run: start, stop, full_start, full_stop
     schedule_of: jax.Array | None  # per tile of heads, if the mask differs among them
     ranges: jax.Array | None  # per (field, batch row, query tile, run): what documents and captured inputs leave
+    range_counts: jax.Array | None  # per (batch row, query tile): the ranges in use, if there may be several
     padding: jax.Array | None  # with segment ids, the bits of `_padding_bits`
     origin: jax.Array | None  # for a shard: its first batch row and head, then the start of each piece of its Place
     scalars: dict[str, jax.Array]  # the small operands by name, such as the seed of dropout
@@ -76,12 +77,19 @@ def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded
             return None if kinds[place].along == "diagonal" else parts[place]
 
         narrowed.append(allowed_by_values(mask, indices, problem.k_len - problem.q_len, values, OUTSIDE_THE_KERNEL))
-        count = max(min(separate_runs(mask), _MOST_RANGES // (batch * q_len // config.block_q)), 1)
-    ranges = key_ranges(narrowed, count).reshape(-1) if narrowed else None
+        if has_gaps(mask) and "several ranges" not in problem.settings.without:
+            count = max(
+                min(MOST_RANGES, -(-k_len // (2 * KEY_BLOCK)), _ALL_RANGES // (batch * q_len // config.block_q)), 1
+            )
+    ranges = counts = None
+    if narrowed:
+        found = key_ranges(narrowed, count)
+        ranges = found.reshape(-1)
+        counts = jnp.maximum((found[1] > 0).sum(-1, dtype=jnp.int32), 1).reshape(-1) if count > 1 else None
     clears = operands.q_ids is not None and "clearing" not in problem.settings.without
     padding = _padding_bits(operands, padded) if clears else None
 
-    words = SMEM_WORDS - sum(table.size for table in (ranges, padding) if table is not None)
+    words = SMEM_WORDS - sum(table.size for table in (ranges, counts, padding) if table is not None)
     offsets, runs, schedule_of = _stack([_schedules(problem, config, mask, place) for place in places], words)
     if offsets[0].size + runs[0].size > words:
         raise ValueError(
@@ -96,8 +104,10 @@ def make_plan(problem: Problem, config: KernelConfig, operands: Operands, padded
         return jnp.asarray(flat[0]) if len(table) == 1 else jnp.asarray(flat)[index]
 
     by_head = own(schedule_of) if varies_by_head(mask) else None
-    tables = Tables(own(offsets), own(runs), by_head, ranges, padding, origin, padded.scalars())
-    slicing = choose_slicing(config, runs.reshape(-1, 4), ranges is not None, bool(np.diff(offsets).max() * count <= 1))
+    tables = Tables(own(offsets), own(runs), by_head, ranges, counts, padding, origin, padded.scalars())
+    slicing = choose_slicing(
+        config, runs.reshape(-1, 4), ranges is not None, bool(np.diff(offsets).max() <= 1), count > 1
+    )
     return Plan(tables, mask, slicing, places[0], held, captured, count)
 
 
