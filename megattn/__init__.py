@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from megattn import drop_in, mods
     from megattn.core.schedule import cache_clear, cache_info
     from megattn.core.tiling import Tiles, Tiling
+    from megattn.core.trees import path_positions
     from megattn.functional import attention, attention_with_stats
     from megattn.layers.config import AttentionConfig
     from megattn.layers.self_attention import SparseSelfAttention
@@ -24,8 +25,9 @@ if TYPE_CHECKING:
     from megattn.plot import plot_mask, plot_weights
     from megattn.recording import record
     from megattn.swap import swap_attention
+    from megattn.swap.scoring import log_probs
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "AttentionConfig",
     "Sharding",
@@ -37,8 +39,10 @@ __all__ = [
     "cache_clear",
     "cache_info",
     "drop_in",
+    "log_probs",
     "masks",
     "mods",
+    "path_positions",
     "plot_mask",
     "plot_weights",
     "record",
@@ -55,6 +59,8 @@ _HOMES = {
     "attention_with_stats": "functional",
     "cache_clear": "core.schedule",
     "cache_info": "core.schedule",
+    "log_probs": "swap.scoring",
+    "path_positions": "core.trees",
     "plot_mask": "plot",
     "plot_weights": "plot",
     "record": "recording",

@@ -6,9 +6,10 @@ from typing import Any
 
 from megattn.common.imports import from_integrations
 from megattn.swap.api import report, restore, swap_attention
+from megattn.swap.choosing import choose_layers
 from megattn.swap.registered import register
 
-__all__ = ["CoreAttention", "load_megatron_weights", "register", "report", "restore", "swap_attention"]
+__all__ = ["CoreAttention", "choose_layers", "load_megatron_weights", "register", "report", "restore", "swap_attention"]
 _OF_MEGATRON = {"CoreAttention": "megatron.core_attention", "load_megatron_weights": "megatron.weights"}
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from megattn.hardware.devices import full_float32, to_host
 from megattn.swap.family import Plan, reached_by_ids, tensors_in
-from megattn.swap.layer import KEEP_THE_RESULT, merged_overrides
+from megattn.swap.layer import KEEP_THE_RESULT, Overrides, merged_overrides
 from megattn.swap.plan import Layers, Site, apply_plan, by_family, choose_sites, find_sites, plan_of, save_plan
 
 # These tolerances are fractions of the largest output. Rounding errors in a deep model stay well below them.
@@ -22,24 +23,34 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _log = logging.getLogger("megattn")
 
 
-def _outputs(model: nn.Module, batch: Any) -> list[Tensor]:
-    """Runs the model on `batch` in eval mode, and returns its floating-point outputs without the padded positions."""
-    if not isinstance(batch, Tensor | tuple | list | Mapping):
-        raise TypeError(f"check must be a batch: a tensor, a tuple of arguments or a mapping of them, got {batch!r}")
-    args, kwargs = (
-        ((), dict(batch)) if isinstance(batch, Mapping) else ((batch,) if isinstance(batch, Tensor) else batch, {})
-    )
-    if kwargs.get("segment_ids") is not None:
-        raise ValueError("the model's own attention knows no segment_ids: leave them out of the batch in `check`")
-    # Arguments other than tensors are copied, because a KV cache grows with each call.
-    kwargs = {name: x if isinstance(x, Tensor) else copy.deepcopy(x) for name, x in kwargs.items()}
+def arguments_in(batch: Any, name: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns the arguments of one call. Those other than tensors are copies, because a KV cache grows with each."""
+    if isinstance(batch, Mapping):
+        return (), {key: x if isinstance(x, Tensor) else copy.deepcopy(x) for key, x in batch.items()}
+    if not isinstance(batch, Tensor | tuple | list):
+        raise TypeError(f"{name} must be a batch: a tensor, a tuple of arguments or a mapping of them, got {batch!r}")
+    return (batch,) if isinstance(batch, Tensor) else tuple(batch), {}
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad(), full_float32({weight.device.type for weight in model.parameters()}):
-            found = [to_host(x) for x in tensors_in(model.eval()(*args, **kwargs)) if x.is_floating_point()]
+        with torch.no_grad():
+            model.eval()
+            yield
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def _outputs(model: nn.Module, batch: Any) -> list[Tensor]:
+    """Runs the model on `batch` in eval mode, and returns its floating-point outputs without the padded positions."""
+    args, kwargs = arguments_in(batch, "check")
+    if kwargs.get("segment_ids") is not None:
+        raise ValueError("the model's own attention knows no segment_ids: leave them out of the batch in `check`")
+    with evaluating(model), full_float32({weight.device.type for weight in model.parameters()}):
+        found = [to_host(x) for x in tensors_in(model(*args, **kwargs)) if x.is_floating_point()]
     if not found:
         raise ValueError(f"check found no floating-point tensor among the outputs of {type(model).__name__}")
     real = kwargs.get("attention_mask")
@@ -140,6 +151,21 @@ def swap_attention(model: _Model, layers: Layers = None, *, check: Any = None, *
         **overrides: `mask`, `scale`, `softcap`, `dropout`, `score_mod`, `selector`, `backend`, `sharding` or `tiling`,
             in place of the layers' own. They add to those of an earlier swap, and None takes one back.
     """
+    sites, before, after = planned(model, layers, overrides)
+    try:
+        error = None if check is None else _parity_error(model, sites, after, check)
+        apply_plan(model, sites, after)
+    except BaseException:
+        apply_plan(model, sites, before)
+        raise
+    save_plan(model, sites, after)
+    _record_parity(model, error)
+    _log.info("%s", report(model))
+    return model
+
+
+def planned(model: nn.Module, layers: Layers, overrides: Overrides) -> tuple[list[Site], Plan, Plan]:
+    """Returns the model's layers, its plan, and the plan after this swap. It raises if that must be refused."""
     sites = find_sites(model)
     if not sites:
         raise ValueError(
@@ -158,16 +184,7 @@ def swap_attention(model: _Model, layers: Layers = None, *, check: Any = None, *
         site.family.check(site.label, site.module)
     for family in by_family(sites):
         family.dry_run(model, after)
-    try:
-        error = None if check is None else _parity_error(model, sites, after, check)
-        apply_plan(model, sites, after)
-    except BaseException:
-        apply_plan(model, sites, before)
-        raise
-    save_plan(model, sites, after)
-    _record_parity(model, error)
-    _log.info("%s", report(model))
-    return model
+    return sites, before, after
 
 
 def restore(model: _Model, layers: Layers = None) -> _Model:

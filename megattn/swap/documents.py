@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megattn.core.positions import positions_from_segments
 from megattn.core.tensor_checks import check_token_ids
+from megattn.core.trees import path_positions
 
 Ids = tuple[Tensor, Tensor]  # of the queries and of the keys
 
@@ -127,12 +127,19 @@ def restarting_positions(given: Mapping[str, Any], arguments: Mapping[str, Any],
     ids, real = ids.to(tokens.device), arguments.get("attention_mask")
     if isinstance(real, Tensor) and real.dim() == 2 and real.shape[1] == ids.shape[1]:
         ids = torch.where(real.to(ids.device).bool(), ids, -1)
-    positions = torch.where(ids >= 0, positions_from_segments(ids), 0) + first
+    positions = torch.where(ids >= 0, positions_in(ids, given), 0) + first
     return positions[:, ids.shape[1] - length :].expand(batch, -1)
 
 
-def restarted_positions(index: Tensor, ids: Any, name: str) -> Tensor:
+def positions_in(ids: Tensor, given: Mapping[str, Any]) -> Tensor:
+    """Returns where each token stands in its document, or on its path if the call was `given` segment_parents."""
+    parents = given.get("segment_parents")
+    return path_positions(ids, None if parents is None else parents.to(ids.device))
+
+
+def restarted_positions(index: Tensor, given: Mapping[str, Any], name: str) -> Tensor:
     """Returns the positions with which a model's table `name` is to be read, in place of the model's own `index`."""
+    ids: Any = given.get("segment_ids")
     if not _fits(ids, None, 0):
         return index
     ids = ids.to(index.device)
@@ -142,13 +149,13 @@ def restarted_positions(index: Tensor, ids: Any, name: str) -> Tensor:
         shape = "[length] or [batch, length]"
         refuse_if(packed_rows(ids, None), f"segment_ids need {name} to take positions {shape}")
         return index
-    length, within = index.shape[-1], positions_from_segments(ids)
+    length, within = index.shape[-1], positions_in(ids, given)
     # The table may keep its first rows for another purpose. `index` then starts above the number of cached tokens.
     first = index[..., :1] - (ids.shape[1] - length)
     positions = within[:, ids.shape[1] - length :] + first
     counts_on = (index - index[..., :1] == torch.arange(length, device=index.device)).all(-1, keepdim=True)
     positions = torch.where(counts_on, positions, index)  # Any other positions are the caller's own.
-    return positions[0] if index.dim() == 1 and ids.shape[0] == 1 else positions
+    return positions[0] if index.dim() == 1 and positions.shape[0] == 1 else positions
 
 
 def _fits(ids: Any, batch: int | None, length: int) -> bool:

@@ -109,7 +109,7 @@ class Layer:
             )
         self.check(request)
         request = self._overridden(request, training)
-        absolute = request.score_mod is not None or not is_relative(request.mask)
+        absolute = request.score_mod is not None or not is_relative(request.mask) or request.parents is not None
         if (selector := self.overrides.get("selector")) is not None:
             request, absolute = _plainly_causal(request), absolute or isinstance(request.slot, Tensor)
         request, rows = lined_up(request, absolute)
@@ -130,6 +130,7 @@ class Layer:
             request.v,
             mask=mask,
             segment_ids=request.ids,
+            segment_parents=request.parents,
             scale=request.scale,
             softcap=request.softcap,
             sinks=request.sinks,
@@ -161,6 +162,8 @@ class Layer:
         for name in ("mask", "score_mod", "selector"):
             if request.cross and name in self.overrides:
                 raise ValueError(f"the {name} override is for self-attention: leave cross-attention out of `layers`")
+        if request.parents is not None:
+            _check_tree(request, "selector" in self.overrides)
         if request.sharding is not None and "sharding" in self.overrides:
             raise ValueError("the model splits its sequences over ranks by itself: remove the sharding override")
         if not isinstance(mask := self.overrides.get("mask"), masks.Mask):
@@ -173,6 +176,17 @@ class Layer:
                 f"the override {mask} looks back further than the {request.first_query} keys that this layer's "
                 "sliding cache keeps: pass a cache that keeps them all, such as transformers.DynamicCache()"
             )
+
+
+def _check_tree(request: Request, selects: bool) -> None:
+    for is_used, what in (
+        (request.visible is not None or request.blocks is not None, "an irregular mask, which counts along the row"),
+        (request.bias is not None, "a dense bias, which counts along the row"),
+        (request.dropped, "a sliding cache that has dropped keys, as transformers.DynamicCache() never does"),
+        (selects, "a selector, whose blocks count along the row"),
+    ):
+        if is_used:
+            raise ValueError(f"segment_parents does not work with {what}: repeat the prefixes instead")
 
 
 def _ahead_in_a_block(blocks: Tensor, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:

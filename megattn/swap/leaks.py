@@ -1,7 +1,8 @@
 """Finds the ways in which a model lets packed documents affect each other, and refuses the calls that they spoil.
 
 A trial changes the documents around one, and then moves that one to the start of the row. Neither may change its
-outputs. The leaks that only long rows show are read from the model's settings.
+outputs. Nor may a sibling between it and its prefix. The leaks that only long rows show are read from the model's
+settings.
 """
 
 from __future__ import annotations
@@ -15,8 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from megattn.core.positions import positions_from_segments
-from megattn.swap.documents import packed_rows, refuse_if, restarted_positions
+from megattn.core.trees import path_positions
+from megattn.swap.documents import packed_rows, positions_in, refuse_if, restarted_positions
 from megattn.swap.family import DocumentLeak, families, is_library_model, own_modules, parameters_of, tensors_in
+from megattn.swap.layer import layer_of
 
 LENGTH = 9
 _TOLERANCES = {4: 1e-3, 2: 3e-2}  # of the largest output, by the bytes in a number
@@ -48,7 +51,9 @@ def refuse_packed(
         if leak.kind not in ("state", "unswapped") and given.get("segment_ids") is not None:
             counted = ids >= 0 if real is None else real & (ids >= 0)
         wrong = packed_rows(ids, counted)
-        if leak.kind in ("length", "switch"):
+        if leak.kind in ("length", "switch") and given.get("segment_parents") is not None:
+            wrong = wrong & (torch.where(ids >= 0, positions_in(ids, given), 0).amax() >= leak.harmless)
+        elif leak.kind in ("length", "switch"):
             wrong = wrong & _lengths_differ(leak, ids, counted, given.get("position_ids") is not None, length)
         elif leak.harmless:
             wrong = wrong & (torch.full_like(ids[:, 0], length, dtype=torch.long) > leak.harmless)
@@ -69,6 +74,14 @@ def _lengths_differ(leak: DocumentLeak, ids: Tensor, real: Tensor | None, restar
     return (shorter & (ids >= 0)).any(1) & (longest > leak.harmless)
 
 
+class Trees(NamedTuple):
+    """Says how a model follows the paths of segment_parents, or why it cannot."""
+
+    leak: str | None = None
+    argument: str | None = None  # of the model's forward, which takes the positions
+    first_position: int = 0
+
+
 class Findings(NamedTuple):
     """What a trial found. `first_position` and `tables` say how the model's positions can restart."""
 
@@ -76,6 +89,7 @@ class Findings(NamedTuple):
     first_position: int = 0
     tables: tuple[str, ...] = ()  # the embeddings that are read by position
     failure: str | None = None  # why there was no trial
+    trees: Trees = Trees()
 
 
 class _Seen(NamedTuple):
@@ -100,7 +114,38 @@ def made_up_call(model: Any, device: torch.device) -> _Arguments:
 
 def try_model(model: nn.Module, call: _Arguments) -> Findings:
     """Runs the trial with the shapes of `call`, whose first tensor holds the tokens. The model must be in eval mode."""
-    trial = _Trial(model, call)
+    findings = _try_documents(model, trial := _Trial(model, call))
+    if spoiling := [leak for leak in findings.leaks if leak.kind != "positions"]:
+        return findings._replace(trees=Trees(spoiling[0].cause))
+    return findings._replace(trees=_try_trees(model, trial, findings))
+
+
+def _try_trees(model: nn.Module, trial: _Trial, findings: Findings) -> Trees:
+    """Finds a way to give the model positions under which a branch of a tree equals its path alone."""
+    names = parameters_of(model)
+    if is_library_model(model):
+        ways = [Trees(None, "position_ids", findings.first_position)] if "position_ids" in names else [Trees()]
+    else:  # Its name only says which arguments are worth a try.
+        free = [name for name in names[len(trial.call[0]) :] if "pos" in name]
+        ways = [*(Trees(None, name) for name in free), Trees()]
+    alone = trial.run(joined=True)
+    if alone[-1].outputs[0].itemsize < 4:
+        return ways[0] if is_library_model(model) and ways[0].argument else Trees("it was tried in half precision")
+    for way in ways:
+        positions = path_positions(trial.branched_ids, trial.parents) + way.first_position
+        more: dict[str, Any] = {way.argument: positions} if way.argument else {}
+        try:
+            found = trial.run(branched=True, tables=findings.tables, **more)
+            attention = [[x for x in seen if layer_of(x.module) or x is seen[-1]] for seen in (alone, found)]
+            if not any(_differ(a.outputs, b.outputs) for a, b in zip(*attention, strict=True)):
+                return way
+            leak = f"{_culprit(alone, found) or 'its attention'} counts positions along the row"
+        except Exception as error:  # the user's code, which can fail in any way
+            leak = str(error)
+    return Trees(leak)
+
+
+def _try_documents(model: nn.Module, trial: _Trial) -> Findings:
     base = trial.run()
     if (culprit := _culprit(base, trial.run(others_changed=True))) is not None:
         return Findings((DocumentLeak("state", f"{culprit} carries state from token to token"),))
@@ -135,9 +180,18 @@ class _Trial:
         self.start, self.stop = length // 3, length - length // 3
         index = torch.arange(length, device=self.tokens.device).repeat(batch, 1)
         self.ids = (index >= self.start).long() + (index >= self.stop)
+        # In a tree, the third document comes before the watched one, and both continue the first.
+        self.branched_ids = (index >= self.start).long() + (index >= 2 * self.start)
+        self.parents = torch.tensor([[-1, 0, 0]], device=index.device)
 
     def run(
-        self, others_changed: bool = False, moved: bool = False, tables: tuple[str, ...] = (), **more: Any
+        self,
+        others_changed: bool = False,
+        moved: bool = False,
+        joined: bool = False,
+        branched: bool = False,
+        tables: tuple[str, ...] = (),
+        **more: Any,
     ) -> list[_Seen]:
         """Returns what each module did to the watched document, in the order in which they finished."""
 
@@ -146,6 +200,8 @@ class _Trial:
                 return x
             if others_changed and x is self.tokens:
                 return torch.where((self.ids == 1).view(*self.shape, *[1] * (x.dim() - 2)), x, x.roll(self.start, 1))
+            if branched:
+                return torch.cat([x[:, : self.start], x[:, self.stop :], x[:, self.start : self.stop]], 1)
             return x.roll(-self.start, 1) if moved else x
 
         def note(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -153,16 +209,18 @@ class _Trial:
                 seen.append(_Seen(name, module, self._watched((args, kwargs), first), outputs))
 
         def restart(_: nn.Module, args: Any) -> Any:
-            return restarted_positions(args[0], self.ids, "the table")
+            return restarted_positions(args[0], given, "the table")
 
-        seen, first, (args, kwargs) = list[_Seen](), 0 if moved else self.start, self.call
+        seen, first, (args, kwargs) = list[_Seen](), 0 if moved else self.start * (1 + branched), self.call
+        given = {"segment_ids": self.ids // 2 if joined else self.ids}
+        given = {"segment_ids": self.branched_ids, "segment_parents": self.parents} if branched else given
         with contextlib.ExitStack() as hooks:
             for name, module in self.model.named_modules():
                 hooks.enter_context(module.register_forward_hook(functools.partial(note, name), with_kwargs=True))
                 if name in tables:
                     hooks.enter_context(module.register_forward_pre_hook(restart))
-            kwargs = {name: changed(x) for name, x in (kwargs | {"segment_ids": self.ids} | more).items()}
-            self.model(*map(changed, args), **kwargs)
+            own = {name: x if branched else changed(x) for name, x in (given | more).items()}
+            self.model(*map(changed, args), **{name: changed(x) for name, x in kwargs.items()} | own)
         if not seen:
             raise ValueError("none of its modules returned a value for each token")
         return seen

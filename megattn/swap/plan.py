@@ -120,12 +120,17 @@ def save_plan(model: nn.Module, sites: list[Site], plan: Plan) -> None:
 
 def apply_plan(model: nn.Module, sites: list[Site], plan: Plan, trial: bool = True) -> None:
     """Brings the model from any state to this plan. Without the `trial` for leaks, it must be given no packed rows."""
-    for family, modules in by_family(sites).items():
-        family.apply(model, {module: plan.get(name) for name, module in modules.items()})
+    apply_overrides(model, sites, plan)
     # Each library's model inside gets hooks too, because wrappers such as PEFT's call `forward` and so pass none.
     for module in model.modules():
         if module is model or context_in(module) or is_library_model(module):
             _attach(module, sites if module is model else find_sites(module), trial)
+
+
+def apply_overrides(model: nn.Module, sites: list[Site], plan: Plan) -> None:
+    """Is enough for a plan that swaps the same layers as the present one."""
+    for family, modules in by_family(sites).items():
+        family.apply(model, {module: plan.get(name) for name, module in modules.items()})
 
 
 def _attach(model: nn.Module, sites: list[Site], trial: bool) -> None:

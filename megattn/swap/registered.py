@@ -81,7 +81,8 @@ def with_received_ids(module: nn.Module, request: Request) -> Request:
         batch, _, q_len, _ = request.q.shape
         ids = check_ids("segment_ids", segment_ids, batch, request.k.shape[2]).to(request.q.device)
         refuse_packed(leaks_around(module), ids, None, received, ids.shape[1])
-        request = replace(request, ids=(ids[:, ids.shape[1] - q_len :], ids))
+        parents = None if (x := received.get("segment_parents")) is None else x.to(ids.device)
+        request = replace(request, ids=(ids[:, ids.shape[1] - q_len :], ids), parents=parents)
     return request
 
 

@@ -49,6 +49,7 @@ class Request:
     sharding: Sharding | None = None  # the model's own; q, k and v are then in its token order, and the rest is not
     own_mod: Any = None  # a score_mod of the model's, which comes before any override.
     needs_stats: bool = False
+    parents: Tensor | None = None  # of the segments in `ids`
 
     @property
     def first_query(self) -> int | Tensor:

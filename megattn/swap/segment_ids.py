@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megattn.core.tensor_checks import check_parents
 from megattn.hardware import xla_compat
 from megattn.swap.documents import restarted_positions, restarting_positions
 from megattn.swap.family import DocumentLeak, is_library_model, own_modules, parameters_of, reads_text, tensors_in
 from megattn.swap.layer import KEEP_THE_RESULT, layer_of
-from megattn.swap.leaks import Findings, leaks_in_settings, made_up_call, try_model
+from megattn.swap.leaks import Findings, Trees, leaks_in_settings, made_up_call, try_model
 
 _Given = dict[str, Any]
 # Some models pass none of these down to attention.
-_CARRIED = ("segment_ids", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
+_OURS = ("segment_ids", "segment_parents")
+_CARRIED = (*_OURS, "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 _CURED = ("positions", "length", "switch")  # the leaks that depend on position_ids
 _STORED_NAMES = {"deaf": "unsupported", "crossings": "leaks", "of_transformers": "of_a_library"}  # in stored pickles
 _UNTRIED = "the model could not be tried for leaks, which takes a call outside torch.compile and without a cache"
@@ -40,10 +42,12 @@ class SegmentIdContext:
     # A context in a stored pickle has only these defaults.
     parameters: Sequence[str] = ()
     leaks: Sequence[DocumentLeak] = ()
+    layer: Any = None
     of_a_library = False
     has_tables = False
     layer_count = 1 << 30  # the attention modules that get its ids
     first_position: int | None = None  # None if this context does not fill in missing position_ids
+    trees = Trees("it was pickled without a trial of trees, which megattn.swap_attention(model) makes")
     was_read_uncompiled = False
     is_untried = False  # No copy of the model could run, so the first call with ids tries the model itself.
 
@@ -63,6 +67,7 @@ class SegmentIdContext:
         self.passes_on, self.layer, self.layer_count = passes_on, supported[0], len(supported)
         self.parameters, self.of_a_library = parameters_of(model), is_library_model(model)
         self.leaks = leaks_in_settings(model, unsupported) if answers_for(model, supported) else []
+        self.trees = Trees()
         self.by_thread: dict[int, _Given] = {}
         # This is the fallback for compiled code, which cannot tell threads apart, and for backward passes, which may
         # run on threads of their own.
@@ -80,6 +85,7 @@ class SegmentIdContext:
         self.leaks = [*self.leaks, *findings.leaks]
         if findings.failure is not None:
             self.leaks.append(DocumentLeak("state", f"{_UNTRIED} ({findings.failure})"))
+        self.trees = next((Trees(x.cause) for x in self.leaks if x.kind in ("state", "unswapped")), findings.trees)
         takes_positions = self.of_a_library and "position_ids" in self.parameters
         if takes_positions and any(x.kind in _CURED for x in self.leaks):
             self.first_position = findings.first_position
@@ -94,9 +100,10 @@ class SegmentIdContext:
         plain = all(x is None or isinstance(x, Tensor | int | float | str) for x in (*args, *kwargs.values()))
         if not self.of_a_library and not (plain and tokens.dim() > 1 and tokens.shape[1] > 2):
             return  # A cache would grow. A later call may serve.
-        own = args, {name: x for name, x in kwargs.items() if name != "segment_ids"}
+        own = args, {name: x for name, x in kwargs.items() if name not in _OURS}
         call = made_up_call(model, tokens.device) if self.of_a_library else own
         known, self.leaks, self.is_untried = self.leaks, [], False
+        trees, self.trees = self.trees, Trees()
         modes = {module: module.training for module in model.modules()}
         overrides = {layer: layer.overrides for module in modes if (layer := layer_of(module)) is not None}
         try:
@@ -107,7 +114,7 @@ class SegmentIdContext:
         except Exception as error:  # the user's code, which can fail in any way
             findings = Findings(failure=repr(error))
         finally:
-            self.leaks = known  # An interrupted trial leaves the refusal in place.
+            self.leaks, self.trees = known, trees  # An interrupted trial leaves the refusal in place.
             for module, training in modes.items():
                 module.training = training
             for layer, each in overrides.items():
@@ -117,7 +124,7 @@ class SegmentIdContext:
 
     def _restart(self, name: str, table: nn.Module, args: Any) -> Any:
         given = _for_tables.given if torch.compiler.is_dynamo_compiling() else self.read()
-        return (restarted_positions(args[0], given.get("segment_ids"), name), *args[1:])
+        return (restarted_positions(args[0], given, name), *args[1:])
 
     def ids_in(self, args: Any, kwargs: _Given) -> _Given:
         arguments = self._by_name(args, kwargs) if self.of_a_library else kwargs
@@ -134,15 +141,24 @@ class SegmentIdContext:
         if self.is_untried and given and not torch.compiler.is_compiling():
             self._try_itself(model, args, kwargs)
         self._keep(given, (*args, *kwargs.values()))
-        if self.first_position is not None and "position_ids" not in given:
-            positions = restarting_positions(received_ids(self.layer), self._by_name(args, kwargs), self.first_position)
-            if positions is not None:
-                given["position_ids"], place = positions, self.parameters.index("position_ids")
+        argument, first = "position_ids", self.first_position
+        if "segment_parents" in (received := given | received_ids(self.layer)):
+            check_parents(received["segment_parents"], received.get("segment_ids"), 0)
+            if self.trees.leak is not None:
+                raise ValueError(f"this model cannot share prefixes: {self.trees.leak}; repeat the prefixes instead")
+            if self.trees.argument is not None:
+                argument, first = self.trees.argument, self.trees.first_position
+        if first is not None and (arguments := self._by_name(args, kwargs)).get(argument) is None:
+            tokens = arguments if self.of_a_library else {"input_ids": next(tensors_in((args, kwargs)))}
+            if (positions := restarting_positions(received, tokens, first)) is not None:
+                given["position_ids"], place = positions, self.parameters.index(argument)
                 if place < len(args):
                     args = (*args[:place], positions, *args[place + 1 :])
                 else:
-                    kwargs = {**kwargs, "position_ids": positions}
-        return args, kwargs if self.passes_on else {name: x for name, x in kwargs.items() if name != "segment_ids"}
+                    kwargs = {**kwargs, argument: positions}
+        takes_parents = "segment_parents" in self.parameters or (self.passes_on and "**" in self.parameters)
+        dropped = _OURS[self.passes_on : 2 - takes_parents]
+        return args, {name: x for name, x in kwargs.items() if name not in dropped}
 
     def _keep(self, given: _Given, inputs: Sequence[Any]) -> None:
         self.latest, self.was_read_uncompiled = given, False

@@ -5,6 +5,7 @@ import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import transformers
 from tiny_models import assert_same, build
 
 import megattn
+from megattn.swap import scoring
 
 RECIPES = re.findall(r"^```python\n(.*?)^```", (Path(__file__).parents[2] / "docs/recipes.md").read_text(), re.M | re.S)
 
@@ -62,8 +64,33 @@ def with_lora(folder):
     assert_same(loaded(chats[0][None]).logits, found["trainer"].model.eval()(chats[0][None]).logits)
 
 
+def with_shared_prompts(folder):
+    """The stock trainer draws the same completions from the stock model."""
+    recipe = RECIPES[3].replace("bf16=False", "bf16=False, learning_rate=0.1, optim='sgd', temperature=0.8")
+    with mock.patch("megattn.swap.scoring.merge", wraps=scoring.merge) as merge:
+        ours = run(recipe, folder)["trainer"]
+    stock = run(recipe.replace("SharingTrainer(megattn.swap_attention(model)", "trl.GRPOTrainer(model"), folder)[
+        "trainer"
+    ]
+    assert merge.call_count == 2 and stock.state.log_history[-1]["entropy"] == pytest.approx(
+        ours.state.log_history[-1]["entropy"]
+    )
+    first = transformers.AutoModelForCausalLM.from_pretrained(folder / "base").state_dict()
+    assert_same(
+        *(
+            {name: x - first[name] for name, x in each.model.state_dict().items() if x.dim() > 1}
+            for each in (ours, stock)
+        )
+    )
+
+
+def with_trl(folder):
+    with_lora(folder)
+    with_shared_prompts(folder)
+
+
 @pytest.mark.parametrize(
-    ("program", "settings"), [(on_a_mesh, {"CPU_NUM_DEVICES": "8"}), (with_lora, {"USE_TORCH_XLA": "0"})]
+    ("program", "settings"), [(on_a_mesh, {"CPU_NUM_DEVICES": "8"}), (with_trl, {"USE_TORCH_XLA": "0"})]
 )
 def test_a_recipe_for_a_trainer(program, settings, tmp_path, monkeypatch):
     if program is on_a_mesh:

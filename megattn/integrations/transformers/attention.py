@@ -12,6 +12,7 @@ from transformers.masking_utils import sdpa_mask
 from transformers.utils.output_capturing import _active_collector
 
 from megattn.core.positions import BRANCHES, branches
+from megattn.core.tensor_checks import check_parents
 from megattn.integrations.transformers.mask_interface import Description, description_of
 from megattn.integrations.transformers.mask_rules import Rules, read_rules
 from megattn.integrations.transformers.segment_ids import (
@@ -31,7 +32,7 @@ from megattn.integrations.transformers.segment_ids import (
     with_received,
     with_temperature_by_document,
 )
-from megattn.masks import Mask
+from megattn.masks import Mask, chunked
 from megattn.masks.by_document import counts_tokens
 from megattn.masks.queries import is_relative
 from megattn.swap.documents import Ids, joined_ids, refuse_if
@@ -92,12 +93,22 @@ def attention_forward(
     if position_bias is not None:
         check_dense_shape("position_bias", position_bias, request)
 
+    if (parents := given.get("segment_parents")) is not None:
+        check_parents(parents, given.get("segment_ids"), len(query))
+        if attention_mask is not None and (description is None or description.rules is None):
+            raise ValueError(
+                "segment_parents does not work with a 4-D attention_mask, or with a model's own irregular mask, since "
+                "those count along the row: leave out one of them"
+            )
+
     if description is not None:
         request = _described(request, module, description, given, layer.overrides.get("mask"))
     elif attention_mask is None:
         request = _unmasked(request, module, is_causal, sliding_window, given)
     else:
         request = _densely_masked(request, module, attention_mask, given, layer)
+    if parents is not None and request.ids is not None:  # Without ids, each row is a single segment.
+        request = replace(request, parents=parents.to(query.device))
     return rearrange(layer.attend(request, module.training), "b h s d -> b s h d").contiguous(), None
 
 
@@ -134,17 +145,21 @@ def _described(
             )
         return _unmasked(request, module, False, None, given)
 
+    is_tree, mask = given.get("segment_parents") is not None, rules.mask()
+    if is_tree and rules.chunk_size is not None:
+        mask = chunked(rules.chunk_size) if mask is None else mask & chunked(rules.chunk_size)
+
     def find_ids() -> tuple[Ids | None, Ids | None]:
         ids = document_ids(frame, rules, given)
         refuse_leaks(module, frame, ids, given)
-        chunks = None if overridden else chunk_ids(frame, rules, ids, given)
+        chunks = None if overridden or is_tree else chunk_ids(frame, rules, ids, given)
         return ids, joined_ids(with_padding(frame, ids), chunks)
 
     documents, ids = remembered(description, f"ids {frame.device} {frame.cross} {overridden}", given, find_ids)
-    q, slot = with_temperature_by_document(module, request.q, frame, documents), frame.slot
+    q, slot = with_temperature_by_document(module, request.q, frame, documents, given), frame.slot
     if description.rows is not None:
         ids, slot = ids and (ids[0][:, -description.rows :], ids[1]), slot + (frame.q_len - description.rows)
-    request = replace(request, q=q, mask=rules.mask(), ids=ids, slot=slot, dropped=frame.dropped, cross=frame.cross)
+    request = replace(request, q=q, mask=mask, ids=ids, slot=slot, dropped=frame.dropped, cross=frame.cross)
     if counts and frame.dropped:
         request = replace(request, dropped_ids=of_dropped_keys(frame, ids, given))
     if rules.blocks is not None:
@@ -187,7 +202,7 @@ def _unmasked(
     frame = _bare_frame(request, not rules.banded and (q_len != k_len or is_cross(module)))
     ids = document_ids(frame, rules, given)
     refuse_leaks(module, frame, ids, given)
-    q = with_temperature_by_document(module, request.q, frame, ids)
+    q = with_temperature_by_document(module, request.q, frame, ids, given)
     return replace(request, q=q, mask=rules.mask(), ids=ids, cross=frame.cross)
 
 
@@ -228,4 +243,4 @@ def _densely_masked(request: Request, module: nn.Module, dense: Any, given: dict
     # The ids now include the documents that the mask describes. Its hidden keys are padding.
     frame = replace(frame, real=request.ids[1] >= 0)
     refuse_packed(stateful, request.ids[1], frame.real, {}, frame.k_len)
-    return replace(request, q=with_temperature_by_document(module, request.q, frame, request.ids))
+    return replace(request, q=with_temperature_by_document(module, request.q, frame, request.ids, given))

@@ -17,7 +17,7 @@ from megattn.masks import Mask, Pairs
 from megattn.masks.bands import Causal, Chunked, Prefix, Window
 from megattn.masks.base import Both, Either, Not
 from megattn.masks.queries import parts
-from megattn.models.config import loose_functions, plain
+from megattn.models.config import loose_functions, plain, shortest_pattern
 from megattn.swap.layer import KEEP_THE_RESULT, Lost, changes_the_result
 
 FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma2", "gemma3_text")
@@ -178,8 +178,7 @@ def with_saved_swap(model: Keys, config_json: Keys) -> Keys:
             raise InputError(f"its swap names {name}, which is none of its {count} layers: swap it and save it again")
         for key in overrides.keys() - set(KEEP_THE_RESULT):
             layers[number] = layers[number] | _keys_of(name, key, overrides[key])
-    period = next(n for n in range(1, count + 1) if layers == layers[:n] * (count // n))
-    return model | {"layer_pattern": layers[:period]}
+    return model | {"layer_pattern": shortest_pattern(layers)}
 
 
 def _keys_of(layer: str, name: str, value: Any) -> Keys:

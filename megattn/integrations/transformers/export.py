@@ -1,23 +1,36 @@
 """Finds the class of transformers that computes a GPT, and writes its config.json and its tensors.
 
 A class is taken only if its config, read back, describes the same model in every field. So a setting that this module
-does not know keeps a model out of the stock classes.
+does not know keeps a model out of the stock classes. If none serves alone, each is tried with a saved swap.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from einops import rearrange
 from torch import Tensor
 
 from megattn.common.errors import InputError
-from megattn.integrations.transformers import weights
-from megattn.integrations.transformers.config import FAMILIES, GLOBAL, LOCAL, OWN_TYPE, OWN_VERSION, model_keys
+from megattn.integrations.transformers import IMPLEMENTATION, weights
+from megattn.integrations.transformers.config import (
+    FAMILIES,
+    GLOBAL,
+    LOCAL,
+    OWN_TYPE,
+    OWN_VERSION,
+    model_keys,
+    with_saved_swap,
+)
+from megattn.integrations.transformers.saved_swap import FORMAT, KEY, NotStorableError, encode
+from megattn.layers.config import AttentionConfig
 from megattn.layers.heads import split_rows
 from megattn.models.config import ModelConfig, architecture, differences, loose_functions, model_config, plain
+from megattn.mods import Alibi
 
 OWN_CLASS, OWN_MODULE = "MegattnForCausalLM", "modeling_megattn"
 # `convert` makes up for the first two in the weights, and dropout plays no part in what a trained model computes.
@@ -38,6 +51,10 @@ class Translation(NamedTuple):
     @property
     def is_stock(self) -> bool:
         return bool(self.settings["model_type"] != OWN_TYPE)
+
+    @property
+    def is_swapped(self) -> bool:
+        return KEY in self.settings
 
     def sources(self, name: str, shape: tuple[int, ...]) -> list[weights.WeightSource]:
         return weights.sources_of(name, shape, self.config) if self.is_stock else weights.own_sources_of(name, shape)
@@ -66,10 +83,12 @@ class Translation(NamedTuple):
 def translate(config: ModelConfig, length: int, preferred: str | None = None) -> Translation:
     """`length` is the longest context that the model is known to handle, and `preferred` the family to try first."""
     nearest: list[str] | None = None
-    for kind in sorted(FAMILIES, key=lambda kind: kind != preferred):
-        settings = _stock_settings(config, kind, length)
+    for swaps, kind in itertools.product((False, True), sorted(FAMILIES, key=lambda kind: kind != preferred)):
+        settings = _stock_settings(_with_stock_masks(config) if swaps else config, kind, length)
         try:
-            theirs = model_config(model_keys(settings))
+            keys = model_keys(settings)
+            settings |= _swap_entry(model_config(keys), config) if swaps else {}
+            theirs = model_config(with_saved_swap(keys, settings))
         except ValueError:  # transformers, or our own reader, rejects these sizes for this class.
             continue
         unsupported = [key for key in differences(theirs, config) if key not in _MAY_DIFFER]
@@ -77,6 +96,44 @@ def translate(config: ModelConfig, length: int, preferred: str | None = None) ->
             return Translation(config, settings)
         nearest = min(nearest or unsupported, unsupported, key=len)
     return Translation(config, _own_settings(config, length), tuple(nearest or ()))
+
+
+def _with_stock_masks(config: ModelConfig) -> ModelConfig:
+    """Keeps only the widest plain window. A swap could not see the keys that a sliding cache drops in other layers."""
+    layers = config.layers()
+    windows = [None if x.first_tokens or x.chunk_size else x.window_size for x in layers]
+    widest = max(filter(None, windows), default=None)
+    changes = {n: {"window_size": x if x == widest else None, "first_tokens": None} for n, x in enumerate(windows)}
+    return replace(config, layer_changes=changes)
+
+
+def _swap_entry(stock: ModelConfig, config: ModelConfig) -> dict[str, Any]:
+    """Returns the keys of config.json that override whatever a swap can, where the stock model differs."""
+
+    def overrides(layer: AttentionConfig) -> dict[str, Any]:
+        found: dict[str, Any] = {
+            "mask": replace(layer, mask_mod=None).build_mask(),
+            "scale": layer.scale,
+            "softcap": layer.softcap or math.inf,
+        }
+        found |= {"score_mod": Alibi(layer.num_attention_heads)} if layer.score_mod == "alibi" else {}
+        return found | ({"selector": layer.selector} if layer.selector and not layer.has_indexer else {})
+
+    layers = {}
+    for number, (own, theirs) in enumerate(
+        zip(map(overrides, config.layers()), map(overrides, stock.layers()), strict=True)
+    ):
+        try:
+            layers[f"layers.{number}.self_attn"] = {
+                key: encode(key, x) for key, x in own.items() if x != theirs.get(key)
+            }
+        except NotStorableError:
+            return {}
+    return {
+        KEY: {"format": FORMAT, "layers": layers},
+        "attn_implementation": IMPLEMENTATION,
+        "_attn_implementation": IMPLEMENTATION,
+    }
 
 
 def _own_settings(config: ModelConfig, length: int) -> dict[str, Any]:
@@ -106,7 +163,8 @@ def _stock_settings(config: ModelConfig, kind: str, length: int) -> dict[str, An
     activation = {"gelu": "gelu_pytorch_tanh"}.get(config.activation, config.activation)
     settings = {
         "model_type": kind,
-        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]],
+        # vLLM takes the first of these that it knows. It has no Ministral, and its Mistral honours layer_types.
+        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[x] for x in (kind, *["mistral"] * (kind == "ministral"))],
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
         "intermediate_size": config.ffn_size,

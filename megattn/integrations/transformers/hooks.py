@@ -39,6 +39,7 @@ from megattn.swap.segment_ids import context_in
 
 # Without megattn, peft fails on this type of adapter, and shows it. A key that it does not know, it would ignore.
 _MARK = " on swapped attention: import megattn before loading it"
+_COLUMNS = ("segment_ids", "segment_parents")
 _is_loading = ContextVar("megattn_is_loading", default=False)
 
 
@@ -203,15 +204,16 @@ def _follow_the_trainer() -> None:
         base = _base_of(trainer.model)
         if _is_swapped(trainer.model) or (base is not None and base.config._attn_implementation == IMPLEMENTATION):
             trainer._set_signature_columns_if_needed()
-            trainer._signature_columns = list({*trainer._signature_columns, "segment_ids"})
+            trainer._signature_columns = list({*trainer._signature_columns, *_COLUMNS})
             is_listed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)
             row = dataset[0] if is_listed else None
             collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
-            if isinstance(row, Mapping) and "segment_ids" in row and "segment_ids" not in collate([row]):
-                raise ValueError(
-                    f"the data has segment_ids, but {type(trainer.data_collator).__name__} drops them, so packed "
-                    "documents would see each other: pass a data_collator that keeps them"
-                )
+            for name in _COLUMNS:
+                if isinstance(row, Mapping) and name in row and name not in collate([row]):
+                    raise ValueError(
+                        f"the data has {name}, but {type(trainer.data_collator).__name__} drops them, so tokens "
+                        "would see the wrong others: pass a data_collator that keeps them"
+                    )
         return original(trainer, dataset, *args, **kwargs)
 
     _wrap(Trainer, "_get_dataloader", loader)

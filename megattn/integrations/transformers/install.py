@@ -80,6 +80,8 @@ def _prepare(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
             f"{', '.join(layer.overrides)}: call megattn.swap.restore(model), or swap it again"
         )
 
+    if layer is None and "segment_parents" in received_ids(module):
+        raise ValueError(f"layer {getattr(module, 'layer_idx', '')} is not swapped, and knows no segment_parents")
     if layer is not None and "segment_ids" in received_ids(module):
         raise ValueError(f"the model was switched to {name!r} attention, which would ignore segment_ids: swap it again")
 

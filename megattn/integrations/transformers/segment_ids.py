@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megattn.core.positions import positions_from_segments
 from megattn.integrations.transformers.mask_interface import Description
 from megattn.integrations.transformers.mask_rules import Rules
 from megattn.swap.documents import (
@@ -20,6 +19,7 @@ from megattn.swap.documents import (
     from_positions,
     is_readable,
     packed_rows,
+    positions_in,
     unless_uniform,
 )
 from megattn.swap.family import DocumentLeak
@@ -27,7 +27,7 @@ from megattn.swap.leaks import refuse_packed
 from megattn.swap.segment_ids import contexts_of, leaks_around, own_positions, received_ids
 
 EXPLICIT = ("segment_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
-SOURCES = (*EXPLICIT, "position_ids")
+SOURCES = (*EXPLICIT, "position_ids", "segment_parents")
 NEVER_SKIP: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
@@ -217,7 +217,9 @@ def temperature_leaks(module: Any) -> list[DocumentLeak]:
     return [DocumentLeak("count", cause, module.floor_scale - 1)]
 
 
-def with_temperature_by_document(module: Any, q: Tensor, frame: Frame, ids: Ids | None) -> Tensor:
+def with_temperature_by_document(
+    module: Any, q: Tensor, frame: Frame, ids: Ids | None, given: Mapping[str, Any]
+) -> Tensor:
     """Returns the queries with the temperature that they would have if each document of a packed row ran alone."""
     if ids is None or not _is_tuned(module):
         return q
@@ -226,7 +228,7 @@ def with_temperature_by_document(module: Any, q: Tensor, frame: Frame, ids: Ids 
         return torch.log1p(torch.floor((index.float() + 1) / module.floor_scale)) * module.attn_scale + 1  # type: ignore[no-any-return]
 
     keys = ids[1] if frame.real is None else torch.where(frame.real, ids[1], -1)
-    ratio = temperature(positions_from_segments(keys)) / temperature(frame.keys())
+    ratio = temperature(positions_in(keys, given)) / temperature(frame.keys())
     ratio = torch.where(packed_rows(ids[1], frame.real)[:, None], frame.of_queries(ratio), 1)
     return (q * ratio[:, None, :, None]).to(q.dtype)
 
