@@ -77,6 +77,10 @@ def write_model(
 
 
 def _remark_on_class(translation: Translation) -> str | None:
+    if translation.is_swapped:
+        return (
+            "No class of transformers has this attention, so the model has a swap. Import megattn before you load it."
+        )
     if translation.is_stock:
         return None
     cause = " and ".join(translation.unsupported) or "its sizes"

@@ -18,6 +18,7 @@ import torch
 
 from megattn.common.errors import InputError, writing
 from megattn.config.schema import RunConfig
+from megattn.layers.config import AttentionConfig
 from megattn.models.config import ModelConfig, model_config
 from megattn.models.gpt import GPT
 from megattn.models.weights import FittedWeights, StoredWeights, shapes_of
@@ -47,7 +48,22 @@ class Pretrained(abc.ABC):
 
         shapes, new = shapes_of(model), tuple(f"blocks.{n}.attention.indexer." for n in self.new_indexers(model.config))
         fresh = {name: functools.partial(draw, name) for name in shapes if name.startswith(new)}
+        for number, (old, groups) in self.pooled(model.config).items():
+            for name in filter(shapes.get, (f"blocks.{number}.attention.linear_qkv.{x}" for x in ("weight", "bias"))):
+                fresh[name] = functools.partial(self._pooled_weight, name, old, groups)
         return FittedWeights(self.weights, shapes, self.config.tie_embeddings, fresh)
+
+    def pooled(self, config: ModelConfig) -> dict[int, tuple[AttentionConfig, int]]:
+        """Returns the layers that have fewer KV heads in this config, with their old settings and their new number."""
+        pairs = enumerate(zip(self.config.layers(), config.layers(), strict=False))
+        return {number: (old, new.kv_heads) for number, (old, new) in pairs if new.kv_heads < old.kv_heads}
+
+    def _pooled_weight(self, name: str, old: AttentionConfig, groups: int) -> torch.Tensor:
+        """Neighbouring KV heads become their mean (Ainslie et al., 2023). Each query head keeps its place."""
+        weight, each = self.weights.read(name), old.num_attention_heads // old.kv_heads
+        heads = weight.unflatten(0, (groups, old.kv_heads // groups, -1, old.head_size))
+        queries = [part.flatten(1, 2) for part in heads[:, :, :-2].split(each, 2)]  # and any gates
+        return torch.cat([*queries, heads[:, :, -2:].mean(1)], 1).flatten(0, 2)
 
     def new_indexers(self, config: ModelConfig) -> list[int]:
         """Returns the layers that have an indexer in this config, and none in the pretrained model."""
@@ -58,6 +74,11 @@ class Pretrained(abc.ABC):
     def identity(self) -> dict[str, Any]:
         """The settings and data that a checkpoint records for resuming. Any other pretrained model has none."""
         return {}
+
+    @property
+    def origin(self) -> str | None:
+        """The model from which this one's run started, if that is known."""
+        return None
 
     def other_keys(self) -> dict[str, Any]:
         """Returns the keys outside `model` with which the pretrained model was trained, as far as they are known."""

@@ -55,6 +55,10 @@ class SavedRun(Pretrained):
     def identity(self) -> dict[str, Any]:
         return dict(self._index["run"])
 
+    @property
+    def origin(self) -> str | None:
+        return self._run["model"].get("init_from")  # type: ignore[no-any-return]
+
     def other_keys(self) -> dict[str, Any]:
         return {key: value for key, value in self._run.items() if key != "model"}
 
@@ -63,8 +67,8 @@ class SavedRun(Pretrained):
         longest = max(published.get("max_position_embeddings", 0), self._run["data"]["seq_length"])
         return published | {"max_position_embeddings": longest}
 
-    def open_weights(self) -> StoredWeights:
-        return CheckpointWeights(self._folder, self._index)
+    def open_weights(self, prefix: str = _PREFIX) -> StoredWeights:
+        return CheckpointWeights(self._folder, self._index, prefix)
 
     def packed_tokenizer(self) -> bytes | None:
         try:
@@ -160,9 +164,9 @@ def _config_without_recipe(index: dict[str, Any], resolved: Path | None) -> dict
 
 
 class CheckpointWeights(StoredWeights):
-    def __init__(self, folder: Folder, index: dict[str, Any]) -> None:
+    def __init__(self, folder: Folder, index: dict[str, Any], prefix: str) -> None:
         self.location, self._folder = str(folder), folder
-        tensors = {name.removeprefix(_PREFIX): x for name, x in index["tensors"].items() if name.startswith(_PREFIX)}
+        tensors = {name.removeprefix(prefix): x for name, x in index["tensors"].items() if name.startswith(prefix)}
         self.shapes = {name: tuple(tensor["shape"]) for name, tensor in tensors.items()}
         self._chunks = {name: [Chunk(**chunk) for chunk in tensor["chunks"]] for name, tensor in tensors.items()}
         self._open: dict[str, int] = {}

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from megattn.common.imports import load_function
-from megattn.config.schema import MAIN, RunConfig
+from megattn.config.data import MAIN
+from megattn.config.schema import RunConfig
 from megattn.data.load import ORDER_VERSION, Data
 from megattn.data.store import TokenStore
 from megattn.layers.config import AttentionConfig
@@ -20,6 +21,9 @@ from megattn.models.config import NOT_ARCHITECTURE, ModelConfig, plain
 
 SPLIT_KEY = "the version of the validation split"
 READING_KEY = "the version of the reading of data files"
+FROZEN = "frozen."  # begins the names of the weights of a second model, which is not trained
+TEACHER_KEY = "the teacher"  # holds its keys under `model`, and whether it is the origin
+_IF_SET = ("train.teacher", "train.freeze")
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # A resumed run may change these settings, because they affect how a step is computed but not its result.
 _FREE = set(NOT_ARCHITECTURE) - {"init_from"}
@@ -41,7 +45,8 @@ def tensors_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, 
     tensors: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
         tensors[f"model.{name}"] = parameter
-        tensors |= {f"optimizer.{name}.{moment}": optimizer.state[parameter][moment] for moment in MOMENTS}
+        if parameter.requires_grad:
+            tensors |= {f"optimizer.{name}.{moment}": optimizer.state[parameter][moment] for moment in MOMENTS}
     return tensors
 
 
@@ -66,6 +71,9 @@ def identity_of(config: RunConfig, data: Data) -> dict[str, Any]:
         "data.separator": data.rows.filler,
         "data.add_special_tokens": config.data.add_special_tokens,
     }
+    if config.data.has_preferences:
+        identity["train.dpo_beta"] = config.train.dpo_beta
+    identity |= {key: x for key, x in zip(_IF_SET, (config.teacher, config.train.freeze), strict=True) if x}
     if config.data.is_mixed:
         weights = {name: each.weight for name, each in config.data.training_sets().items()}
         identity["data.mix"] = weights
@@ -129,7 +137,7 @@ def first_change(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
 
     A release that had no key for a setting of the model ran with that key's default.
     """
-    saved, current = with_whole_mappings(saved), with_whole_mappings(current)
+    saved, current = (dict.fromkeys(_IF_SET) | with_whole_mappings(each) for each in (saved, current))
     added = {key: _default(key) for key in current if key.startswith("model.") and key not in saved}
     for key, then in (saved | added).items():
         if key.endswith(_BY_DOCUMENT) and current.get(key.removesuffix(_BY_DOCUMENT) + ".chunk_size") is None:

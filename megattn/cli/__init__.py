@@ -16,6 +16,7 @@ _COMMANDS = {
     "doctor": ("megattn.cli.doctor", "check the installation, and test attention on the device present"),
     "train": ("megattn.cli.train", "train a GPT from a YAML config"),
     "data": ("megattn.cli.data", "count a config's data, and show examples with their loss marked"),
+    "convert": ("megattn.cli.convert", "choose the layers of a pretrained model that can be made sparse"),
     "eval": ("megattn.cli.eval", "measure the validation loss of a run or a checkpoint"),
     "generate": ("megattn.cli.generate", "continue a text with a run or a checkpoint"),
     "export": ("megattn.cli.export", "write a run or a checkpoint as a folder that transformers loads"),

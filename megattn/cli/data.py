@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _examples(rows: SetRows, tokenizer: Tokenizer | None) -> Iterator[str]:
     """Yields the documents of the very rows that a run gets, in their order."""
-    from megattn.data.rows import NO_TARGET
+    from megattn.data.rows import NO_TARGET, PreferenceRows
 
     def text_of(tokens: list[int]) -> str:
         if tokenizer is None:
@@ -57,14 +57,23 @@ def _examples(rows: SetRows, tokenizer: Tokenizer | None) -> Iterator[str]:
         end = "<end>" if tokenizer.fingerprint == "bytes" else tokenizer.decode([tokenizer.separator])
         return "".join(end * len(list(run)) if is_end else tokenizer.decode(list(run)) for is_end, run in runs)
 
+    texts: list[str] = []
     for row in range(rows.per_epoch):
         inputs, targets, ids, _ = (field[0] for field in rows.batch(row, 1))
         for document in dict.fromkeys(ids[ids >= 0].tolist()):
-            tokens, own = inputs[ids == document].tolist(), targets[ids == document].tolist()
+            path, stretches = ids == document, list[str]()
+            if isinstance(rows, PreferenceRows):
+                if not (side := document % 3):
+                    continue
+                path, stretches = path | (ids == document - side), ["Chosen: " if side == 1 else "Rejected: "]
+            tokens, own = inputs[path].tolist(), targets[path].tolist()
             tokens += [own[-1]] * (own[-1] != NO_TARGET)
-            stretches, marked = [], zip(tokens, [False, *(target != NO_TARGET for target in own)], strict=False)
+            marked = zip(tokens, [False, *(target != NO_TARGET for target in own)], strict=False)
             for has_loss, stretch in itertools.groupby(marked, lambda pair: pair[1]):
                 if len(text := text_of([token for token, _ in stretch])) > _SHOWN:
                     text = f"{text[: _SHOWN // 2]} ({len(text) - _SHOWN:,} more characters) {text[-_SHOWN // 2 :]}"
                 stretches.append(f"[[{text}]]" if has_loss else text)
-            yield "".join(stretches)
+            texts.append("".join(stretches))
+            if not isinstance(rows, PreferenceRows) or len(texts) == 2:
+                yield "\n".join(texts)
+                texts.clear()

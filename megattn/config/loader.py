@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.resources
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -102,6 +103,11 @@ def dump_config(config: RunConfig) -> str:
     return OmegaConf.to_yaml({"version": FORMAT_VERSION, **_escaped(values)})
 
 
+def dump_keys(keys: dict[str, Any]) -> str:
+    """Returns YAML for keys as a user would write them, with any interpolations left in."""
+    return yaml.safe_dump(json.loads(json.dumps(keys)), sort_keys=False, default_flow_style=None, allow_unicode=True)
+
+
 def _escaped(value: Any) -> Any:
     """Returns `value` with each literal `${` escaped, so that OmegaConf does not read it as an interpolation."""
     if isinstance(value, dict):
@@ -142,6 +148,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], dict[
         if parent is not None and not isinstance(parent, str):
             raise ValueError(f"extends must name one file or shipped config, got {parent}")
         _check_keys(RunConfig, values, "")
+        if isinstance(model := values.get("model"), dict) and isinstance(by_number := model.get("layer_changes"), dict):
+            model["layer_changes"] = {str(key): x for key, x in by_number.items()}  # as overrides spell them
         shipped, own = ({}, {}) if parent is None else _read(_find(parent, path.parent, path), (*children, path))
         if not own and any(map(path.samefile, shipped_configs().values())):
             return merged(shipped, values), own
@@ -228,8 +236,8 @@ def _check_keys(cls: type, values: Any, prefix: str) -> None:
             raise ValueError(f"unknown key {prefix}{key}; {_suggest_key(str(key), cls, prefix)}")
         if key in _sections(cls):
             _check_keys(_sections(cls)[key], value, f"{prefix}{key}.")
-        elif key == "layer_pattern" and isinstance(value, list):
-            for index, changes in enumerate(value):
+        elif key in ("layer_pattern", "layer_changes") and isinstance(value, list | dict):
+            for index, changes in value.items() if isinstance(value, dict) else enumerate(value):
                 _check_keys(AttentionConfig, changes, f"{prefix}{key}.{index}.")
 
 

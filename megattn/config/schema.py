@@ -1,165 +1,20 @@
-"""Defines every key of a training config, with its type, range and default."""
+"""Defines the keys of a training config, with their types, ranges and defaults."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from megattn.common.errors import InputError, suggest
-from megattn.common.fields import Checked, Count, Name, Natural, NonNegative, Positive, Rate, Rule, Share
+from megattn.common.errors import InputError
+from megattn.common.fields import Checked, Count, Name, Natural, NonNegative, Positive, Rate, Share
+from megattn.config.data import DataConfig
 from megattn.core.split import ChunkSize
 from megattn.hardware.compiler_flags import check_flags
-from megattn.masks.base import MAX_LENGTH
 from megattn.models.config import ModelConfig
 
-MAIN = "held_out"  # the name of the set that `data.path` gives, under which its validation loss is logged
-_Length = Annotated[int, Rule(lambda x: 1 <= x <= MAX_LENGTH, f"an integer from 1 to {MAX_LENGTH}")]
-_Names = Annotated[tuple[Name, ...], Rule(bool, "a non-empty list of them")]
-_COLUMN_KEYS = ("text_key", "messages_key", "prompt_key", "completion_key")
-_SET_KEYS = ("split", "subset", "control_tokens", "ignore_columns")
-READING_VERSION = 2  # A checkpoint records it. It must rise if the same files ever give other tokens.
-_SET_NAME = re.compile(r"[\w-]+")
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class DataSet(Checked):
-    """One corpus: where its files are, and which of their columns hold the documents."""
-
-    path: Name | _Names | None = None
-    text_key: Name = "text"
-    messages_key: Name | None = None
-    prompt_key: Name | _Names | None = None
-    completion_key: Name | None = None
-    weight: Positive = 1.0
-    split: Name | None = None
-    subset: Name | None = None
-    control_tokens: bool = False
-    ignore_columns: tuple[Name, ...] = ()
-    reading: int = READING_VERSION  # This is no key. A resumed run keeps the version that it began with.
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if (self.prompt_key is None) != (self.completion_key is None):
-            raise ValueError(
-                f"prompt_key is {self.prompt_key!r} and completion_key is {self.completion_key!r}: set both, or neither"
-            )
-        given = [key for key in _COLUMN_KEYS[:3] if getattr(self, key) != getattr(DataSet, key)]
-        if len(given) > 1:
-            raise ValueError(f"{given[0]} and {given[1]} both say what a document is: remove one")
-        if self.path is None and (self.split or self.subset):
-            raise ValueError(f"{'split' if self.split else 'subset'} is set, but no path is: name the data set")
-        if self.has_conversations and self.path is None:
-            raise ValueError(f"{given[0]} is set, but no path is: name the files that hold the conversations")
-
-    @property
-    def paths(self) -> tuple[str, ...]:
-        return _as_tuple(self.path)
-
-    @property
-    def has_conversations(self) -> bool:
-        """Whether the documents are conversations or prompt-completion pairs."""
-        return self.messages_key is not None or self.prompt_key is not None
-
-    @property
-    def has_control_tokens(self) -> bool:
-        """Whether the characters of a control token in a text stand for that token."""
-        return self.control_tokens or self.reading == 1
-
-    @property
-    def columns(self) -> dict[str, str]:
-        """The columns that every record must have, each with the key that names it."""
-        if self.messages_key is not None:
-            return {self.messages_key: "messages_key"}
-        if self.completion_key is not None:
-            return dict.fromkeys(_as_tuple(self.prompt_key), "prompt_key") | {self.completion_key: "completion_key"}
-        return {self.text_key: "text_key"}
-
-
-@dataclass(frozen=True)
-class DataConfig(Checked):
-    path: Name | _Names | None = None  # None trains on `mix`, or else on Python's standard library
-    text_key: Name = "text"
-    tokenizer: Name | None = "bytes"  # None is allowed only with Megatron data, which is already tokenized
-    separator: Natural | None = None  # the end-of-document token, needed only when there is no tokenizer
-    seq_length: _Length = 1024
-    validation_fraction: Rate = 0.02
-    add_special_tokens: bool = False  # a document starts as transformers encodes it, and not with a separator
-    messages_key: Name | None = None
-    prompt_key: Name | _Names | None = None  # several columns are joined by blank lines
-    completion_key: Name | None = None
-    mix: dict[str, Any] | None = None  # data sets by name, each with a weight
-    validation: dict[str, Any] | None = None  # data sets by name
-    cache_dir: Name | None = None  # a folder or an fsspec URL for the tokens; None is the user's cache folder
-    split: Name | None = None  # of a data set that has several; None is train
-    subset: Name | None = None  # what `datasets` calls a configuration
-    control_tokens: bool = False  # The texts are rendered already, so a control token's characters stand for it.
-    ignore_columns: tuple[Name, ...] = ()  # that would otherwise be used or refused, such as system
-    cache_size_gb: Positive = 100.0  # of the tokens that no run is using
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.is_mixed and self.path is not None:
-            raise ValueError(f"path is {self.path}, but data.mix also names the training data: set data.path=null")
-        if self.is_mixed and (self.split or self.subset):
-            raise ValueError(f"{'split' if self.split else 'subset'} is for data.path: give it to a set of data.mix")
-        if both := sorted(self.training_sets().keys() & self.validation_sets().keys()):
-            raise ValueError(f"validation.{both[0]} has the name of a training set's held-out part: rename it")
-
-    @property
-    def paths(self) -> tuple[str, ...]:
-        return _as_tuple(self.path)
-
-    @property
-    def is_mixed(self) -> bool:
-        return any(entry is not None for entry in (self.mix or {}).values())
-
-    @property
-    def has_conversations(self) -> bool:
-        """Whether any of the training data is conversations or prompt-completion pairs."""
-        return any(each.has_conversations for each in self.training_sets().values())
-
-    def training_sets(self) -> dict[str, DataSet]:
-        if self.is_mixed:
-            return self._sets("mix", ("path", "weight", *_COLUMN_KEYS, *_SET_KEYS))
-        return {MAIN: DataSet(self.path, **self._values(*_COLUMN_KEYS, *_SET_KEYS))}
-
-    def validation_sets(self) -> dict[str, DataSet]:
-        return self._sets("validation", ("path", *_COLUMN_KEYS, *_SET_KEYS))
-
-    def _values(self, *keys: str) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in keys}
-
-    def _sets(self, section: str, keys: tuple[str, ...]) -> dict[str, DataSet]:
-        """Returns the sets in the order of their names, so that their order in the config makes no difference."""
-        sets = {}
-        for name, entry in (getattr(self, section) or {}).items():
-            if not isinstance(name, str) or not _SET_NAME.fullmatch(name) or name in keys[: -len(_SET_KEYS)]:
-                raise ValueError(
-                    f"{section} has an entry called {name!r}: give each set a name of letters, digits, _ and -, "
-                    f"as in data.{section}.books.path=books/"
-                )
-            if entry is None:  # This is how a config removes a set of the config that it extends.
-                continue
-            entry = entry if isinstance(entry, dict) else {"path": entry}
-            if unknown := [key for key in entry if key not in keys]:
-                raise ValueError(f"{section}.{name}.{unknown[0]} is an unknown key; {suggest(str(unknown[0]), keys)}")
-            for key in ("path", "weight"):
-                if key in keys and entry.get(key) is None:
-                    raise ValueError(f"{section}.{name}.{key} is required: set it")
-            try:
-                inherited = self._values(*(() if entry.keys() & _COLUMN_KEYS else _COLUMN_KEYS), *_SET_KEYS[2:])
-                sets[name] = DataSet(**inherited | entry)
-            except ValueError as error:
-                raise ValueError(f"{section}.{name}.{error}") from None
-        return dict(sorted(sets.items()))
-
-
-def _as_tuple(names: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else names or ()
 
 
 @dataclass(frozen=True)
@@ -191,6 +46,11 @@ class TrainConfig(Checked):
     bfloat16_residual: bool = False  # the hidden states between the sublayers are bfloat16, and not float32
     loss_chunks: Count = 1  # the logits and their loss are computed for this many parts of each row in turn
     compiler_flags: dict[str, Any] | None = None  # for libtpu; a value of None removes one of the chip's own
+    dpo_beta: Positive = 0.1  # multiplies DPO's margin
+    distill: Share = 0.0  # the share of the loss that is the KL divergence from a teacher
+    teacher: Name | None = None  # None is model.init_from, without this config's changes
+    distill_temperature: Positive = 1.0
+    freeze: tuple[Name, ...] = ()  # patterns of the weights that are not trained; one that starts with ! thaws again
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -293,6 +153,11 @@ class RunConfig(Checked):
         self._check_length()
         self._check_heads()
         self._check_tokenizer()
+        self._check_objective()
+
+    @property
+    def teacher(self) -> str | None:
+        return (self.train.teacher or self.model.init_from) if self.train.distill else None
 
     def on_devices(self, count: int, what: str) -> RunConfig:
         """Returns this config with `mesh.data` filled in for `count` devices. `what` names the devices in errors."""
@@ -346,6 +211,21 @@ class RunConfig(Checked):
                     f"mesh.context_strategy ulysses needs mesh.tensor {tensor} x mesh.context {context} to divide "
                     f"num_attention_heads {layer.num_attention_heads}: use ring or all_gather"
                 )
+
+    def _check_objective(self) -> None:
+        train = self.train
+        for key in ("teacher", "distill_temperature") * (not train.distill):
+            if getattr(train, key) != getattr(TrainConfig, key):
+                raise ValueError(f"train.{key} is {getattr(train, key)}, but train.distill is 0: set that to 1")
+        if train.distill and self.teacher is None:
+            raise ValueError(f"train.distill is {train.distill}, which needs train.teacher or model.init_from: set one")
+        if train.distill and self.data.has_preferences:
+            raise ValueError(f"train.distill is {train.distill}, but data.chosen_key makes this DPO: set it to 0")
+        if not self.data.has_preferences:
+            if self.train.dpo_beta != TrainConfig.dpo_beta:
+                raise ValueError(f"train.dpo_beta is {self.train.dpo_beta}, but DPO needs data.chosen_key: set that")
+        elif what := next(filter(None, (layer.obstacle_to_trees for layer in self.model.pattern())), None):
+            raise ValueError(f"DPO shares each prompt, which does not work with {what}: remove that from the model")
 
     def _check_tokenizer(self) -> None:
         separator, vocab_size = self.data.separator, self.model.vocab_size

@@ -27,7 +27,7 @@ from tqdm import tqdm
 from megattn.common.cache_folder import UNUSED_SECONDS, cache_folder, make_private
 from megattn.common.errors import InputError, writing
 from megattn.common.files import open_store
-from megattn.config.schema import DataSet
+from megattn.config.data import DataSet
 from megattn.data.conversations import Conversation
 from megattn.data.corpus import Corpus, CorpusFile, FileReader, check_encodable
 from megattn.data.encoding import Text, encode_all
@@ -176,7 +176,13 @@ class TokenCache:
         for sequence in written.sequences:
             check_size(len(sequence.text))
             check_encodable(sequence.text, "the conversation")
-        return written
+        if settings.has_preferences and len(written.sequences) > 1:
+            raise ValueError(
+                "several answers follow its first difference, and the chat template writes an answer differently once "
+                "others follow it; end the record with the first answer that differs"
+            )
+        rejected = conversation.rejected
+        return written if rejected is None else written._replace(rejected=self._written(rejected, settings))
 
     def _download(self, entry: _Entry, path: Path) -> bool:
         if self._fs is None or not self._is_in_bucket(entry):
@@ -229,6 +235,7 @@ class TokenCache:
     def _how(self, settings: DataSet) -> list[object]:
         """Returns all that decides the tokens besides the files. Version 1 of the reading keeps its entries' names."""
         how = [CACHE_VERSION, self._tokenizer.fingerprint, list(settings.columns.items())]
+        how += [] if settings.chat_template else ["without a template"]
         return how + [settings.reading, settings.control_tokens, settings.ignore_columns] * (settings.reading > 1)
 
 

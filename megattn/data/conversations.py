@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import operator
 import reprlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from megattn.config.schema import DataSet
+from megattn.config.data import DataSet
 
 Message = dict[str, Any]
 Record = dict[str, Any]
@@ -17,6 +20,7 @@ MOST_MESSAGES = 100_000
 _SYSTEM, _TOOLS, _CONTEXT = ("system", "system_prompt"), ("tools", "functions"), ("input", "context")
 _MEDIA, _VERDICTS = ("image", "images", "video", "videos", "audio", "audios"), ("label", "kto_tag")
 OTHER_COLUMNS = (*_SYSTEM, *_TOOLS, *_CONTEXT, *_MEDIA, *_VERDICTS, "history", "documents", "chat_template_kwargs")
+PROMPTS = ("prompt", "question", "instruction", "query", "conversations")  # beside preferences that have no prompt_key
 
 _ROLES = {name: name for name in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot"), "assistant") | {"human": "user"}
@@ -34,10 +38,14 @@ class Conversation(NamedTuple):
     tools: list[Any] | None = None
     variables: Mapping[str, Any] = {}  # for the template
     is_pair: bool = False  # whether it came as two plain texts, which can do without a chat template
+    is_plain: bool = False  # whether it must do without one
+    rejected: Conversation | None = None  # the alternative to which this one is preferred
 
 
 def conversation_of(record: Record, settings: DataSet) -> Conversation:
     """Raises ValueError for a record that is no conversation. A null column is absent from the record."""
+    if settings.has_preferences:
+        return _preference(record, settings)
     *first, last = settings.columns
     others = {name: x for name, x in record.items() if name not in settings.columns and x not in ("", [], "[]")}
     _refuse_unused(others, settings)
@@ -76,7 +84,37 @@ def conversation_of(record: Record, settings: DataSet) -> Conversation:
     tools = [tool for name in _TOOLS if name in others for tool in _objects(others[name], name)]
     if settings.reading > 1:
         tools = [{"type": "function", "function": x} if {"name", "parameters"} <= x.keys() else x for x in tools]
-    return Conversation(messages, answers, tools or None, variables, is_pair and len(messages) == 2 and not tools)
+    is_pair = is_pair and len(messages) == 2 and not tools
+    return Conversation(messages, answers, tools or None, variables, is_pair, not settings.chat_template)
+
+
+def _preference(record: Record, settings: DataSet) -> Conversation:
+    """Returns the chosen conversation. Only answers from the first difference on count."""
+    keys = str(settings.chosen_key), str(settings.rejected_key)
+    sides = [_side({name: x for name, x in record.items() if name != b}, a, settings) for a, b in (keys, keys[::-1])]
+    shared = [*map(operator.eq, sides[0].messages, sides[1].messages), False].index(False)
+    chosen, rejected = (x._replace(answers=[n for n in x.answers if n >= shared] or x.answers[-1:]) for x in sides)
+    return chosen._replace(answers=chosen.answers if rejected.answers else [], rejected=rejected)
+
+
+def _side(record: Record, key: str, settings: DataSet) -> Conversation:
+    """Without a prompt_key, the column holds all of its conversation, or all of its text."""
+    reading = functools.partial(replace, settings, chosen_key=None, rejected_key=None)
+    if settings.prompt_key is not None:
+        return conversation_of(record, reading(completion_key=key))
+    if is_listed := isinstance(_as_list(record[key], settings), list):
+        found = conversation_of(record, reading(messages_key=key, chat_template=True))
+    else:
+        found = conversation_of(record | {f"no {key}": ""}, reading(prompt_key=f"no {key}", completion_key=key))
+    said = "".join(message["content"] for message in found.messages)
+    for name in (*PROMPTS, *_CONTEXT):
+        asked = record.get(name, "")
+        if not (asked.strip() in said if isinstance(asked, str) else is_listed and 0 not in found.answers):
+            raise ValueError(
+                f"{name!r} holds {reprlib.repr(asked)}, which {key!r} does not repeat; set data.prompt_key={name}, or "
+                f"data.ignore_columns=[{name}]"
+            )
+    return found._replace(is_plain=not (is_listed and settings.chat_template))
 
 
 def _refuse_unused(others: Record, settings: DataSet) -> None:

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 
 from megattn.common.errors import InputError
 from megattn.common.files import decoded
-from megattn.config.schema import MAIN, DataConfig, DataSet
+from megattn.config.data import MAIN, DataConfig, DataSet
 from megattn.data import formats, splits
 from megattn.data.conversations import Conversation, Record, conversation_of
 from megattn.data.files import File, Ledger, check_shards, is_compressed, is_glob, list_entry, opened, root_of, size_of
@@ -175,6 +175,7 @@ class FileReader:
                 return f"one document of raw JSON; for records, set data.text_key to one of {record.keys}"
             return "one document of plain text"
         what, columns = "conversations" if self._settings.has_conversations else "documents", self._settings.columns
+        what = "preferences" if self._settings.has_preferences else what
         source = f"{'key' if self._kind == 'json' else 'column'}{'s' * (len(columns) > 1)}"
         skipped = "".join(f"; skipped {count:,} {why}" for why, count in self._counts.items() if why != "read")
         absent = "".join(f"; no record has {name!r}" for name in self._absent if self._counts["read"])

@@ -20,6 +20,7 @@ _BATCHES_AT_ONCE = 2
 _PIECE, _OVERLAP = 1 << 17, 256
 _CUT = re.compile(r"(?<=\S)\s")
 
+BRANCH = 1 << 30  # is added to the first token of the chosen and of the rejected branch of a preference
 Text = str | Iterator[str]  # A long one may come in blocks.
 
 
@@ -118,13 +119,38 @@ def _around(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _encode_conversations(batch: list[Written], tokenizer: Tokenizer) -> Encoded:
-    """A template writes its own special tokens. Without one, a pair starts and ends as a document does."""
-    is_plain = tokenizer.template is None
-    before, after = (np.array(x if is_plain else [], np.int32) for x in (opening(tokenizer), [tokenizer.separator]))
-    rows = []
-    for tokens, is_answer in tokenizer.encode_answers(batch):
-        signed = tokens.astype(np.int32)
-        rows.append(np.concatenate([~before, np.where(is_answer, signed, ~signed), after]))
+    rows = _signed(batch, tokenizer)
+    if rejected := [each.rejected for each in batch if each.rejected is not None]:
+        rows = [_branched(*pair, tokenizer.separator) for pair in zip(rows, _signed(rejected, tokenizer), strict=True)]
     answers = np.array([np.count_nonzero(row[1:] >= 0) for row in rows])  # Nothing predicts the first token.
     is_further = np.array([number > 0 for written in batch for number in range(len(written.sequences))])
     return Encoded(np.concatenate(rows), np.array([len(row) for row in rows]), np.where(is_further, ~answers, answers))
+
+
+def _signed(batch: list[Written], tokenizer: Tokenizer) -> list[np.ndarray]:
+    """A template writes its own special tokens. Without one, a pair starts and ends as a document does."""
+    before, after = (np.array(x, np.int32) for x in (opening(tokenizer), [tokenizer.separator]))
+    plain, rows = [written.is_plain for written in batch for _ in written.sequences], []
+    for (tokens, is_answer), is_plain in zip(tokenizer.encode_answers(batch), plain, strict=True):
+        signed = np.where(is_answer, tokens.astype(np.int32), ~tokens.astype(np.int32))
+        rows.append(np.concatenate([~before, signed, after]) if is_plain else signed)
+    return rows
+
+
+def _branched(chosen: np.ndarray, rejected: np.ndarray, separator: int) -> np.ndarray:
+    """Returns what two sequences share, and then the rest of each. Shared tokens would cancel in DPO's margin.
+
+    Each branch begins with the last shared token, which predicts its own first one.
+    """
+    sides = []
+    for signed in (chosen, rejected):
+        signed = signed[:-1] if signed[-2:].tolist() == [separator] * 2 else signed  # The text had its own end.
+        tokens = np.maximum(signed, ~signed)
+        # As in TRL, whatever a template writes after the last answer counts too.
+        sides.append((tokens, np.where(np.arange(len(signed)) < np.flatnonzero(signed >= 0)[-1], signed, tokens)))
+    if sides[0][0][0] != sides[1][0][0] or min(len(tokens) for tokens, _ in sides) < 2:
+        sides = [(np.r_[separator, tokens], np.r_[~separator, signed]) for tokens, signed in sides]
+    (first, _), (second, _) = sides
+    most = min(len(first), len(second)) - 1
+    fork = int(np.append(first[:most] != second[:most], True).argmax()) - 1
+    return np.concatenate([~first[:fork], *(np.r_[~(first[fork] | BRANCH), x[fork + 1 :]] for _, x in sides)])

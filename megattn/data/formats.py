@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from megattn.common.errors import InputError
 from megattn.common.files import decoded
-from megattn.config.schema import DataSet
+from megattn.config.data import DataSet
 from megattn.data.files import File, RemoteFile, broken_link, is_compressed, opened, size_of, suffix_of, unpacked_name
 
 Format = Literal["text", "json", "csv", "tsv", "parquet", "arrow", "python"]

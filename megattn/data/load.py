@@ -14,12 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from megattn.common.errors import InputError
-from megattn.config.schema import MAIN, READING_VERSION, DataSet, RunConfig
+from megattn.config.data import MAIN, READING_VERSION, DataConfig, DataSet
+from megattn.config.schema import RunConfig
 from megattn.data import megatron
 from megattn.data.cache import TokenCache
 from megattn.data.corpus import Corpus, CorpusFile, refuse_column_keys
 from megattn.data.files import Ledger
-from megattn.data.rows import MixedRows, PackedRows, Rows, SetRows, WholeRows
+from megattn.data.rows import MixedRows, PackedRows, PreferenceRows, Rows, SetRows, WholeRows
 from megattn.data.store import JoinedTokens, TokenStore, empty_corpus
 from megattn.data.tokenizer import Tokenizer, load_tokenizer, opening
 from megattn.data.validation import SPLIT_VERSION, Trained, hold_out, with_split
@@ -198,8 +199,8 @@ def load_data(config: RunConfig, split_version: int | None = None, reading: int 
             )
         if copies := len(held.starts) - len(unseen.starts):
             remarks.append(f"{copies:,} documents are not validated on, because another set trains on copies of them")
-        rows = None if kept is None else _rows(kept, settings.seq_length, config.seed)
-        sets[name] = LoadedSet(opener.key, rows, _rows(unseen, settings.seq_length, 0), remarks, opener.too_long)
+        rows = None if kept is None else _rows(kept, settings, config.seed)
+        sets[name] = LoadedSet(opener.key, rows, _rows(unseen, settings, 0), remarks, opener.too_long)
 
     parts = {name: each.training for name, each in sets.items() if each.training is not None}
     mixed = MixedRows(parts, {name: training[name].weight for name in parts}) if settings.is_mixed else parts[MAIN]
@@ -218,5 +219,6 @@ def vocab_size(config: RunConfig, tokenizer: Tokenizer | None) -> int:
     return size
 
 
-def _rows(store: TokenStore, length: int, seed: int) -> SetRows:
-    return (PackedRows if store.answers is None else WholeRows)(store, length, seed)
+def _rows(store: TokenStore, settings: DataConfig, seed: int) -> SetRows:
+    kind = PreferenceRows if settings.has_preferences else PackedRows if store.answers is None else WholeRows
+    return kind(store, settings.seq_length, seed)

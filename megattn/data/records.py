@@ -18,8 +18,8 @@ import ijson
 
 from megattn.common.errors import InputError, writing
 from megattn.common.files import MOST_CHARACTERS, decoded, too_long
-from megattn.config.schema import DataSet
-from megattn.data.conversations import OTHER_COLUMNS, Record
+from megattn.config.data import DataSet
+from megattn.data.conversations import OTHER_COLUMNS, PROMPTS, Record
 from megattn.data.files import File, is_compressed, opened
 from megattn.data.formats import Format
 
@@ -37,7 +37,7 @@ def wanted_of(names: Sequence[str], settings: DataSet, word: str) -> list[str]:
 
     A prompt's further columns may be absent, unless some other name looks like theirs.
     """
-    further = list(settings.columns)[1:-1]
+    further = settings.further_columns
     for column, key in settings.columns.items():
         if column not in names and (
             column not in further or difflib.get_close_matches(column, set(names) - settings.columns.keys(), 1, 0.75)
@@ -45,12 +45,17 @@ def wanted_of(names: Sequence[str], settings: DataSet, word: str) -> list[str]:
             raise ValueError(f"no {word} {column!r}; set data.{key} to one of {list(names)}{_hint(names, key)}")
         if names.count(column) > 1:
             raise ValueError(f"the {word} {column!r} stands {names.count(column)} times; keep one")
-    others = () if not settings.has_conversations else ("tools",) if settings.reading == 1 else OTHER_COLUMNS
+    others: tuple[str, ...] = (
+        () if not settings.has_conversations else ("tools",) if settings.reading == 1 else OTHER_COLUMNS
+    )
+    others += PROMPTS if settings.has_preferences and settings.prompt_key is None else ()
     wanted = dict.fromkeys([*settings.columns, *(name for name in others if name not in settings.ignore_columns)])
     return [name for name in wanted if name in names]
 
 
 def _hint(names: Sequence[str], key: str) -> str:
+    if key in ("text_key", "messages_key", "completion_key") and "chosen" in names and "rejected" in names:
+        return ", or start from the config dpo to train on preferences"
     if key != "messages_key" and (found := [name for name in ("messages", "conversations") if name in names]):
         return f", or set data.messages_key={found[0]} to train on conversations"
     if key != "prompt_key" and "prompt" in names and "completion" in names:
@@ -146,8 +151,7 @@ def _find_header(top: list[str], settings: DataSet, marks: str) -> _Header:
 
     If there is none, it returns the first line that is not blank, so that the error can list its names.
     """
-    readings, fitting, columns = [], [], list(settings.columns)
-    needed = {columns[0], columns[-1]}
+    readings, fitting, needed = [], [], settings.columns.keys() - settings.further_columns
     for mark in marks:
         widest = 0
         for number, line in enumerate(top, 1):
@@ -176,8 +180,7 @@ def records(
         rows = _json_array(file, content, settings, prefix)
     else:
         rows = _json_lines(file, content, settings)
-    columns = list(settings.columns)
-    needed = set(columns if settings.reading == 1 and kind != "json" else (columns[0], columns[-1]))
+    needed = settings.columns.keys() - (() if settings.reading == 1 and kind != "json" else settings.further_columns)
     for place, row in rows:
         try:
             record = {name: x for name, value in row.items() if (x := _plain(value, name, kind != "json")) is not None}

@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from megattn.data.encoding import BRANCH
 from megattn.data.store import TokenStore
 
 NO_TARGET = -100
@@ -139,9 +140,12 @@ class WholeRows(SetRows):
     length, and shuffles the rows. So all epochs have the same number of rows, and any row can be built by itself.
     """
 
+    least_slot = 1
+
     def __init__(self, store: TokenStore, length: int, seed: int) -> None:
         super().__init__(store, length, seed)
-        rows = _best_fit(np.sort(store.lengths)[::-1], length)  # The slots are numbered from the longest down.
+        slots = np.sort(store.lengths)[::-1].clip(min(self.least_slot, length))  # numbered from the longest down
+        rows = _best_fit(slots, length)
         self._slots, self._edges = np.argsort(rows, kind="stable"), np.r_[0, np.bincount(rows).cumsum()]
         self.per_epoch = len(self._edges) - 1
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
@@ -174,6 +178,34 @@ class WholeRows(SetRows):
         shuffled = random.permutation(len(self.store.lengths))
         documents = shuffled[np.argsort(-self.store.lengths[shuffled], kind="stable")]
         return _PackedEpoch(documents, random.permutation(self.per_epoch))
+
+
+class PreferenceRows(WholeRows):
+    """A row's pair n has the segments 3n, 3n + 1 and 3n + 2: what is shared, the chosen rest, and the rejected one."""
+
+    least_slot = 32  # This bounds the number of segments in a row.
+
+    @classmethod
+    def parents(cls, length: int) -> np.ndarray:
+        """Returns the `segment_parents` of every row, [1, segments]."""
+        segments = np.arange(3 * max(length // cls.least_slot, 1), dtype=np.int32)
+        return np.where(segments % 3, segments - segments % 3, -1)[None]
+
+    def row_targets(self, index: int) -> int:
+        """The loss is a mean over pairs."""
+        return len(self._documents(index))
+
+    def fill(self, row: Batch[np.ndarray], index: int) -> None:
+        super().fill(row, index)
+        forks = np.flatnonzero(row.inputs & BRANCH)
+        row.inputs[forks] -= BRANCH
+        pairs = row.segment_ids.copy()
+        row.segment_ids[pairs >= 0] *= 3
+        for pair, (chosen, rejected) in enumerate(forks.reshape(-1, 2)):
+            stop = rejected + np.count_nonzero(pairs[rejected:] == pair)
+            row.segment_ids[chosen:rejected] += 1
+            row.segment_ids[rejected:stop] += 2
+            row.position_ids[rejected:stop] -= rejected - chosen
 
 
 def _best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from fsspec.utils import glob_translate
 
 from megattn.common.errors import InputError, suggest
 from megattn.common.imports import require_installed
-from megattn.config.schema import DataSet
+from megattn.config.data import DataSet
 from megattn.data.formats import describes_corpus
 
 CARD = "README.md"

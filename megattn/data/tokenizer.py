@@ -14,7 +14,7 @@ import numpy as np
 
 from megattn.common.errors import InputError, missing_extra
 from megattn.common.imports import installed
-from megattn.config.schema import DataSet
+from megattn.config.data import DataSet
 from megattn.data.chat import THINKING, ChatTemplate, Rendered, pattern_of, sequences
 from megattn.data.chat_v1 import FirstTemplate
 from megattn.data.conversations import Conversation
@@ -27,6 +27,8 @@ class Written(NamedTuple):
 
     sequences: list[Rendered]
     quotes: bool = False  # whether it quotes a control token, and so is in `Quoting`'s spelling
+    is_plain: bool = False  # whether no template has written it
+    rejected: Written | None = None  # the alternative to which this one is preferred
 
 
 class Tokenizer(Protocol):
@@ -40,6 +42,10 @@ class Tokenizer(Protocol):
     @property
     def stop_tokens(self) -> frozenset[int]:
         """The tokens that end a document or an answer."""
+
+    @property
+    def vocabulary(self) -> dict[Any, int]:
+        """The id of each token."""
 
     @property
     def fingerprint(self) -> str:
@@ -76,6 +82,11 @@ def opening(tokenizer: Tokenizer) -> list[int]:
 
 
 def _as_a_pair(conversation: Conversation) -> Rendered:
+    if conversation.is_plain and not conversation.is_pair:
+        raise ValueError(
+            "this has several messages, a system prompt or tools, which only a chat template can write; leave "
+            "data.chat_template true, and give preferences as messages or with data.prompt_key"
+        )
     if not conversation.is_pair:
         raise ValueError(
             "this is a conversation, but data.tokenizer has no chat template; set data.tokenizer to one that has, "
@@ -94,11 +105,15 @@ class _Bytes:
     fingerprint = "bytes"
     is_parallel = False
 
+    @property
+    def vocabulary(self) -> dict[Any, int]:
+        return {token: token for token in range(self.vocab_size)}
+
     def encode(self, texts: Sequence[str], special: bool = False, as_text: bool = False) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def write(self, conversation: Conversation, settings: DataSet) -> Written:
-        return Written([_as_a_pair(conversation)])
+        return Written([_as_a_pair(conversation)], is_plain=True)
 
     def encode_answers(self, batch: Sequence[Written]) -> list[tuple[np.ndarray, np.ndarray]]:
         pairs = [written.sequences[0] for written in batch]
@@ -146,6 +161,10 @@ class _HuggingFace:
     def stop_tokens(self) -> frozenset[int]:
         return frozenset({self.separator, *([] if self.template is None else self.template.stop_tokens)})
 
+    @property
+    def vocabulary(self) -> dict[Any, int]:
+        return dict(self._inner.get_vocab())
+
     @functools.cached_property
     def fingerprint(self) -> str:
         inner = self._inner
@@ -175,9 +194,9 @@ class _HuggingFace:
                 f"data.tokenizer {self._name!r} cannot tell where its tokens lie in a text, which conversations need: "
                 "choose one that has a tokenizer.json"
             )
-        if self.template is None:
+        if self.template is None or conversation.is_plain:
             pair = _as_a_pair(conversation)
-            return Written([pair], not settings.has_control_tokens and self._quoting.is_quoted_in(pair.text))
+            return Written([pair], not settings.has_control_tokens and self._quoting.is_quoted_in(pair.text), True)
         if settings.reading == 1:
             return Written([Rendered(*self._first_template.render(conversation))])
         hidden = None if settings.has_control_tokens else self._quoting.hidden(conversation)

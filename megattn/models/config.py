@@ -15,7 +15,7 @@ from megattn.layers.config import AttentionConfig
 _Layers = Annotated[int, Rule(lambda x: 1 <= x <= 4096, "an integer from 1 to 4096")]
 KEEPS = ("keep_attention", "keep_outputs", "keep_qkv", "keep_ffn")  # what a recomputed block may keep
 # These keys say where the weights come from and how a step is computed. All others say what the model computes.
-NOT_ARCHITECTURE = ("init_from", "recompute", *KEEPS, "scan_layers", "backend", "tiling")
+NOT_ARCHITECTURE = ("init_from", "layer_changes", "recompute", *KEEPS, "scan_layers", "backend", "tiling")
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,12 @@ class ModelConfig(Checked):
     keep_outputs: bool = False  # recomputation keeps what attention and the feed-forward layer return
     keep_qkv: bool = False  # recomputation keeps what attention's input projections return
     keep_ffn: bool = False  # recomputation keeps what the feed-forward layer's gate and up projections return
+    layer_changes: dict[Any, Any] | None = None  # by layer number. They are at once made part of `layer_pattern`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.layer_changes is not None:
+            self._take_in(self.layer_changes)
         _check_decoder(self.attention, "attention")
         for index, changes in enumerate(self.layer_pattern):
             try:
@@ -58,6 +61,23 @@ class ModelConfig(Checked):
                 raise ValueError(f"{key} is true, but recompute is false, which keeps everything: change one of them")
         if self.scan_layers:
             self._check_scan()
+
+    def _take_in(self, by_number: dict[Any, Any]) -> None:
+        pattern = self.layer_pattern or ({},)
+        layers = [pattern[number % len(pattern)] for number in range(self.num_layers)]
+        for key, changes in by_number.items():
+            if not str(key).isdecimal() or int(key) >= self.num_layers or not isinstance(changes, dict | None):
+                raise ValueError(
+                    f"layer_changes.{key} is {changes!r}: give a layer from 0 to {self.num_layers - 1} a mapping of "
+                    "keys of model.attention"
+                )
+            layers[int(key)] = layers[int(key)] | (changes or {})
+            try:
+                dataclasses.replace(self.attention, **layers[int(key)])
+            except ValueError as error:
+                raise ValueError(f"layer_changes.{key}.{error}") from None
+        object.__setattr__(self, "layer_pattern", tuple(shortest_pattern(layers)))
+        object.__setattr__(self, "layer_changes", None)
 
     def _check_scan(self) -> None:
         if self.num_layers % len(self.pattern()):
@@ -83,6 +103,17 @@ class ModelConfig(Checked):
     def layers(self) -> list[AttentionConfig]:
         pattern = self.pattern()
         return [pattern[index % len(pattern)] for index in range(self.num_layers)]
+
+    def kinds(self) -> list[tuple[AttentionConfig, list[int]]]:
+        """Returns each distinct attention config, with the numbers of the layers that have it."""
+        layers = self.layers()
+        firsts = [layers.index(layer) for layer in layers]
+        return [(layers[first], [n for n, own in enumerate(firsts) if own == first]) for first in sorted(set(firsts))]
+
+
+def shortest_pattern(layers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the fewest entries that give these layers in whole rounds."""
+    return next(layers[:n] for n in range(1, len(layers) + 1) if layers == layers[:n] * (len(layers) // n))
 
 
 def _check_decoder(layer: AttentionConfig, key: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megattn.common.errors import InputError
 from megattn.core.tensor_checks import is_autocasting
 from megattn.layers.cache import KVCache
 from megattn.layers.config import AttentionConfig
@@ -49,13 +51,18 @@ class Block(nn.Module):
         self.post_ffn_norm = _norm(attention.config) if config.post_norms else nn.Identity()
 
     def forward(
-        self, hidden: Tensor, segment_ids: Tensor, position_ids: Tensor, cache: KVCache | None = None
+        self,
+        hidden: Tensor,
+        segment_ids: Tensor,
+        position_ids: Tensor,
+        segment_parents: Tensor | None = None,
+        cache: KVCache | None = None,
     ) -> BlockResult:
-        normed, loss = self.attention_norm(hidden), None
+        inputs, loss = (self.attention_norm(hidden), segment_ids, position_ids), None
         if self.training and cache is None and self.attention.config.has_indexer:
-            attended, loss = self.attention(normed, segment_ids, position_ids, return_indexer_loss=True)
+            attended, loss = self.attention(*inputs, segment_parents=segment_parents, return_indexer_loss=True)
         else:
-            attended = self.attention(normed, segment_ids, position_ids, cache=cache)
+            attended = self.attention(*inputs, segment_parents=segment_parents, cache=cache)
         hidden = hidden + self.post_attention_norm(attended.to(hidden.dtype))
         normed = self.ffn_norm(hidden)
         fed = self.down(self.activation(self.gate(normed)) * self.up(normed))
@@ -87,7 +94,7 @@ class GPT(nn.Module):
         # A tied head is no module: two modules that share a weight come apart when they move to XLA.
         self.head = None if config.tie_embeddings else nn.Linear(config.hidden_size, vocab_size, bias=False)
         self.run_block: Callable[..., BlockResult] = nn.Module.__call__
-        self.run_blocks: Callable[[Tensor, Tensor, Tensor], BlockResult] | None = None
+        self.run_blocks: Callable[..., BlockResult] | None = None
 
     def forward(
         self,
@@ -96,6 +103,7 @@ class GPT(nn.Module):
         position_ids: Tensor,
         caches: Sequence[KVCache] | None = None,
         *,
+        segment_parents: Tensor | None = None,
         return_indexer_loss: bool = False,
         finish: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Any:
@@ -107,22 +115,39 @@ class GPT(nn.Module):
         dtype = self.residual_dtype if is_autocasting(tokens) else None  # Nothing else would cast the weights to it.
         hidden = self.layout.embed(tokens, self.embedding.weight, dtype)
         losses: list[Tensor] = []
+        ids = (segment_ids, position_ids) if segment_parents is None else (segment_ids, position_ids, segment_parents)
         if self.config.scale_embeddings:
             hidden = hidden * math.sqrt(self.config.hidden_size)
         if caches is not None:
             for block, cache in zip(self.blocks, caches, strict=True):
-                hidden = block(hidden, segment_ids, position_ids, cache)
+                hidden = block(hidden, *ids, cache=cache)
         elif self.run_blocks is None:
             for block in self.blocks:
-                hidden = hidden_of(self.run_block(block, hidden, segment_ids, position_ids), losses)
+                hidden = hidden_of(self.run_block(block, hidden, *ids), losses)
         else:
-            hidden = hidden_of(self.run_blocks(hidden, segment_ids, position_ids), losses)
+            hidden = hidden_of(self.run_blocks(hidden, *ids), losses)
         result = (finish or self.logits)(self.norm(hidden), (self.head or self.embedding).weight)
         return (result, torch.stack(losses).sum() if losses else None) if return_indexer_loss else result
 
     def logits(self, normed: Tensor, weight: Tensor) -> Tensor:
         logits, cap = self.layout.linear("column", normed, weight), self.config.logit_softcap
         return logits if cap is None else cap * torch.tanh(logits / cap)
+
+    def freeze(self, patterns: Sequence[str]) -> None:
+        """A pattern matches a weight's name or that of a module around it, and the last one that matches decides."""
+        weights = dict(self.named_parameters())
+        for pattern in patterns:
+            glob = pattern.removeprefix("!")
+            if not (names := {*fnmatch.filter(weights, glob), *fnmatch.filter(weights, f"{glob}.*")}):
+                examples = ", ".join(name for name in weights if not name.startswith("blocks.") or ".0." in name)
+                raise InputError(
+                    f"train.freeze has {pattern!r}, which matches no weight; they are named like {examples}"
+                )
+            for name in names:
+                weights[name].requires_grad_(pattern != glob)
+        if patterns and len({weight.requires_grad for weight in weights.values()}) == 1:
+            what = "no weight" if self.norm.weight.requires_grad else "every weight"
+            raise InputError(f"train.freeze {list(patterns)} freezes {what}: a pattern that starts with ! thaws again")
 
     def new_caches(self, batch_size: int, max_length: int) -> list[KVCache]:
         layers = (module for module in self.modules() if isinstance(module, SparseSelfAttention))

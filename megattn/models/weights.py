@@ -66,7 +66,7 @@ def row_blocks(rows: range, shape: Sequence[int]) -> Iterator[range]:
 class FittedWeights(StoredWeights):
     """Stored weights in the shapes of a given model, which may have more tokens, and a head of its own.
 
-    `fresh` makes the weights that are meant to be new. Any other difference between the two is refused, so that no
+    `fresh` makes the weights that are new or converted. Any other difference between the two is refused, so that no
     weight is dropped or left at random.
     """
 

@@ -24,7 +24,9 @@ from megattn.common.prefetch import read_ahead
 from megattn.data.load import Data, load_data
 from megattn.data.rows import Batch
 from megattn.models.gpt import GPT
+from megattn.training.frozen import frozen_identity, frozen_tensors, objective_of
 from megattn.training.metrics import Meter, Work
+from megattn.training.objectives import Objective
 from megattn.training.overview import overview
 from megattn.training.report import Report
 from megattn.training.runtimes.base import Runtime
@@ -38,7 +40,7 @@ from megattn.training.step import (
     read_microbatches,
     set_steps_done,
     train_step,
-    validation_losses,
+    validate,
 )
 
 _BATCHES_HELD = 3  # the one in use, and those that are read meanwhile
@@ -70,13 +72,15 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, beginning
     beginning.keep_recipe()
     model = runtime.build_model(data.vocab_size, from_pretrained=saved is None)
     optimizer = make_optimizer(model, runtime)
-    start = checkpoints.resume(tensors_of(model, optimizer), identity_of(config, data))
+    objective = objective_of(model, runtime, None if saved is None else saved.run)
+    frozen, identity = frozen_tensors(model, objective), identity_of(config, data) | frozen_identity(objective)
+    start = checkpoints.resume(tensors_of(model, optimizer) | frozen, identity)
     set_steps_done(optimizer, start.step, runtime)
 
     for line in (*beginning.lines, *overview(model, data, runtime)):
         report.say(line)
     saved = checkpoints.newest
-    monitor = Monitor(model, data, runtime, None if saved is None else saved.health)
+    monitor = Monitor(model, data, objective, None if saved is None else saved.health)
     if saved is not None:
         report.say(f"Resuming after step {start.step} of {settings.steps}, from {checkpoints.location}")
         if saved.health is None:
@@ -104,7 +108,7 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, beginning
             microbatches, work, rows_read = batch
             lr = prepare_update(optimizer, step, runtime)
             metrics: dict[str, Tensor] = {}
-            loss, grad_norm = train_step(model, optimizer, microbatches, work.targets, runtime, metrics)
+            loss, grad_norm = train_step(model, optimizer, microbatches, work.targets, runtime, metrics, objective)
             runtime.launch()
             report.add_step(step, work, loss=loss, grad_norm=grad_norm, lr=lr, **metrics)
             monitor.note(step, loss)
@@ -112,7 +116,7 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, beginning
 
             last = step == settings.steps
             if data.validation and (step % settings.eval_every == 0 or last):
-                report.add_validation(lambda: validation_losses(model, data, runtime))
+                report.add_validation(lambda: validate(model, data, objective))
             try:  # The next batch is taken now, so that this step is saved if that cannot be read.
                 batch = next(batches, None)
             except (InputError, OSError) as error:
@@ -126,10 +130,14 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, beginning
             checkpoints.wait()
             report.flush()  # raises if the loss is not finite
             health = monitor.measure_quickly(step, loss) if stopping else monitor.measure(step)
-            progress, tensors = Progress(step, rows_read, loss.item()), tensors_of(model, optimizer)
+            progress = Progress(step, rows_read, loss.item())
+            frozen = frozen_tensors(model, objective)
+            tensors = tensors_of(model, optimizer) | frozen
             if resumes or received not in (0, signal.SIGINT):
                 if health.is_ruined and checkpoints.last_good is None:
-                    checkpoints.save(Progress(), _initial_tensors(runtime, data.vocab_size), monitor.untrained())
+                    checkpoints.save(
+                        Progress(), _initial_tensors(runtime, data.vocab_size) | frozen, monitor.untrained()
+                    )
                 background = settings.save_in_background and not (stopping or last)
                 checkpoints.save(progress, tensors, health, background=background)
                 kept, how = f"saved step {step}", "The same command resumes."
@@ -165,11 +173,12 @@ def _initial_tensors(runtime: Runtime, vocab_size: int) -> dict[str, Tensor]:
 class Monitor:
     """A step's own loss is from before its update, so it cannot say whether that update ruined the weights."""
 
-    def __init__(self, model: GPT, data: Data, runtime: Runtime, health: Health | None) -> None:
-        self._model, self._rows, self._runtime, self._health = model, data.rows, runtime, health
+    def __init__(self, model: GPT, data: Data, objective: Objective, health: Health | None) -> None:
+        self._model, self._rows, self._objective, self._health = model, data.rows, objective, health
+        self._runtime = objective.runtime
         self._guessing = math.log(data.vocab_size)  # the loss of a model that gives all tokens the same chance
         self._first_loss: Tensor | None = None
-        self._is_compiled = not runtime.compiles
+        self._is_compiled = not self._runtime.compiles
 
     def note(self, step: int, loss: Tensor) -> None:
         if step == 1:
@@ -184,7 +193,7 @@ class Monitor:
         return Health(loss, loss, loss)
 
     def measure(self, step: int) -> Health:
-        loss = evaluate(self._model, self._rows, self._runtime, _ROWS)
+        loss = evaluate(self._model, self._rows, self._objective, _ROWS)["loss"]
         if not math.isfinite(loss):
             raise Diverged(f"the loss is {loss} after step {step}")
         before = self._health or self.untrained()
@@ -201,7 +210,7 @@ class Monitor:
 
     def _has_exploded(self, loss: float) -> bool:
         """Huge weights overflow in RMSNorm, which then gives zeros. The loss is that of a guess, and looks harmless."""
-        if loss < self._guessing - 0.5:
+        if loss < self._guessing - 0.5 and self._objective.frozen is None:
             return False
         weights = [weight.detach() for weight in self._model.parameters()]
         size = self._runtime.norm(weights).item() / math.sqrt(sum(weight.numel() for weight in weights))

@@ -36,7 +36,7 @@ _EVENTS, _RUN_ID = TRACKER_FILES = ("tensorboard", "wandb_id.txt")
 
 
 class Work(NamedTuple):
-    targets: int  # the tokens that have a loss
+    targets: int  # the tokens that have a loss, or DPO's pairs
     counts: dict[str, int]  # the numbers of tokens, under their names in the metrics
     flops: float
     peak: float | None  # the FLOP/s that all the devices together are rated at, if that is known
@@ -68,12 +68,11 @@ class Flops:
     """Counts only the matmuls that the result needs. Padding, masked pairs and recomputation add nothing."""
 
     def __init__(self, model: GPT, length: int) -> None:
-        # A weight costs 2 FLOPs for each token in the forward pass, and twice that in the backward pass. The embedding
-        # is only looked up, and stands here for the output head, which has its size.
+        # A weight costs 2 FLOPs for each token in the forward pass, and twice that in the backward pass unless it is
+        # frozen. The embedding is only looked up.
         matrices = [p for name, p in model.blocks.named_parameters() if p.dim() == 2 and ".score_mod." not in name]
-        self._per_token = 6 * (
-            sum(p.numel() for p in matrices) + model.embedding.num_embeddings * model.config.hidden_size
-        )
+        head = (model.head or model.embedding).weight
+        self._per_token = sum((6 if p.requires_grad else 4) * p.numel() for p in (*matrices, head))
         at_distance, pattern = np.zeros(length), model.config.pattern()
         shares = [_visible_shares(layer, length) for layer in pattern]
         for number, layer in enumerate(model.config.layers()):
@@ -90,7 +89,8 @@ class Flops:
 class Meter:
     def __init__(self, model: GPT, data: Data, runtime: Runtime) -> None:
         self._rows, self._config, self._flops = data.rows, runtime.config, Flops(model, runtime.config.data.seq_length)
-        self._has_prompts = runtime.config.data.has_conversations
+        settings = runtime.config.data
+        self._target_name = "pairs" if settings.has_preferences else "loss_tokens" if settings.has_conversations else ""
         chip, rated = CHIPS.get(tpu_chip(runtime.device.type) or ""), runtime.config.train.peak_tflops
         each = rated * 1e12 if rated else None if chip is None else chip.flops
         self._peak = None if each is None else each * runtime.config.mesh.size
@@ -100,7 +100,7 @@ class Meter:
         rows, size = self._rows, self._config.train.batch_size
         pieces = [rows.document_lengths(index) for index in range(first, first + size)]
         lengths, targets = np.concatenate(pieces), rows.count_targets(first, size)
-        counts = {"tokens": int(lengths.sum())} | ({"loss_tokens": targets} if self._has_prompts else {})
+        counts = {"tokens": int(lengths.sum())} | ({self._target_name: targets} if self._target_name else {})
         if isinstance(rows, MixedRows):
             counts |= {f"tokens/{name}": 0 for name in rows.sets}
             for index, piece in enumerate(pieces, first):

@@ -14,6 +14,7 @@ from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.settings import Settings
 from megattn.data.load import Data, LoadedSet
+from megattn.data.rows import PreferenceRows
 from megattn.hardware.compiler_flags import VARIABLE
 from megattn.hardware.devices import tpu_chip
 from megattn.layers.self_attention import SparseSelfAttention
@@ -25,7 +26,8 @@ _FILES_SHOWN = 20  # This limits only the files that were read. Every file that 
 
 
 def overview(model: GPT, data: Data, runtime: Runtime) -> Iterator[str]:
-    yield f"Training {sum(p.numel() for p in model.parameters()):,} parameters on {runtime}"
+    trained, frozen = (sum(p.numel() for p in model.parameters() if p.requires_grad == x) for x in (True, False))
+    yield f"Training {trained:,} parameters on {runtime}" + f", beside {frozen:,} frozen ones" * bool(frozen)
     layers = (module for module in model.modules() if isinstance(module, SparseSelfAttention))
     yield from dict.fromkeys(f"Attention back end: {_backend(layer, runtime)}" for layer in layers)
     if tpu_chip(runtime.device.type) is not None:
@@ -53,11 +55,13 @@ def data_lines(data: Data, config: RunConfig) -> Iterator[str]:
         yield from (line if each.key == "data" else f"{each.key}: {line}" for line in lines)
     if config.data.has_conversations and data.tokenizer is not None and data.tokenizer.template is None:
         yield "The tokenizer has no chat template, so each completion follows its prompt directly"
+    elif any(x.has_preferences and x.prompt_key and x.chat_template for x in config.data.training_sets().values()):
+        yield "The chat template writes each prompt and answer. To join texts directly, set data.chat_template=false"
 
 
 def _describe(loaded: LoadedSet) -> Iterator[str]:
     held, rows = loaded.validation.store, loaded.training or loaded.validation
-    what = "documents" if held.answers is None else "conversations"
+    what = "documents" if held.answers is None else "pairs" if isinstance(rows, PreferenceRows) else "conversations"
     if loaded.training is None:
         yield f"{held.size:,} tokens to validate on, in {len(held.starts):,} {what}"
     else:
@@ -69,7 +73,7 @@ def _describe(loaded: LoadedSet) -> Iterator[str]:
         padding = 1 - rows.store.size / (rows.per_epoch * rows.length)
         yield (
             f"{rows.store.answers.sum():,} tokens are answers, which have a loss. "
-            f"The conversations fill {rows.per_epoch:,} rows, with {padding:.1%} padding"
+            f"The {what} fill {rows.per_epoch:,} rows, with {padding:.1%} padding"
         )
     if (groups := rows.store.groups) is not None:
         yield (
@@ -78,7 +82,7 @@ def _describe(loaded: LoadedSet) -> Iterator[str]:
         )
     if len(loaded.too_long):
         yield (
-            f"Left out {len(loaded.too_long):,} conversations of {loaded.too_long.sum():,} tokens that are longer than "
+            f"Left out {len(loaded.too_long):,} {what} of {loaded.too_long.sum():,} tokens that are longer than "
             f"data.seq_length {rows.length:,}. The longest needs {loaded.too_long.max():,}"
         )
     yield from loaded.remarks

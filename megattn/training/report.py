@@ -21,8 +21,9 @@ from megattn.checkpoint.folder import LAST
 from megattn.checkpoint.storage import Diverged
 from megattn.common.errors import InputError, writing
 from megattn.common.locks import locked
+from megattn.config.data import MAIN
 from megattn.config.loader import dump_config
-from megattn.config.schema import MAIN, RunConfig
+from megattn.config.schema import RunConfig
 from megattn.parallel.hosts import Hosts
 from megattn.training.metrics import TRACKER_FILES, Pace, Trackers, Work, check_installed
 
@@ -96,13 +97,15 @@ class Report:
         speed = self._pace.add_step(work, self._config.train.steps - step)
         self._pending = {"step": step, **values, **work.counts, **speed}
 
-    def add_validation(self, measure: Callable[[], dict[str, float]]) -> None:
-        """Records `measure()` as the latest step's validation losses. Its time does not lower the throughput."""
+    def add_validation(self, measure: Callable[[], dict[str, dict[str, float]]]) -> None:
+        """Records the means that `measure` gives for each set. Its time does not lower the throughput."""
         record = self._read_pending()
         with self._pace.paused():
-            losses = measure()
-        named = {} if list(losses) == [MAIN] else {f"val_loss/{name}": loss for name, loss in losses.items()}
-        self._write(record | {"val_loss": statistics.fmean(losses.values())} | named)
+            sets = measure()
+        for key in next(iter(sets.values())):
+            record[f"val_{key}"] = statistics.fmean(means[key] for means in sets.values())
+            record |= {} if list(sets) == [MAIN] else {f"val_{key}/{name}": means[key] for name, means in sets.items()}
+        self._write(record)
 
     def summarize(self) -> None:
         if not self._records:
@@ -183,6 +186,7 @@ class Report:
 
 def _status(record: dict[str, float]) -> str:
     parts = [f"{tqdm.format_interval(record['seconds_left'])} left", f"loss {record['loss']:.3f}"]
+    parts += [f"{name} {record[name]:.3f}" for name in ("margin", "accuracy") if name in record]
     parts.append(f"{record['tokens_per_second']:,.0f} tokens/s")
     return ", ".join(parts + ([f"MFU {record['mfu']:.1%}"] if "mfu" in record else []))
 
@@ -230,7 +234,7 @@ def _plot(records: list[dict[str, float]], path: Path) -> None:
     for key, label, style in (("loss", "training", "-"), *(named or [("val_loss", "validation", "o-")])):
         if points := [(record["step"], record[key]) for record in records if key in record]:
             axes.plot(*zip(*points, strict=True), style, label=label)
-    axes.set(xlabel="step", ylabel="loss (nats per token)")
+    axes.set(xlabel="step", ylabel="loss (nats)")
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=120)

@@ -25,7 +25,7 @@ Keys = dict[str, Any]
 _FIXED = {f"model.{key}" for key in ("num_layers", "ffn_hidden_size", "post_norms")} | {
     f"model.attention.{key}"
     for key in (
-        *("hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
+        *("hidden_size", "num_attention_heads", "kv_channels"),
         *("add_bias_linear", "add_qkv_bias", "qk_layernorm", "learnable_sinks", "layernorm_zero_centered_gamma"),
         *("attention_output_gate", "qk_norm_across_heads", "multi_latent_attention", "q_lora_rank", "kv_lora_rank"),
         *("qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
@@ -88,6 +88,9 @@ def _check_weights_fit(keys: Keys, config: ModelConfig) -> None:
     """Raises if the user's keys describe a model that the pretrained model's weights cannot fill."""
     before = model_config(keys["model"])
     changes = [f"{key} {change}" for key, change in differences(before, config).items() if key in _FIXED]
+    pairs = zip(before.layers(), config.layers(), strict=False)
+    if unpooled := next(((a.kv_heads, b.kv_heads) for a, b in pairs if a.kv_heads % b.kv_heads), None):
+        changes.append("model.attention.num_query_groups from {} to {}, which does not divide it".format(*unpooled))
     if config.vocab_size is not None and config.vocab_size < keys["model"]["vocab_size"]:
         changes.append(f"model.vocab_size from {before.vocab_size} down to {config.vocab_size}")
     if changes:

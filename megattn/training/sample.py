@@ -35,7 +35,9 @@ def prompt_of(config: RunConfig, tokenizer: Tokenizer, limit: int) -> Prompt:
             "set sample.chat=null"
         )
     as_text = not config.data.control_tokens
-    if tokenizer.template is not None and (config.data.has_conversations if chat is None else chat):
+    if tokenizer.template is not None and (
+        config.data.has_conversations and config.data.chat_template if chat is None else chat
+    ):
         prompt = Prompt(tokenizer.prompt(text, True, as_text), [], tokenizer.stop_tokens, limit)
     else:
         shown = tokenizer.encode([text], as_text=as_text)[0].tolist()

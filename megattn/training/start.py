@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from megattn.checkpoint import open_pretrained
 from megattn.checkpoint.folder import START_ANEW
 from megattn.checkpoint.pretrained import (
@@ -26,7 +28,9 @@ from megattn.config.loader import draft_of
 from megattn.config.schema import RunConfig
 from megattn.data.files import checksum_of
 from megattn.models.config import differences, plain
-from megattn.training.run_config import completed
+from megattn.models.gpt import GPT
+from megattn.training.frozen import open_teacher
+from megattn.training.run_config import completed, load_config
 from megattn.training.runtimes import start_runtime
 from megattn.training.runtimes.base import Runtime
 
@@ -58,6 +62,12 @@ class Start:
             self.lines = describe(pretrained, config, "Starting from")
             _ = pretrained.weights  # A missing shard must show before the data is tokenized, which may take hours.
         self.config = stack.enter_context(using_tokenizer(self._tokenizer, config))
+        if saved is None and config.teacher is not None:
+            self.lines.append(
+                f"Distilling from {open_teacher(config.teacher, 'train.teacher', self.config, runtime).name}"
+            )
+        with torch.device("meta"):
+            GPT(config.model, 1).freeze(config.train.freeze)
 
     def keep_recipe(self) -> None:
         """Tells the checkpoints what to keep beside the tensors. Call this once the tokenizer is known to load."""
@@ -97,11 +107,26 @@ def describe(pretrained: Pretrained, config: RunConfig, verb: str) -> list[str]:
     remarks = [] if pretrained.remark is None else [pretrained.remark]
     if count := len(pretrained.new_indexers(config.model)):
         remarks.append(f"The indexers of {count} layers are new, and choose at random until they are trained")
+    if count := len(pretrained.pooled(config.model)):
+        remarks.append(
+            f"The KV heads of {count} layers are means of the old ones, which needs training to recover from"
+        )
     return [f"{verb} {pretrained.name}", *remarks, *(f"Changed {key} {change}" for key, change in changes.items())]
 
 
+def is_config_file(name: str) -> bool:
+    return name.endswith((".yaml", ".yml")) and Path(name).expanduser().is_file()
+
+
 def config_of(name: str, overrides: Sequence[str]) -> RunConfig:
-    """Returns the run's own config without its device and mesh, with its checkpoint as `model.init_from`."""
+    """Returns the run's own config without its device and mesh, with its checkpoint as `model.init_from`.
+
+    A config file stands for the model with which its run would start.
+    """
+    if is_config_file(name):
+        if (config := load_config(name, overrides)).model.init_from is None:
+            raise InputError(f"{name} has no model.init_from, and so no weights: name its run's output_dir")
+        return config
     pretrained = open_pretrained(name)
     keys = {key: value for key, value in pretrained.other_keys().items() if key not in ("device", "mesh")}
     config = completed(draft_of(keys | {"model": {"init_from": pretrained.name}}, overrides, name))

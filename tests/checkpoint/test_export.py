@@ -94,7 +94,6 @@ def test_an_export_needs_no_origin_and_keeps_its_template_and_generation_config(
         ("Gemma2", f"{GEMMA} attention.softcap=1 logit_softcap=2 {LOCAL}"),
         ("Gemma3", f"{GEMMA} attention.qk_layernorm=true attention.softmax_scale=0.5"),
         ("Megattn", "attention.multi_latent_attention=true attention.num_query_groups=null attention.kv_lora_rank=8"),
-        ("Megattn", "layer_pattern=[{window_size: [2000,0]},{window_size: [1000,0]}]"),  # No short row shows this.
         ("Megattn", "attention.chunk_size=4 attention.learnable_sinks=true attention.score_mod=relative_bias"),
     ],
 )
@@ -122,18 +121,29 @@ def test_a_model_from_scratch_takes_the_class_that_computes_it(kind, keys, run, 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"softmax_scale": 0.3},
         {"rotary_percent": 0.5},
         {"qk_l2_norm": True},
         {"attention_output_gate": True},
         {"qk_layernorm": True, "qk_norm_after_rope": True},
         {"query_temperature": 0.1},  # It starts at position 8,191, so the export's test row cannot show it.
-        {"chunk_size": 4096},
     ],
 )
 def test_a_setting_that_no_stock_class_has_is_named(changes):
     translation = writing.translate(ModelConfig(2, AttentionConfig(32, 4, **changes), vocab_size=99), 64)
     assert not translation.is_stock and f"model.attention.{list(changes)[-1]}" in translation.unsupported
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [{"softmax_scale": 0.3}],
+        [{"chunk_size": 4096}],  # The export's test row is too short to show these.
+        [{"window_size": [2000, 0]}, {"window_size": [1000, 0]}],
+    ],
+)
+def test_a_setting_that_only_a_swap_has_gets_one(changes):
+    config = ModelConfig(2, AttentionConfig(32, 4), vocab_size=99, layer_pattern=changes)
+    assert writing.translate(config, 64).is_swapped
 
 
 def test_a_run_with_a_bfloat16_residual_stream_exports_its_float32_weights(run):
@@ -202,6 +212,12 @@ for folder in sys.argv[1:]:
     inputs = tokenizer("It's 12 o'clock in Hull.", return_tensors="pt")
     torch.save((inputs.input_ids, model(**inputs).logits.detach()), f"{folder}.pt")
     model.generate(**inputs, max_new_tokens=2)
+try:
+    transformers.AutoModelForCausalLM.from_pretrained("swap")
+except ValueError as error:
+    assert "megattn" in str(error)
+else:
+    sys.exit("A model with a swap was loaded without it.")
 """
 
 
@@ -210,7 +226,9 @@ def test_exports_load_in_transformers_4(run, tune):
     for case in CASES:
         publish("base", case)
         assert tune("train.steps=1", f"output_dir=runs/{case}") == main(["export", f"runs/{case}", case]) == 0
-    assert run() == main(["export", "out", "own"]) == 0
+    assert run("model.attention.qk_l2_norm=true", "model.attention.qk_layernorm=false") == 0
+    assert main(["export", "out", "own"]) == 0
+    assert run(*PLAIN, "model.attention.chunk_size=4", "output_dir=chunks") == main(["export", "chunks", "swap"]) == 0
     paths = os.pathsep.join(filter(None, [os.environ["MEGATTN_TRANSFORMERS_4"], os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths, "HF_MODULES_CACHE": "modules"}
     subprocess.run([sys.executable, "-c", LOADING, *CASES, "own"], env=environment, check=True)

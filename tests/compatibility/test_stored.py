@@ -106,3 +106,12 @@ def test_a_pickled_model_with_redirected_calls_keeps_its_overrides():
     for _ in range(2):
         want = oracle.dense_attention(want, want, want, torch.ones(12, 12).tril().triu(-2).bool())[0]
     oracle.assert_close({"out": model(HIDDEN)}, {"out": want[:, 0]}, torch.float32)
+
+
+@pytest.mark.parametrize(("name", "loss"), [("dpo", 0.37241119), ("distill", 0.01778011)])
+def test_a_run_with_a_frozen_model_resumes_from_its_checkpoint_alone(name, loss, tmp_path, monkeypatch):
+    """The losses are those of an unbroken run."""
+    monkeypatch.chdir(shutil.copytree(HERE / "frozen_1", tmp_path / "stored"))
+    shutil.rmtree("distill" if name == "dpo" else "dpo")
+    assert main(["train", f"{name}.yaml", "train.steps=3"]) == 0
+    assert json.loads(Path(name, "metrics.jsonl").read_text())["loss"] == pytest.approx(loss, rel=1e-4)

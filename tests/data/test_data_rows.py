@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megattn.common.errors import InputError
-from megattn.config.schema import DataConfig
+from megattn.config.data import DataConfig
 from megattn.data import corpus
 from megattn.data.rows import NO_TARGET, PackedRows
 from megattn.data.store import TokenStore, tokenize

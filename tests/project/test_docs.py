@@ -29,7 +29,7 @@ def run_examples(name, folder, count=None):
     return variables
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/layer.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/layer.md", "docs/prefixes.md"])
 def test_examples_give_finite_results(name, tmp_path):
     variables = run_examples(name, tmp_path)
     assert abs(variables["out"]).max() < 100

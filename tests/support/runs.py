@@ -16,6 +16,8 @@ RUN = [VARIED, "train.steps=6", "train.checkpoint_every=2", "train.eval_batches=
 RUN += ["model.attention.attention_dropout=0.1", "model.attention.output_dropout=0.1"]
 TUNE = ["device=cpu", VARIED, "data.seq_length=48", "output_dir=out", "sample.tokens=0", "train.steps=2"]
 TUNE += ["train.batch_size=2", "train.eval_batches=1"]  # These leave the model to model.init_from.
+DPO = ["data.path=pairs.jsonl", "data.prompt_key=prompt", "data.chosen_key=chosen", "data.rejected_key=rejected"]
+DPO += ["data.seq_length=128", "data.validation_fraction=0.1"]
 INDEXER = {"kind": "shared_indexer", "block_size": 8, "blocks": 2, "head_size": 8, "loss_queries": 16}
 MOBA = {"kind": "moba", "block_size": 4, "blocks": 3}
 SELECTORS = "model.layer_pattern=" + json.dumps([{"selector": INDEXER}, {"selector": MOBA}], separators=",:")
@@ -27,12 +29,21 @@ def write_corpora(folder):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
 
 
+def write_preferences(path, count=60):
+    records = [
+        {"prompt": f"{n} cubed is" + " really" * (n % 9), "chosen": f" {n**3}", "rejected": f" {n}, I guess"}
+        for n in range(count)
+    ]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return records
+
+
 def column(folder, key):
     return [json.loads(line).get(key) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def assert_same_metrics(got, want, **tolerance):
-    for key in ("step", "tokens", "loss", "grad_norm", "val_loss", "indexer_loss"):
+    for key in ("step", "tokens", "loss", "grad_norm", "val_loss", "indexer_loss", "margin", "kl"):
         values, wanted = ([value or 0 for value in column(folder, key)] for folder in (got, want))
         assert values == pytest.approx(wanted, **tolerance), f"{key}: {values} against {wanted}"
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from runs import FIXED, SELECTORS, VARIED, assert_same_metrics, column
+from runs import DPO, FIXED, SELECTORS, TUNE, VARIED, assert_same_metrics, column, write_preferences
 
 RANKS = str(Path(__file__).with_name("ranks_probe.py"))
 RUN = [VARIED, "train.steps=4", "train.eval_batches=1", "train.batch_size=4", "train.accumulation_steps=2"]
@@ -94,3 +94,27 @@ def test_compiled_blocks_gather_their_weights_within_the_graph(run, tmp_path):
 
 def test_the_layer_on_a_device_mesh_equals_the_plain_layer():
     torchrun(4, RANKS, "layer")
+
+
+def test_dpo_shares_prompts_on_every_mesh(run, tmp_path):
+    write_preferences(tmp_path / "pairs.jsonl")
+    settings = [*RUN, *DPO, "data.seq_length=512", "train.steps=3"]
+    meshes = [
+        "mesh.tensor=2 mesh.context=2 train.loss_chunks=2",
+        "mesh.fsdp=2 mesh.context=2 mesh.context_strategy=ring",
+    ]
+    meshes += ["mesh.data=2 mesh.context=2 mesh.context_strategy=ulysses model.recompute=true"]
+    assert run(*settings, "output_dir=one") == 0
+    torchrun(4, RANKS, "relay", " ".join([*FIXED, *settings]), *meshes)
+    assert_same_metrics(tmp_path / "out", tmp_path / "one", rel=1e-4, abs=1e-5)
+
+
+def test_a_teacher_shares_frozen_weights_on_every_mesh(tune, tmp_path):
+    keys = (
+        "model.init_from=base train.distill=0.5 train.freeze=[embedding,head,blocks.0,blocks.*.up] data.seq_length=512"
+    )
+    keys += " model.layer_changes.1.window_size=[3,0] train.steps=3 train.batch_size=4 train.lr=1e-2"
+    meshes = ["mesh.tensor=2 mesh.context=2 train.loss_chunks=2", "mesh.fsdp=4 model.recompute=true"]
+    assert tune(*keys.split(), "output_dir=one") == 0
+    torchrun(4, RANKS, "relay", " ".join([*TUNE, keys]), *meshes, "mesh.fsdp=2 mesh.tensor=2 train.loss_chunks=2")
+    assert_same_metrics(tmp_path / "out", tmp_path / "one", rel=1e-4)

@@ -4,9 +4,12 @@ import json
 
 import pytest
 import torch
+from published_models import TOKENS, gap, started_from
 from runs import FIXED, INDEXER, MOBA, SELECTORS, TUNE, VARIED, assert_same_metrics, column
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
+from megattn import swap
 from megattn.cli import main
 from megattn.estimator.step.report import _describe_selector
 from megattn.layers.selectors import scores
@@ -39,8 +42,9 @@ def test_a_run_resumes_only_with_its_selector_and_exports_it(run, tmp_path, caps
         assert f"{KEY} was {{" in capsys.readouterr().err
     assert load_config("out/resolved.yaml").model == load_config("tiny", [*FIXED, *command]).model
     assert main(["export", "out", "exported"]) == 0
-    settings = json.loads((tmp_path / "exported/config.json").read_text())
-    assert settings["gpt"]["attention"]["selector"].items() >= MOBA.items()
+    model = AutoModelForCausalLM.from_pretrained("exported")
+    assert all("selector" in layer.overrides for layer in swap.report(model).layers)
+    assert gap(model, started_from("out"), TOKENS % 257) < 2e-4
 
 
 def test_new_indexers_learn_beside_a_dense_model_without_changing_it(run, tmp_path, capsys):

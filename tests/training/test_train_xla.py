@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import stand_ins
 import torch
-from runs import FIXED, SELECTORS, VARIED, assert_same_metrics, column
+from runs import DPO, FIXED, SELECTORS, TUNE, VARIED, assert_same_metrics, column, write_preferences
 from self_checks import checking, planted
 
 from megattn import AttentionConfig, Sharding, SparseSelfAttention
@@ -237,7 +237,7 @@ def count_choices(folder, *overrides):
     metrics.clear_all()
     with (
         mock.patch.object(scores, "_choose", lambda *arguments: calls.append(1) or choose(*arguments)),
-        mock.patch.object(loop, "evaluate", lambda *_: 5.0),  # The last save would run the model again.
+        mock.patch.object(loop, "evaluate", lambda *_: {"loss": 5.0}),  # The last save would run the model again.
     ):
         assert train(folder, *overrides)[0] == 0
     return len(calls), fallbacks()
@@ -462,3 +462,34 @@ def matmul_precisions():
 
 def test_float32_is_multiplied_in_full(spmd):
     assert spmd(matmul_precisions) == [True, False]
+
+
+def test_dpo_gives_the_cpu_losses_and_compiles_no_new_tree(run, spmd, tmp_path):
+    write_preferences(tmp_path / "pairs.jsonl")
+    shared = [*RUN, *DPO, "data.seq_length=512", "data.validation_fraction=0", "train.steps=4", "train.batch_size=2"]
+    assert run(*shared, "output_dir=cpu") == 0
+    mesh = ["mesh.tensor=2", "mesh.context=2", "mesh.context_strategy=ring", "train.loss_chunks=2"]
+    code, compiles = spmd(
+        train, tmp_path, *shared, *XLA, *mesh, "model.scan_layers=true", "model.recompute=true", devices=4
+    )
+    assert code == 0 and compiles[1] == compiles[2] and not spmd(fallbacks, devices=4)
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-3, abs=1e-5)
+
+
+def distilled(folder, *overrides):
+    with contextlib.chdir(folder):
+        return main(["train", "tiny", *overrides])
+
+
+@pytest.mark.parametrize("keys", ["mesh.fsdp=2 train.loss_chunks=2", "mesh.data=2 model.scan_layers=true"])
+def test_distillation_with_frozen_weights_gives_the_cpu_losses(keys, tune, spmd, tmp_path):
+    shared = ["model.init_from=base", "train.distill=0.5", "train.freeze=[embedding,blocks.0,blocks.*.up]"]
+    shared += [
+        "model.attention.window_size=[3,0]",
+        "model.recompute=true",
+        "data.validation_fraction=0",
+        "train.lr=1e-2",
+    ]
+    assert tune(*shared, "output_dir=cpu") == 0
+    assert spmd(distilled, tmp_path, *TUNE, *shared, "device=xla", "mesh.tensor=2", *keys.split(), devices=4) == 0
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=2e-4)

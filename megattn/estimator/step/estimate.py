@@ -20,6 +20,7 @@ from megattn.estimator.step.kernel_time import Documents, Price, shares_of
 from megattn.hardware.chips import CHIPS, GIB, Slice
 from megattn.hardware.compiler_flags import overlaps_all_reduce
 from megattn.layers.config import AttentionConfig
+from megattn.models.config import ModelConfig
 from megattn.training.metrics import Flops
 
 
@@ -34,10 +35,10 @@ Pricer = Callable[
 
 
 class LayerTime(NamedTuple):
-    """One entry of `model.layer_pattern`, in one part of a step."""
+    """One kind of layer, in one part of a step."""
 
     config: AttentionConfig
-    copies: int  # the layers that follow this entry
+    copies: int  # the layers of this kind
     seconds: dict[str, float]  # of each kernel in one layer, on the slowest chip, with any recomputation
     waiting: float  # the part of those in which an average chip is idle
     method: str
@@ -130,7 +131,7 @@ def estimate_step(
     if (no_time := why_no_time(target)) is None:
         announce("Estimating its time")
         try:
-            layers = _layer_times(config, documents, pricer)
+            layers = _layer_times(config, step.frozen, documents, pricer)
         except InputError as error:
             no_time = str(error).splitlines()[0]
     if no_time is None:
@@ -153,18 +154,23 @@ def _calls(program: Program) -> Counter[str]:
     return calls
 
 
-def _layer_times(config: RunConfig, documents: Documents, pricer: Pricer) -> list[LayerTime]:
+def _layer_times(
+    config: RunConfig, frozen: ModelConfig | None, documents: Documents, pricer: Pricer
+) -> list[LayerTime]:
+    """A frozen model, such as a teacher, runs only the forward kernels."""
     model, layers = config.model, []
-    for first, layer in enumerate(model.pattern()[: model.num_layers]):
+    recomputes = model.recompute and not model.keep_attention
+    for trains, (layer, numbers) in [
+        (x is model, kind) for x in (model, frozen) if x is not None for kind in x.kinds()
+    ]:
         if layer.backend not in ("auto", "pallas"):
             continue  # Its attention consists of XLA's own operations.
         (prices, method), shares = pricer(config, layer), shares_of(config, layer, documents)
-        runs = {name: 1 + ("forward" in name and model.recompute and not model.keep_attention) for name in prices}
+        prices = {name: x for name, x in prices.items() if trains or "forward" in name}
+        runs = {name: 1 + ("forward" in name and trains and recomputes) for name in prices}
         seconds = {name: runs[name] * (x.tile * shares.tiles + x.visit * shares.slowest) for name, x in prices.items()}
         waiting = sum(runs[name] * x.visit for name, x in prices.items()) * (shares.slowest - shares.mean)
-        layers.append(
-            LayerTime(layer, len(range(first, model.num_layers, len(model.pattern()))), seconds, waiting, method)
-        )
+        layers.append(LayerTime(layer, len(numbers), seconds, waiting, method))
     return layers
 
 

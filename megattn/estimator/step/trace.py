@@ -19,9 +19,12 @@ from megattn.data.tokenizer import load_tokenizer
 from megattn.estimator.step.compiler import placed_like, topology_devices
 from megattn.hardware import devices, xla_compat
 from megattn.hardware.chips import Slice
+from megattn.models.config import ModelConfig
 from megattn.models.gpt import GPT
 from megattn.models.weights import StoredWeights
 from megattn.parallel.layout import PartitionSpec
+from megattn.training.frozen import frozen_tensors, objective_of
+from megattn.training.runtimes.base import Shared
 from megattn.training.runtimes.xla import XlaRuntime
 from megattn.training.step import make_optimizer, prepare_update, set_steps_done, train_step
 
@@ -30,6 +33,7 @@ class RecordedStep(NamedTuple):
     graph: bytes  # a serialized HloModuleProto
     inputs: dict[int, str]  # the sharding of each input that the step overwrites or frees, by its position
     token_order: Callable[[int], np.ndarray]
+    frozen: ModelConfig | None  # of a second model that the step runs
 
 
 def empty_model(config: RunConfig) -> GPT:
@@ -53,19 +57,26 @@ def trace_step(config: RunConfig, target: Slice, *, placed: bool = True) -> Reco
         runtime, settings = _Recorder(config), config.train
     model = runtime.build_model(_vocab_size(config), from_pretrained=False)
     optimizer = make_optimizer(model, runtime)
+    objective = objective_of(model, runtime, None, loads=False)
     set_steps_done(optimizer, 1, runtime)
     if settings.accumulation_steps > 1:
-        for parameter in model.parameters():
+        for parameter in optimizer.state:
             parameter.grad = runtime.zeros_like(parameter)
     microbatch = Batch(*np.zeros((4, settings.microbatch_size, config.data.seq_length), np.int32))
     prepare_update(optimizer, settings.steps, runtime)
     with devices.lowering_for(target.chip):
-        results = train_step(model, optimizer, [microbatch], microbatch.targets.size, runtime)
+        results = train_step(model, optimizer, [microbatch], microbatch.targets.size, runtime, None, objective)
 
     state = [tensor for tensors in optimizer.state.values() for tensor in tensors.values()]
+    state += frozen_tensors(model, objective).values()
     placeholders, shardings = zip(*runtime.placeholders, strict=True)
     graph, positions = xla_compat.export_with_inputs([*results, *model.parameters(), *state], placeholders)
-    return RecordedStep(graph, dict(zip(positions, shardings, strict=True)), runtime.token_order)
+    return RecordedStep(
+        graph,
+        dict(zip(positions, shardings, strict=True)),
+        runtime.token_order,
+        None if objective.frozen is None else objective.frozen.config,
+    )
 
 
 class _Recorder(XlaRuntime):
@@ -78,10 +89,11 @@ class _Recorder(XlaRuntime):
         super().__init__(config)
         self.placeholders: list[tuple[Tensor, str]] = []
 
-    def first_weights(self, model: GPT, stored: StoredWeights | None) -> Iterator[tuple[str, Tensor]]:
+    def first_weights(self, model: GPT, stored: StoredWeights | None, shared: Shared) -> Iterator[tuple[str, Tensor]]:
         specs = model.weight_specs()
         for name, parameter in list(model.named_parameters()):
-            yield name, self._placeholder(parameter.shape, specs.get(name, ()))
+            if name not in shared:
+                yield name, self._placeholder(parameter.shape, specs.get(name, ()))
 
     def zeros_like(self, parameter: Tensor) -> Tensor:
         spec = self.specs[parameter]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import checkpoint as dcp
 from torch.utils.checkpoint import checkpoint
 
@@ -21,6 +21,7 @@ from megattn.common.errors import InputError
 from megattn.config.schema import RunConfig
 from megattn.core import torch_compat
 from megattn.data.rows import NO_TARGET
+from megattn.models.config import ModelConfig
 from megattn.models.gpt import GPT, Block, BlockResult
 from megattn.models.weights import StoredWeights
 from megattn.parallel.hosts import Hosts
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
     from megattn.checkpoint.pretrained import Pretrained
     from megattn.parallel import Sharding
 
+WeightsFor = Callable[[GPT], StoredWeights | None]  # None draws the weights
+Shared = Mapping[str, nn.Parameter]
+_NONE: Shared = {}
 COMPILERS = {"tpu": "tpu"}
 _MOST_GRAPHS = 256  # one for each kind of block, in training and in validation
 
@@ -52,8 +56,11 @@ class Runtime:
         """What `model.init_from` names. All hosts get the same checkpoint, even of a run that is still saving."""
         if (name := self.config.model.init_from) is None:
             return None
+        return self.open(name)
+
+    def open(self, name: str) -> Pretrained:
         if self.hosts.count > 1:
-            name = self.hosts.from_first(lambda: open_pretrained(str(name)).name)
+            name = self.hosts.from_first(lambda: open_pretrained(name).name)
         return open_pretrained(name)
 
     def build_model(self, vocab_size: int, *, from_pretrained: bool = True) -> GPT:
@@ -62,28 +69,41 @@ class Runtime:
         The host holds only one weight at a time. Each is read from `model.init_from`, or else drawn on the CPU, so that
         every mesh starts from the same model. A caller that will overwrite the weights turns `from_pretrained` off.
         """
-        with torch.device("meta"):
-            model = GPT(self.config.model, vocab_size, self.sharding, self.config.mesh.sequence_parallel)
-        if self.config.train.bfloat16_residual:
-            model.residual_dtype = torch.bfloat16
-        if self.config.model.recompute:
-            model.run_block = self.recomputed
-        if self.config.train.compile and not self.compiles:
-            if name := next((x for x in Policy.of(self.config.model).keeps if x != "attention"), None):
-                raise InputError(f"model.keep_{name} cannot reach into a block under train.compile: set one to false")
-            model.run_block = _compiling(model.run_block, self.device, self.config.model.recompute)
-        pretrained = self.pretrained if from_pretrained else None
-        self.place_weights(model, None if pretrained is None else pretrained.weights_for(model, self.config.seed))
+        model = self.build(self.config.model, vocab_size, self.pretrained_weights if from_pretrained else None)
+        model.freeze(self.config.train.freeze)
         return model
 
-    def place_weights(self, model: GPT, stored: StoredWeights | None) -> None:
+    def pretrained_weights(self, model: GPT) -> StoredWeights | None:
+        return None if self.pretrained is None else self.pretrained.weights_for(model, self.config.seed)
+
+    def build(
+        self, settings: ModelConfig, vocab_size: int, weights_for: WeightsFor | None, shared: Shared = _NONE
+    ) -> GPT:
+        """`shared` has weights of another model, which this one takes in place of its own."""
+        with torch.device("meta"):
+            model = GPT(settings, vocab_size, self.sharding, self.config.mesh.sequence_parallel)
+        if self.config.train.bfloat16_residual:
+            model.residual_dtype = torch.bfloat16
+        if settings.recompute:
+            model.run_block = self.recomputed
+        if self.config.train.compile and not self.compiles:
+            if name := next((x for x in Policy.of(settings).keeps if x != "attention"), None):
+                raise InputError(f"model.keep_{name} cannot reach into a block under train.compile: set one to false")
+            model.run_block = _compiling(model.run_block, self.device, settings.recompute)
+        self.place_weights(model, None if weights_for is None else weights_for(model), shared)
+        return model
+
+    def place_weights(self, model: GPT, stored: StoredWeights | None, shared: Shared) -> None:
         model.to_empty(device=self.device)
+        for name, weight in shared.items():
+            put_weight(model, name, weight)
+        weights = {name: weight for name, weight in model.named_parameters() if name not in shared}
         if stored is None:
-            weights = dict(model.named_parameters())
             for name, values in model.initial_weights(self.config.seed):
-                self.set_weight(weights[name].detach(), values)
+                if name in weights:
+                    self.set_weight(weights[name].detach(), values)
         else:
-            for name, weight in model.named_parameters():
+            for name, weight in weights.items():
                 self.load_weight(stored, name, weight.detach())
 
     def set_weight(self, weight: Tensor, values: Tensor) -> None:
@@ -141,10 +161,21 @@ class Runtime:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.train.precision == "bfloat16")
 
-    def summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Returns the cross-entropy summed over this process's targets."""
+    def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Returns the cross-entropy at each of this process's tokens, [B, tokens], with 0 where there is no target."""
+        logits, targets = self.own_tokens(logits), self.own_tokens(targets)
         flat = logits.flatten(0, 1).float()
-        return F.cross_entropy(flat, targets.flatten().long(), ignore_index=NO_TARGET, reduction="sum")
+        return F.cross_entropy(flat, targets.flatten().long(), ignore_index=NO_TARGET, reduction="none").view_as(
+            targets
+        )
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """Returns this process's tokens of [B, S, ...], as a plain tensor."""
+        return x
+
+    def over_tokens(self, part: Tensor) -> Tensor:
+        """Adds up the parts of the processes that hold other tokens of the same rows. There is no gradient."""
+        return part
 
     def in_turn(self, tensors: list[Tensor]) -> None:
         """Makes a compiler finish all these tensors before it uses any of them."""
@@ -176,6 +207,11 @@ class Runtime:
 
     def load_planner(self) -> dcp.LoadPlanner:
         return dcp.DefaultLoadPlanner()
+
+
+def put_weight(model: nn.Module, name: str, weight: nn.Parameter) -> None:
+    owner, _, leaf = name.rpartition(".")
+    model.get_submodule(owner).register_parameter(leaf, weight)
 
 
 def _compiling(

@@ -25,7 +25,7 @@ from megattn.models.gpt import GPT
 from megattn.models.weights import StoredWeights
 from megattn.parallel import Sharding
 from megattn.parallel.layout.dtensor import DTensorLayout
-from megattn.training.runtimes.base import Runtime
+from megattn.training.runtimes.base import Runtime, Shared
 
 
 class RanksRuntime(Runtime):
@@ -57,7 +57,7 @@ class RanksRuntime(Runtime):
     def __str__(self) -> str:
         return f"{self.device.type} ({self.hosts.count} ranks, {self.config.mesh})"
 
-    def place_weights(self, model: GPT, stored: StoredWeights | None) -> None:
+    def place_weights(self, model: GPT, stored: StoredWeights | None, shared: Shared) -> None:
         model.layout.shard(model, model.weight_specs())
         _check_even(model, self.config.mesh)
         if self.config.train.compile:
@@ -68,7 +68,7 @@ class RanksRuntime(Runtime):
                 fully_shard(
                     module, mesh=self._row_mesh, shard_placement_fn=unsplit_dimension, reshard_after_forward=True
                 )
-        super().place_weights(model, stored)
+        super().place_weights(model, stored, shared)
 
     def set_weight(self, weight: Tensor, values: Tensor) -> None:
         assert isinstance(weight, DTensor)
@@ -89,11 +89,14 @@ class RanksRuntime(Runtime):
     def seed_step(self, step: int, stream: int = 0) -> int:
         return super().seed_step(step, self._row_shard)
 
-    def summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if self.sharding is not None:
-            layout, tokens = DTensorLayout(self.sharding, False), ((), self.sharding.sequence)
-            logits, targets = layout.local(logits, tokens), layout.local(targets, tokens)
-        return super().summed_loss(logits, targets)
+    def own_tokens(self, x: Tensor) -> Tensor:
+        sharding = self.sharding
+        return x if sharding is None else DTensorLayout(sharding, False).local(x, ((), sharding.sequence))
+
+    def over_tokens(self, part: Tensor) -> Tensor:
+        if self.config.mesh.context > 1:
+            dist.all_reduce(part, group=self._mesh.get_group("context"))
+        return part
 
     def backward(self, loss: Tensor) -> None:
         # FSDP2 averages the ranks' gradients, but we need their sum.
