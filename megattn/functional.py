@@ -119,16 +119,25 @@ def attention_with_stats(
 
 
 def layer_attention(
-    q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, segment_ids: Any, sinks: Tensor | None, **options: Any
-) -> Tensor:
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rotation: Rotation | None,
+    segment_ids: Any,
+    sinks: Tensor | None,
+    stats: bool,
+    **options: Any,
+) -> Result:
     """`attention` for the layer, which may leave RoPE and QK norm to the kernel. It gives all of its options."""
-    if rotation is None:
-        return attention(q, k, v, segment_ids=segment_ids, sinks=sinks, **options)
     operands = checked_operands(q, k, v, segment_ids, sinks, options["segment_parents"])
-    operands = operands._replace(angles=rotation.angles, gains=rotation.gains)
     fixed = {name: options[name] for name in ("mask", "scale", "softcap", "dropout", "tiling")}
-    settings = _settings(operands, **fixed, stats=False)._replace(rotary=rotation.rotary)
-    return _attend(settings, operands, options["score_mod"], None, options["sharding"], options["backend"]).out
+    settings, sharding = _settings(operands, **fixed, stats=stats), options["sharding"]
+    if rotation is not None:
+        operands = operands._replace(angles=rotation.angles, gains=rotation.gains)
+        settings = settings._replace(rotary=rotation.rotary)
+    return around_a_ring(_attend, sharding)(
+        settings, operands, options["score_mod"], None, sharding, options["backend"]
+    )
 
 
 def _settings(

@@ -90,8 +90,8 @@ EXTRAS: dict[str, dict[str, Any]] = {
 EXTRAS |= {name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")}
 
 
-def tiny_model(family: str) -> nn.Module:
-    """Returns the family's text decoder, with weights that are large enough for every part to matter."""
+def tiny_config(family: str, **changes: Any) -> Any:
+    """Returns the config of the family's text decoder."""
     default = transformers.AutoConfig.for_model(family).get_text_config(decoder=True)
     given = default.to_dict()
     sizes = {name: size for names, size in SIZES.items() for name in names if type(given.get(name)) is int}
@@ -99,15 +99,29 @@ def tiny_model(family: str) -> nn.Module:
         sizes = {name: size for name, size in sizes.items() if name != "head_dim"} | {"num_key_value_heads": 4}
     if "is_decoder" in given:
         sizes["is_decoder"] = True
-    config = type(default)(**sizes | EXTRAS.get(family, {}))
-    kind = transformers.MODEL_MAPPING.get(type(config), None)
-    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), kind)
-    kind = kind or getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family])
-    config._attn_implementation = "eager"
+    changes |= (
+        {"vocab_size_per_layer_input": changes["vocab_size"]}
+        if changes and "vocab_size_per_layer_input" in sizes
+        else {}
+    )
+    config = type(default)(**sizes | EXTRAS.get(family, {}) | changes)
     with torch.device("meta"):
-        count = sum(x.numel() for x in kind(copy.deepcopy(config)).parameters())
+        count = sum(x.numel() for x in class_of(family, config)(copy.deepcopy(config)).parameters())
     if count > 1e8:
         raise ValueError(f"it still has {count} parameters")
+    return config
+
+
+def class_of(family: str, config: Any) -> Any:
+    kind = transformers.MODEL_MAPPING.get(type(config), None)
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), kind)
+    return kind or getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family])
+
+
+def tiny_model(family: str) -> nn.Module:
+    """Returns the family's text decoder, with weights that are large enough for every part to matter."""
+    config = tiny_config(family)
+    config._attn_implementation, kind = "eager", class_of(family, config)
     torch.manual_seed(0)
     model = kind(config).float().eval()
     for module in attention_modules(model):

@@ -8,8 +8,8 @@ from megattn.common.errors import InputError
 from megattn.common.imports import require_installed
 
 
-def open_pretrained(name: str) -> Pretrained:
-    """Reads the settings of a model. Its weights are neither read nor downloaded yet."""
+def open_pretrained(name: str, by_class: bool = False, reference: str | None = None) -> Pretrained:
+    """Reads the settings of a model. Its weights are neither read nor downloaded yet. The rest is for `HubModel`."""
     if (checkpoint := find_checkpoint(name)) is not None:
         return SavedRun(*checkpoint)
     if "://" in name:
@@ -20,4 +20,4 @@ def open_pretrained(name: str) -> Pretrained:
     require_installed(("transformers",), f"{name} is no run or checkpoint, and reading a Hugging Face model", "hf")
     from megattn.checkpoint.hub_model import HubModel
 
-    return HubModel(name)
+    return HubModel(name, by_class, reference)

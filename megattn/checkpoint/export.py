@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megattn.checkpoint.adapters import adapter_of, merged_weights
 from megattn.checkpoint.pretrained import Pretrained, has_tokenizer_files, load_hf_tokenizer, published_for, unpacked
 from megattn.checkpoint.saved_run import SavedRun, find_checkpoint
 from megattn.common.errors import InputError, writing
 from megattn.common.locks import locked
 from megattn.data.chat import ChatTemplate
 from megattn.data.tokenizer import load_tokenizer
+from megattn.integrations.transformers.class_export import ClassExport
 from megattn.integrations.transformers.export import OWN_MODULE, Translation, translate
 from megattn.integrations.transformers.export_check import prove
 from megattn.integrations.transformers.weights import CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX
@@ -45,43 +49,66 @@ _PROBE = " It's 12345 o'clock,\r\n\tdef f(x):  return 'e\u0301\u00e9 \ufb01 \u4f
 _SETTING, _LOCK, _STAGE = "OUT_DIR", ".export.lock", ".export.partial"
 
 
-def export(run: str, out: str, dtype: str, tokenizer: str | None, say: Callable[[str], None]) -> None:
+def export(
+    run: str, out: str, dtype: str, tokenizer: str | None, say: Callable[[str], None], adapter: bool = False
+) -> None:
     if (checkpoint := find_checkpoint(run)) is None:
         raise InputError(
             f"{run} is no run and no checkpoint: name a run's output_dir, or a folder such as step-00000100"
         )
-    write_model(SavedRun(*checkpoint), out, dtype, tokenizer, say)
+    if not adapter:
+        return write_model(SavedRun(*checkpoint), out, dtype, tokenizer, say)
+    if tokenizer is not None:
+        raise InputError("an adapter has no tokenizer of its own: leave out --tokenizer or --adapter")
+    settings, tensors = adapter_of(SavedRun(*checkpoint))
+    with staged(out) as folder:
+        settings.save_pretrained(folder)
+        save = {name: x.to(getattr(torch, dtype)) for name, x in tensors.items()}
+        _save(save, folder / "adapter_model.safetensors", folder / "adapter_config.json")
+    say(f"Wrote {out}, an adapter that peft loads onto {settings.base_model_name_or_path}.")
 
 
 def write_model(
     pretrained: Pretrained, out: str, dtype: str, tokenizer: str | None, say: Callable[[str], None]
 ) -> None:
     """The folder `out` gets its files only once they have been loaded back and found to compute the same model."""
-    published = published_for(pretrained, tokenizer)
-    translation = translate(pretrained.config, published["max_position_embeddings"], published.get("model_type"))
-    say(f"Exporting {pretrained.name} as {translation.settings['architectures'][0]}, in {dtype}")
+    published, config = published_for(pretrained, tokenizer), replace(pretrained.config, lora=None)
+    translation: Translation | ClassExport
+    if config.transformers is None:
+        translation = translate(config, published["max_position_embeddings"], published.get("model_type"))
+    else:
+        translation = ClassExport(config)
+    merging = ", with its adapters merged" * (pretrained.config.lora is not None)
+    say(f"Exporting {pretrained.name} as {translation.settings['architectures'][0]}, in {dtype}{merging}")
     for remark in filter(None, (pretrained.remark, _remark_on_class(translation))):
         say(remark)
 
     with staged(out) as folder:
-        tokens = TokenizerExport(pretrained, tokenizer)
+        tokens, weights, kind = (
+            TokenizerExport(pretrained, tokenizer),
+            merged_weights(pretrained),
+            getattr(torch, dtype),
+        )
         ids = tokens.ids | {key: x for key, x in published.get("token_ids", {}).items() if x is not None}
         _write_settings(folder, translation, dtype, ids, published.get("generation_config"), tokens)
-        for remark in tokens.write(
-            folder, max(x["max_position_embeddings"] for x in (translation.settings, published))
-        ):
+        length = max(x.get("max_position_embeddings") or 0 for x in (translation.settings, published))
+        for remark in tokens.write(folder, length):
             say(remark)
-        _write_weights(folder, pretrained.weights, translation, getattr(torch, dtype))
-        error = prove(folder, pretrained.weights, translation, getattr(torch, dtype))
-    say(f"Wrote {out}. Loaded with transformers, its logits on a test row are within {error:.1e} of megattn's.")
+        _write_weights(folder, weights, translation, kind)
+        if isinstance(translation, ClassExport):
+            proof = translation.prove(folder, weights, kind)
+        else:
+            error = prove(folder, weights, translation, kind)
+            proof = f"Loaded with transformers, its logits on a test row are within {error:.1e} of megattn's."
+    say(f"Wrote {out}. {proof}")
 
 
-def _remark_on_class(translation: Translation) -> str | None:
+def _remark_on_class(translation: Translation | ClassExport) -> str | None:
     if translation.is_swapped:
         return (
             "No class of transformers has this attention, so the model has a swap. Import megattn before you load it."
         )
-    if translation.is_stock:
+    if isinstance(translation, ClassExport) or translation.is_stock:
         return None
     cause = " and ".join(translation.unsupported) or "its sizes"
     return (
@@ -92,13 +119,14 @@ def _remark_on_class(translation: Translation) -> str | None:
 
 def _write_settings(
     folder: Path,
-    translation: Translation,
+    translation: Translation | ClassExport,
     dtype: str,
     ids: dict[str, Any],
     generation: dict[str, Any] | None,
     tokens: TokenizerExport,
 ) -> None:
-    _write_json(folder / CONFIG, translation.settings | ids | {"dtype": dtype, "torch_dtype": dtype})
+    own = {} if isinstance(translation, ClassExport) else ids  # Some classes compute with their config's token ids.
+    _write_json(folder / CONFIG, translation.settings | own | {"dtype": dtype, "torch_dtype": dtype})
     generation = {key: x for key, x in ids.items() if x is not None} | (generation or {})
     generation.pop("_from_model_config", None)  # It would let config.json override the rest.
     stops = generation["eos_token_id"]
@@ -114,26 +142,36 @@ def _write_settings(
     _write_json(folder / GENERATION_CONFIG, generation)
 
 
-def _write_weights(folder: Path, weights: StoredWeights, translation: Translation, dtype: torch.dtype) -> None:
+def _write_weights(
+    folder: Path, weights: StoredWeights, translation: Translation | ClassExport, dtype: torch.dtype
+) -> None:
     """Holds one file's tensors in memory at a time."""
-    sizes = {name: dtype.itemsize * torch.Size(shape).numel() for name, shape in weights.shapes.items()}
+    groups: dict[str, list[str]] = {}
+    for name in weights.shapes:
+        groups.setdefault(translation.group_of(name), []).append(name)
+    sizes = {key: dtype.itemsize * sum(math.prod(weights.shapes[x]) for x in names) for key, names in groups.items()}
     split = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
     )
     weight_map: dict[str, str] = {}
-    for file, names in split.filename_to_tensors.items():
+    for file, keys in split.filename_to_tensors.items():
         tensors: dict[str, Tensor] = {}
-        for name in names:
-            parts = translation.convert(name, weights.read(name))
-            tensors |= {theirs: part.to(dtype, copy=True).contiguous() for theirs, part in parts}
-        try:
-            save_file(tensors, folder / file, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        (folder / file).chmod((folder / CONFIG).stat().st_mode)  # safetensors lets only the owner read it.
+        for key in keys:
+            tensors |= translation.tensors({name: weights.read(name) for name in groups[key]}, dtype)
         weight_map |= dict.fromkeys(tensors, file)
+        _save(tensors, folder / file, folder / CONFIG)
     if split.is_sharded:
         _write_json(folder / WEIGHTS_INDEX, {"metadata": split.metadata, "weight_map": weight_map})
+
+
+def _save(tensors: dict[str, Tensor], path: Path, like: Path) -> None:
+    for name, x in tensors.items():  # safetensors refuses views of one tensor.
+        tensors[name] = x.clone(memory_format=torch.contiguous_format)
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(like.stat().st_mode)  # safetensors lets only the owner read it.
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:

@@ -18,10 +18,12 @@ import torch
 
 from megattn.common.errors import InputError, writing
 from megattn.config.schema import RunConfig
+from megattn.integrations.lora import first_adapter
 from megattn.layers.config import AttentionConfig
+from megattn.models.base import Model
 from megattn.models.config import ModelConfig, model_config
 from megattn.models.gpt import GPT
-from megattn.models.weights import FittedWeights, StoredWeights, shapes_of
+from megattn.models.weights import FittedWeights, StoredWeights, base_name, is_adapter, shapes_of
 
 
 class Pretrained(abc.ABC):
@@ -41,16 +43,19 @@ class Pretrained(abc.ABC):
         """The weights, whose files have all been found and checked."""
         return self.open_weights()
 
-    def weights_for(self, model: GPT, seed: int = 0) -> StoredWeights:
+    def weights_for(self, model: Model, seed: int = 0) -> StoredWeights:
         def draw(name: str) -> torch.Tensor:
             random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-            return model.initial_weight(name, shapes[name], random)
+            first = model.initial_weight if isinstance(model, GPT) and not is_adapter(name) else first_adapter
+            return first(name, shapes[name], random)
 
         shapes, new = shapes_of(model), tuple(f"blocks.{n}.attention.indexer." for n in self.new_indexers(model.config))
-        fresh = {name: functools.partial(draw, name) for name in shapes if name.startswith(new)}
+        added = [name for name in shapes if name.startswith(new) or (is_adapter(name) and self.config.lora is None)]
+        fresh = {name: functools.partial(draw, name) for name in added}
         for number, (old, groups) in self.pooled(model.config).items():
-            for name in filter(shapes.get, (f"blocks.{number}.attention.linear_qkv.{x}" for x in ("weight", "bias"))):
-                fresh[name] = functools.partial(self._pooled_weight, name, old, groups)
+            for name in shapes:
+                if base_name(name).rpartition(".")[0] == f"blocks.{number}.attention.linear_qkv":
+                    fresh[name] = functools.partial(self._pooled_weight, base_name(name), old, groups)
         return FittedWeights(self.weights, shapes, self.config.tie_embeddings, fresh)
 
     def pooled(self, config: ModelConfig) -> dict[int, tuple[AttentionConfig, int]]:

@@ -39,9 +39,11 @@ class SavedRun(Pretrained):
             raise self._damaged(damage) from None
         self._recipe = recipe_in(self._index, folder)
         self._run = _config_without_recipe(self._index, resolved) if self._recipe is None else self._recipe.config
-        data, vocab_size = self._run["data"], self._index["tensors"][f"model.{EMBEDDING}"]["shape"][0]
+        data, model = self._run["data"], architecture(self._run["model"])
+        if model.get("transformers") is None:
+            model["vocab_size"] = self._index["tensors"][f"model.{EMBEDDING}"]["shape"][0]
         self.keys = {
-            "model": architecture(self._run["model"]) | {"vocab_size": vocab_size},
+            "model": model,
             "data": {
                 "tokenizer": data["tokenizer"],
                 "separator": data["separator"],

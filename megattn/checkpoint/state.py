@@ -23,12 +23,11 @@ SPLIT_KEY = "the version of the validation split"
 READING_KEY = "the version of the reading of data files"
 FROZEN = "frozen."  # begins the names of the weights of a second model, which is not trained
 TEACHER_KEY = "the teacher"  # holds its keys under `model`, and whether it is the origin
-_IF_SET = ("train.teacher", "train.freeze")
-MOMENTS = ("exp_avg", "exp_avg_sq")
+_IF_SET = {"train.teacher": None, "train.freeze": None, "train.optimizer": "adamw", "data.pack": True}
 # A resumed run may change these settings, because they affect how a step is computed but not its result.
 _FREE = set(NOT_ARCHITECTURE) - {"init_from"}
 _PAIRS = 1 << 16
-_MAPPINGS = (".rope_scaling", ".selector")
+_MAPPINGS = (".rope_scaling", ".selector", ".lora")
 _BY_DOCUMENT = ".chunk_by_document"  # It was false before it was a key, and means nothing without chunks.
 
 
@@ -46,7 +45,7 @@ def tensors_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, 
     for name, parameter in model.named_parameters():
         tensors[f"model.{name}"] = parameter
         if parameter.requires_grad:
-            tensors |= {f"optimizer.{name}.{moment}": optimizer.state[parameter][moment] for moment in MOMENTS}
+            tensors |= {f"optimizer.{name}.{key}": x for key, x in optimizer.state[parameter].items() if key != "step"}
     return tensors
 
 
@@ -73,7 +72,8 @@ def identity_of(config: RunConfig, data: Data) -> dict[str, Any]:
     }
     if config.data.has_preferences:
         identity["train.dpo_beta"] = config.train.dpo_beta
-    identity |= {key: x for key, x in zip(_IF_SET, (config.teacher, config.train.freeze), strict=True) if x}
+    values = config.teacher, config.train.freeze or None, config.train.optimizer, config.data.pack
+    identity |= {key: x for (key, usual), x in zip(_IF_SET.items(), values, strict=True) if x != usual}
     if config.data.is_mixed:
         weights = {name: each.weight for name, each in config.data.training_sets().items()}
         identity["data.mix"] = weights
@@ -137,12 +137,12 @@ def first_change(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
 
     A release that had no key for a setting of the model ran with that key's default.
     """
-    saved, current = (dict.fromkeys(_IF_SET) | with_whole_mappings(each) for each in (saved, current))
+    saved, current = (_IF_SET | with_whole_mappings(each) for each in (saved, current))
     added = {key: _default(key) for key in current if key.startswith("model.") and key not in saved}
     for key, then in (saved | added).items():
         if key.endswith(_BY_DOCUMENT) and current.get(key.removesuffix(_BY_DOCUMENT) + ".chunk_size") is None:
             continue
-        if (now := current.get(key, then)) != then:
+        if (now := current.get(key, None if key.startswith("model.transformers") else then)) != then:
             return f"{key} was {json.dumps(then)}, not {json.dumps(now)}"
     return None
 
@@ -163,5 +163,7 @@ def _default(key: str) -> Any:
     if key.endswith(_BY_DOCUMENT):
         return False
     owner, _, name = key.rpartition(".")
+    if owner.startswith("model.transformers"):
+        return None
     fields = dataclasses.fields(ModelConfig if owner == "model" else AttentionConfig)
     return next((plain(x.default) for x in fields if x.name == name and x.default is not dataclasses.MISSING), None)

@@ -47,10 +47,11 @@ def run(arguments: argparse.Namespace) -> int:
     flags, progress = flags_for(target.chip, config.train.compiler_flags), _Progress()
     _prepare(target, flags, arguments.quick)
     # This module loads torch_xla, so it can be imported only after `_prepare`.
-    from megattn.estimator.step.trace import count_parameters
+    from megattn.estimator.step.trace import model_of
 
-    parameters = count_parameters(config)
-    report.check_state_fits(parameters, target)
+    model = model_of(config)
+    parameters = sum(x.numel() for x in model.parameters())
+    report.check_state_fits(model, config, target)
     config = config.on_devices(target.chips * config.mesh.slices, f"chips of {config.mesh.slices} x {target.name}")
     documents = _documents(config, arguments.documents, progress)
     if arguments.search:

@@ -33,7 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
     from megattn.training.overview import data_lines
 
     packed = (
-        None if config.model.init_from is None else packed_tokenizer(open_pretrained(config.model.init_from), config)
+        None
+        if config.model.init_from is None
+        else packed_tokenizer(open_pretrained(config.model.init_from, reference=config.model.model_class), config)
     )
     with using_tokenizer(packed, config) as local:
         data = load_data(local)

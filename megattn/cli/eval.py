@@ -19,7 +19,7 @@ from megattn.models.config import differences
 if TYPE_CHECKING:
     from megattn.config.schema import RunConfig
     from megattn.data.load import Data
-    from megattn.models.gpt import GPT
+    from megattn.models.base import Model
     from megattn.training.runtimes.base import Runtime
 
 _HAYSTACKS = 4  # rows for each length
@@ -107,7 +107,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _prepare_report(
     arguments: argparse.Namespace, data: Data, runtime: Runtime, config: RunConfig
-) -> Callable[[GPT, int], None]:
+) -> Callable[[Model, int], None]:
     """Checks all that the report needs. It measures the first validation set."""
     from megattn.data.retrieval import haystacks
     from megattn.training import long_context
@@ -134,7 +134,7 @@ def _prepare_report(
     name = arguments.origin or own.origin or (config.model.init_from if differences(own.config, config.model) else None)
     origin = None if name is None else open_teacher(name, "--origin", config, runtime)
 
-    def report(model: GPT, count: int) -> None:
+    def report(model: Model, count: int) -> None:
         models, lines = {"model": model}, []
         if origin is not None:
             models = {"origin": teacher_like(model, runtime, origin.config, origin.weights_for, {}), **models}

@@ -14,11 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 halves the size, and rounds"
     )
     parser.add_argument("--tokenizer", metavar="NAME", help="the tokenizer to include, in place of the run's own")
+    parser.add_argument("--adapter", action="store_true", help="write a run's LoRA for peft, and do not merge it")
 
 
 def run(arguments: argparse.Namespace) -> int:
     require_installed(("transformers",), "export", "hf")
     from megattn.checkpoint.export import export
 
-    export(arguments.run_dir, arguments.out_dir, arguments.dtype, arguments.tokenizer, print)
+    export(arguments.run_dir, arguments.out_dir, arguments.dtype, arguments.tokenizer, print, arguments.adapter)
     return 0

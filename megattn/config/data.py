@@ -116,6 +116,7 @@ class DataConfig(Checked):
     chosen_key: Name | None = None  # With these two, the run is DPO.
     rejected_key: Name | None = None
     chat_template: bool = True  # False joins a prompt and its answer as they are.
+    pack: bool = True  # False gives each document a row of its own.
 
     def __post_init__(self) -> None:
         super().__post_init__()

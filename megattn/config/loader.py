@@ -22,6 +22,7 @@ from megattn.common.files import read_text
 from megattn.config.merging import Overrider, check_interpolations, merged
 from megattn.config.schema import FORMAT_VERSION, RunConfig
 from megattn.layers.config import AttentionConfig
+from megattn.models.config import OF_A_CLASS
 
 _FILE_KEYS = ("extends", "version")
 _MAX_BYTES = 1 << 20
@@ -100,6 +101,9 @@ def dump_config(config: RunConfig) -> str:
     """Returns YAML that loads back as `config`, with every default written out."""
     values = dataclasses.asdict(config)
     del values["model"]["attention"]["mask"]
+    if config.model.transformers is not None:
+        values["model"] = {key: x for key, x in values["model"].items() if key in OF_A_CLASS}
+        values["model"]["attention"] = {key: x for key, x in values["model"]["attention"].items() if key in OF_A_CLASS}
     return OmegaConf.to_yaml({"version": FORMAT_VERSION, **_escaped(values)})
 
 

@@ -51,6 +51,10 @@ class TrainConfig(Checked):
     teacher: Name | None = None  # None is model.init_from, without this config's changes
     distill_temperature: Positive = 1.0
     freeze: tuple[Name, ...] = ()  # patterns of the weights that are not trained; one that starts with ! thaws again
+    optimizer: Literal["adamw", "muon"] = "adamw"  # Muon takes the blocks' matrices, and leaves the rest to AdamW.
+    balancing_weight: NonNegative | None = None  # of the experts' balancing loss; None follows the model's config
+    log_max_logits: bool = False  # logs each head's greatest logit
+    qk_clip: Positive | None = None  # After a step, a head whose greatest logit was above this is scaled down to it.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,6 +76,10 @@ class TrainConfig(Checked):
                 f"decay_steps {self.decay_steps} does not fit into train.steps {self.steps} after the peak at step "
                 f"{max(self.warmup_steps, 1)}: lower it or train.warmup_steps"
             )
+
+    @property
+    def needs_max_logits(self) -> bool:
+        return self.log_max_logits or self.qk_clip is not None
 
     @property
     def microbatch_size(self) -> int:
@@ -159,6 +167,11 @@ class RunConfig(Checked):
     def teacher(self) -> str | None:
         return (self.train.teacher or self.model.init_from) if self.train.distill else None
 
+    @property
+    def reorders_tokens(self) -> bool:
+        """Whether the whole model keeps its tokens in balanced order. A class of transformers cannot."""
+        return self.mesh.reorders_tokens and self.model.transformers is None
+
     def on_devices(self, count: int, what: str) -> RunConfig:
         """Returns this config with `mesh.data` filled in for `count` devices. `what` names the devices in errors."""
         mesh = self.mesh
@@ -221,6 +234,8 @@ class RunConfig(Checked):
             raise ValueError(f"train.distill is {train.distill}, which needs train.teacher or model.init_from: set one")
         if train.distill and self.data.has_preferences:
             raise ValueError(f"train.distill is {train.distill}, but data.chosen_key makes this DPO: set it to 0")
+        if self.model.lora is not None and self.model.init_from is None:
+            raise ValueError("model.lora adapts a pretrained model: set model.init_from, or model.lora=null")
         if not self.data.has_preferences:
             if self.train.dpo_beta != TrainConfig.dpo_beta:
                 raise ValueError(f"train.dpo_beta is {self.train.dpo_beta}, but DPO needs data.chosen_key: set that")

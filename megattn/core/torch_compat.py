@@ -142,6 +142,14 @@ def keeping_views(op: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def orthogonalized(matrix: Tensor) -> Tensor:
+    """The Newton-Schulz iteration of `torch.optim.Muon`, with its defaults. The result is bfloat16."""
+    from torch.optim import _muon as muon
+
+    coefficients = muon.DEFAULT_A, muon.DEFAULT_B, muon.DEFAULT_C
+    return muon._zeropower_via_newtonschulz(matrix, coefficients, muon.DEFAULT_NS_STEPS, muon.EPS)
+
+
 def is_recomputing() -> bool:
     """Says whether checkpointing is running a layer again in a backward pass, which torch does not tell in public."""
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() >= 0

@@ -20,7 +20,7 @@ from megattn.data import megatron
 from megattn.data.cache import TokenCache
 from megattn.data.corpus import Corpus, CorpusFile, refuse_column_keys
 from megattn.data.files import Ledger
-from megattn.data.rows import MixedRows, PackedRows, PreferenceRows, Rows, SetRows, WholeRows
+from megattn.data.rows import LoneRows, MixedRows, PackedRows, PreferenceRows, Rows, SetRows, WholeRows
 from megattn.data.store import JoinedTokens, TokenStore, empty_corpus
 from megattn.data.tokenizer import Tokenizer, load_tokenizer, opening
 from megattn.data.validation import SPLIT_VERSION, Trained, hold_out, with_split
@@ -220,5 +220,6 @@ def vocab_size(config: RunConfig, tokenizer: Tokenizer | None) -> int:
 
 
 def _rows(store: TokenStore, settings: DataConfig, seed: int) -> SetRows:
-    kind = PreferenceRows if settings.has_preferences else PackedRows if store.answers is None else WholeRows
-    return kind(store, settings.seq_length, seed)
+    if store.answers is None:
+        return (PackedRows if settings.pack else LoneRows)(store, settings.seq_length, seed)
+    return (PreferenceRows if settings.has_preferences else WholeRows)(store, settings.seq_length, seed, settings.pack)

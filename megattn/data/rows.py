@@ -117,15 +117,45 @@ class PackedRows(SetRows):
         for segment, (document, end) in enumerate(zip(epoch.documents[first:], epoch.ends[first:], strict=True)):
             left = int(end) - row_start - column
             skipped, count = int(store.lengths[document]) - left, min(left, self.length - column)
-            source, piece = int(store.starts[document]) + skipped, slice(column, column + count)
-            row.targets[piece] = store.tokens[source : source + count]
-            row.inputs[column] = store.tokens[source - 1 : source][0] if skipped else store.first_input(source)
-            row.inputs[piece][1:] = row.targets[piece][:-1]
-            row.segment_ids[piece] = segment
-            row.position_ids[piece] = np.arange(count)
+            _write(Batch(*(x[column : column + count] for x in row)), store, document, skipped, segment)
             column += count
             if column == self.length:
                 break
+
+
+def _write(piece: Batch[np.ndarray], store: TokenStore, document: int, skipped: int, segment: int) -> None:
+    source, count = int(store.starts[document]) + skipped, len(piece.targets)
+    piece.targets[:] = store.tokens[source : source + count]
+    piece.inputs[0] = store.tokens[source - 1 : source][0] if skipped else store.first_input(source)
+    piece.inputs[1:] = piece.targets[:-1]
+    piece.segment_ids[:] = segment
+    piece.position_ids[:] = np.arange(count)
+
+
+class LoneRows(SetRows):
+    """Each row holds one document and then padding. A longer document is cut into several rows."""
+
+    def __init__(self, store: TokenStore, length: int, seed: int) -> None:
+        super().__init__(store, length, seed)
+        self._firsts = np.r_[0, (-(-store.lengths // length)).cumsum()]  # each document's first row
+        self.per_epoch = int(self._firsts[-1])
+        self._order = functools.lru_cache(2)(lambda n: np.random.default_rng([seed, n]).permutation(self.per_epoch))
+
+    def _place(self, index: int) -> tuple[int, int]:
+        """Returns the row's document, and the number of its tokens that earlier rows hold."""
+        row = self._order(index // self.per_epoch)[index % self.per_epoch]
+        document = int(np.searchsorted(self._firsts, row, side="right")) - 1
+        return document, int(row - self._firsts[document]) * self.length
+
+    def document_lengths(self, index: int) -> np.ndarray:
+        return np.array([self.row_targets(index)])
+
+    def row_targets(self, index: int) -> int:
+        document, skipped = self._place(index)
+        return min(int(self.store.lengths[document]) - skipped, self.length)
+
+    def fill(self, row: Batch[np.ndarray], index: int) -> None:
+        _write(Batch(*(x[: self.row_targets(index)] for x in row)), self.store, *self._place(index), 0)
 
 
 class _PackedEpoch(NamedTuple):
@@ -142,10 +172,10 @@ class WholeRows(SetRows):
 
     least_slot = 1
 
-    def __init__(self, store: TokenStore, length: int, seed: int) -> None:
+    def __init__(self, store: TokenStore, length: int, seed: int, packs: bool = True) -> None:
         super().__init__(store, length, seed)
         slots = np.sort(store.lengths)[::-1].clip(min(self.least_slot, length))  # numbered from the longest down
-        rows = _best_fit(slots, length)
+        rows = _best_fit(slots, length) if packs else np.arange(len(slots))
         self._slots, self._edges = np.argsort(rows, kind="stable"), np.r_[0, np.bincount(rows).cumsum()]
         self.per_epoch = len(self._edges) - 1
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)

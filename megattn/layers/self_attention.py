@@ -58,6 +58,8 @@ class SparseSelfAttention(nn.Module):
 
     linear_proj: nn.Linear
     indexer: Indexer  # only with a learned selector
+    keeps_max_logit = False  # If set, a call in training leaves each head's greatest logit, [H], in `max_logit`.
+    max_logit: Tensor | None = None
 
     def __init__(
         self,
@@ -275,7 +277,8 @@ class SparseSelfAttention(nn.Module):
         config, (q, k, v) = self.config, (rearrange(x, "b s h d -> b h s d") for x in (q, k, v))
         if self.sharding is None and q.device.type == "xla":
             sharding = found_sharding(*q.shape[:2])
-        out = layer_attention(
+        keeps_max = self.keeps_max_logit and self.training
+        result = layer_attention(
             q,
             k,
             v,
@@ -286,13 +289,16 @@ class SparseSelfAttention(nn.Module):
             scale=config.scale,
             softcap=config.softcap,
             sinks=self.sinks,
+            stats=keeps_max,
             dropout=config.attention_dropout if self.training else 0.0,
             score_mod=score_mod,
             sharding=sharding,
             backend=config.backend,
             tiling=config.tiling,
         )
-        out = rearrange(out, "b h s d -> b s h d")
+        if keeps_max:
+            self.max_logit = self.layout.whole(result.max_logit.detach()).amax((0, 2))
+        out = rearrange(result.out, "b h s d -> b s h d")
         return out if selecting is None else selecting.checked(out)
 
     def _apply_gate(self, out: Tensor, gate: Tensor | None) -> Tensor:

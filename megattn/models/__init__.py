@@ -1,1 +1,1 @@
-"""The GPT that the trainer builds, its config, and the reading of its weights from files."""
+"""What the trainer needs of a model, its own GPT, their config, and the reading of their weights from files."""

@@ -1,4 +1,4 @@
-"""The settings of the GPT, which are the keys under `model`, and their plain form in checkpoints and exports."""
+"""The settings of a model, which are the keys under `model`, and their plain form in checkpoints and exports."""
 
 from __future__ import annotations
 
@@ -9,13 +9,51 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from megattn.common.fields import Checked, Count, Name, Positive, Rule
+from megattn.common.errors import suggest
+from megattn.common.fields import Checked, Count, Name, Positive, Rate, Rule, hints
+from megattn.common.imports import is_reference
 from megattn.layers.config import AttentionConfig
 
 _Layers = Annotated[int, Rule(lambda x: 1 <= x <= 4096, "an integer from 1 to 4096")]
 KEEPS = ("keep_attention", "keep_outputs", "keep_qkv", "keep_ffn")  # what a recomputed block may keep
 # These keys say where the weights come from and how a step is computed. All others say what the model computes.
-NOT_ARCHITECTURE = ("init_from", "layer_changes", "recompute", *KEEPS, "scan_layers", "backend", "tiling")
+NOT_ARCHITECTURE = (
+    "init_from",
+    "config_from",
+    "layer_changes",
+    "recompute",
+    *KEEPS,
+    "scan_layers",
+    "backend",
+    "tiling",
+)
+# A class of transformers has only these keys. A trial run fills in those of DESCRIBED, which then cannot change.
+DESCRIBED = (
+    *("num_layers", "vocab_size", "hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
+    *(
+        "multi_latent_attention",
+        "qk_head_dim",
+        "qk_pos_emb_head_dim",
+        "v_head_dim",
+        "learnable_sinks",
+        "rotary_percent",
+    ),
+)
+MASK_KEYS = ("window_size", "first_tokens", "chunk_size", "mask_mod")
+SWAPPED = (*MASK_KEYS, "softmax_scale", "softcap", "attention_dropout", "score_mod", "selector", "backend", "tiling")
+OF_A_CLASS = (
+    *("init_from", "config_from", "transformers", "model_class", "lora", "recompute", "keep_attention"),
+    *("attention", "layer_pattern", "layer_changes", *DESCRIBED, *SWAPPED),
+)
+_Class = Annotated[str, Rule(is_reference, "a class named as package.module:Class or path/to/file.py:Class")]
+
+
+@dataclass(frozen=True)
+class LoraConfig(Checked):
+    rank: Count = 16
+    alpha: Positive = 32.0  # An adapter's product is multiplied by alpha / rank.
+    dropout: Rate = 0.0
+    targets: tuple[Name, ...] = ()  # the ends of the names of linear layers; none is all of those in the blocks
 
 
 @dataclass(frozen=True)
@@ -39,8 +77,14 @@ class ModelConfig(Checked):
     keep_qkv: bool = False  # recomputation keeps what attention's input projections return
     keep_ffn: bool = False  # recomputation keeps what the feed-forward layer's gate and up projections return
     layer_changes: dict[Any, Any] | None = None  # by layer number. They are at once made part of `layer_pattern`.
+    transformers: dict[str, Any] | None = None  # a config.json. With it, transformers' class takes the GPT's place.
+    model_class: _Class | None = None  # None is the causal language model of that config
+    config_from: Name | None = None  # a Hugging Face model whose config.json gives `transformers`, without its weights
+    lora: LoraConfig | None = None  # a mapping of its fields serves too
 
     def __post_init__(self) -> None:
+        if isinstance(self.lora, dict):
+            object.__setattr__(self, "lora", _read_lora(self.lora))
         super().__post_init__()
         if self.layer_changes is not None:
             self._take_in(self.layer_changes)
@@ -59,6 +103,11 @@ class ModelConfig(Checked):
         for key in KEEPS:
             if getattr(self, key) and not self.recompute:
                 raise ValueError(f"{key} is true, but recompute is false, which keeps everything: change one of them")
+        for key in ("scan_layers", *KEEPS[1:]) if self.transformers is not None else ():
+            if getattr(self, key):
+                raise ValueError(
+                    f"{key} is for megattn's own GPT, and this is a class of transformers: set it to false"
+                )
         if self.scan_layers:
             self._check_scan()
 
@@ -85,7 +134,8 @@ class ModelConfig(Checked):
                 f"scan_layers needs whole rounds of layer_pattern, but its {len(self.pattern())} entries do not "
                 f"divide num_layers {self.num_layers}"
             )
-        if self.recompute and any(layer.attention_dropout or layer.output_dropout for layer in self.pattern()):
+        drops = any(layer.attention_dropout or layer.output_dropout for layer in self.pattern())
+        if self.recompute and (drops or (self.lora is not None and self.lora.dropout)):
             raise ValueError("scan_layers with recompute would draw each dropout mask twice: turn one of the three off")
 
     @property
@@ -109,6 +159,15 @@ class ModelConfig(Checked):
         layers = self.layers()
         firsts = [layers.index(layer) for layer in layers]
         return [(layers[first], [n for n, own in enumerate(firsts) if own == first]) for first in sorted(set(firsts))]
+
+
+def _read_lora(keys: dict[str, Any]) -> LoraConfig:
+    for key in sorted(map(str, keys.keys() - hints(LoraConfig).keys())):
+        raise ValueError(f"lora.{key} is an unknown key; {suggest(key, list(hints(LoraConfig)))}")
+    try:
+        return LoraConfig(**keys)
+    except ValueError as error:
+        raise ValueError(f"lora.{error}") from None
 
 
 def shortest_pattern(layers: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -158,12 +217,12 @@ def differences(before: ModelConfig, after: ModelConfig) -> dict[str, str]:
     It goes through every field, so a field that is added later counts too. Two spellings of one model do not differ.
     """
     found: dict[str, str] = {}
-    pairs = [("model", _model_values(before), _model_values(after))]
+    pairs = [("model", _flat(_model_values(before)), _flat(_model_values(after)))]
     for old, new in zip(before.layers(), after.layers(), strict=False):
         pairs.append(("model.attention", _layer_values(old), _layer_values(new)))
     for prefix, old_values, new_values in pairs:
-        for key, then in old_values.items():
-            if (now := new_values[key]) != then:
+        for key in old_values | new_values:
+            if (now := new_values.get(key)) != (then := old_values.get(key)):
                 found.setdefault(f"{prefix}.{key}", f"from {json.dumps(then)} to {json.dumps(now)}")
     return found
 
@@ -171,6 +230,11 @@ def differences(before: ModelConfig, after: ModelConfig) -> dict[str, str]:
 def _model_values(config: ModelConfig) -> dict[str, Any]:
     values = architecture(plain(config)) | {"ffn_hidden_size": config.ffn_size}
     return {key: value for key, value in values.items() if key not in ("attention", "layer_pattern", "init_std")}
+
+
+def _flat(values: dict[str, Any]) -> dict[str, Any]:
+    inner = values.pop("transformers", None) or {}
+    return values | {f"transformers.{key}": value for key, value in inner.items()}
 
 
 def _layer_values(layer: AttentionConfig) -> dict[str, Any]:

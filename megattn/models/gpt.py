@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megattn.common.errors import InputError
 from megattn.core.tensor_checks import is_autocasting
 from megattn.layers.cache import KVCache
 from megattn.layers.config import AttentionConfig
 from megattn.layers.norms import RMSNorm
 from megattn.layers.self_attention import SparseSelfAttention, attention_weight_specs
+from megattn.models.base import Model, weight_axes
 from megattn.models.config import ModelConfig
-from megattn.parallel import Sharding, is_on_xla
+from megattn.parallel import Sharding
 from megattn.parallel.layout import PartitionSpec, layout_for
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -74,16 +73,14 @@ class Block(nn.Module):
         return own | _prefixed("attention", attention_weight_specs(self.layout))
 
 
-class GPT(nn.Module):
+class GPT(Model):
     """A runtime may replace `run_block`, to recompute each block, and `run_blocks`, to scan them."""
-
-    residual_dtype: torch.dtype | None = None  # of the hidden states between the sublayers, under autocast
 
     def __init__(
         self, config: ModelConfig, vocab_size: int, sharding: Sharding | None = None, sequence_parallel: bool = False
     ) -> None:
         super().__init__()
-        fsdp = _weight_axes(sharding)
+        fsdp = weight_axes(sharding)
         layer = functools.partial(
             SparseSelfAttention, sharding=sharding, fsdp=fsdp, sequence_parallel=sequence_parallel
         )
@@ -126,32 +123,28 @@ class GPT(nn.Module):
                 hidden = hidden_of(self.run_block(block, hidden, *ids), losses)
         else:
             hidden = hidden_of(self.run_blocks(hidden, *ids), losses)
-        result = (finish or self.logits)(self.norm(hidden), (self.head or self.embedding).weight)
+        result = (finish or self.logits)(self.norm(hidden), self.head_weight())
         return (result, torch.stack(losses).sum() if losses else None) if return_indexer_loss else result
 
     def logits(self, normed: Tensor, weight: Tensor) -> Tensor:
         logits, cap = self.layout.linear("column", normed, weight), self.config.logit_softcap
         return logits if cap is None else cap * torch.tanh(logits / cap)
 
-    def freeze(self, patterns: Sequence[str]) -> None:
-        """A pattern matches a weight's name or that of a module around it, and the last one that matches decides."""
-        weights = dict(self.named_parameters())
-        for pattern in patterns:
-            glob = pattern.removeprefix("!")
-            if not (names := {*fnmatch.filter(weights, glob), *fnmatch.filter(weights, f"{glob}.*")}):
-                examples = ", ".join(name for name in weights if not name.startswith("blocks.") or ".0." in name)
-                raise InputError(
-                    f"train.freeze has {pattern!r}, which matches no weight; they are named like {examples}"
-                )
-            for name in names:
-                weights[name].requires_grad_(pattern != glob)
-        if patterns and len({weight.requires_grad for weight in weights.values()}) == 1:
-            what = "no weight" if self.norm.weight.requires_grad else "every weight"
-            raise InputError(f"train.freeze {list(patterns)} freezes {what}: a pattern that starts with ! thaws again")
+    @property
+    def vocab_size(self) -> int:  # type: ignore[override]
+        return self.embedding.num_embeddings
+
+    def head_weight(self) -> Tensor:
+        return (self.head or self.embedding).weight
+
+    def matrices(self) -> dict[Tensor, float]:
+        return {x: 1 for name, x in self.blocks.named_parameters() if x.dim() == 2 and ".score_mod." not in name}
+
+    def attention_layers(self) -> list[SparseSelfAttention]:
+        return [block.attention for block in self.blocks]
 
     def new_caches(self, batch_size: int, max_length: int) -> list[KVCache]:
-        layers = (module for module in self.modules() if isinstance(module, SparseSelfAttention))
-        return [layer.new_cache(batch_size, max_length) for layer in layers]
+        return [layer.new_cache(batch_size, max_length) for layer in self.attention_layers()]
 
     def weight_specs(self) -> dict[str, PartitionSpec]:
         specs = self.layout.specs(embedding="column", head="column")
@@ -161,7 +154,6 @@ class GPT(nn.Module):
         return specs
 
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter's first value, on the CPU."""
         random = torch.Generator().manual_seed(seed)
         for name, shape in [(name, parameter.shape) for name, parameter in self.named_parameters()]:
             yield name, self.initial_weight(name, shape, random)
@@ -184,8 +176,3 @@ def _norm(config: AttentionConfig) -> RMSNorm:
 
 def _prefixed(prefix: str, specs: dict[str, PartitionSpec]) -> dict[str, PartitionSpec]:
     return {f"{prefix}.{name}": spec for name, spec in specs.items()}
-
-
-def _weight_axes(sharding: Sharding | None) -> tuple[str, ...]:
-    """On XLA the context axis splits the weights too, or long sequences would leave no chips to hold them."""
-    return ("fsdp", *sharding.sequence) if sharding is not None and is_on_xla(sharding) else ()

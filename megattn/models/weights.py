@@ -25,7 +25,7 @@ class WeightChunk(NamedTuple):
 
 
 class StoredWeights(abc.ABC):
-    """A GPT's weights, under the names of its parameters. `location` names them in errors."""
+    """A model's weights, under the names of its parameters. `location` names them in errors."""
 
     location: str
     shapes: Shapes
@@ -57,6 +57,15 @@ def shapes_of(model: torch.nn.Module) -> Shapes:
     return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
 
 
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def base_name(name: str) -> str:
+    """Returns the name that a weight had before peft wrapped its module."""
+    return name.replace(".base_layer.", ".")
+
+
 def row_blocks(rows: range, shape: Sequence[int]) -> Iterator[range]:
     """Cuts some rows of a tensor of `shape` into blocks of one chunk each."""
     step = max(CHUNK_ELEMENTS // max(math.prod(shape[1:]), 1), 1)
@@ -79,12 +88,12 @@ class FittedWeights(StoredWeights):
     ) -> None:
         self.location, self.shapes, self._stored = stored.location, shapes, stored
         self._fresh = fresh or {}
-        self._names = {name: name for name in shapes if name not in self._fresh}
+        self._names = {x: x if x in stored.shapes else base_name(x) for x in shapes if x not in self._fresh}
         if HEAD in shapes and HEAD not in stored.shapes and stored_is_tied:
             self._names[HEAD] = EMBEDDING
         for name, stored_name in self._names.items():
             self._check_shape(name, stored.shapes.get(stored_name))
-        for name in sorted(stored.shapes.keys() - shapes.keys()):
+        for name in sorted(stored.shapes.keys() - shapes.keys() - set(map(base_name, shapes))):
             if name != HEAD:
                 raise InputError(f"the model has no place for {name} of {self.location}: {_UNDO}")
             if not self._head_is_embedding():

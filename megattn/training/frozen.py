@@ -6,7 +6,6 @@ import json
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megattn.checkpoint.pretrained import Pretrained, packed_tokenizer, using_tokenizer
@@ -15,9 +14,10 @@ from megattn.checkpoint.state import FROZEN, TEACHER_KEY
 from megattn.common.errors import InputError
 from megattn.config.schema import RunConfig
 from megattn.data.tokenizer import load_tokenizer
+from megattn.integrations.models import empty_model
+from megattn.models.base import Model
 from megattn.models.config import KEEPS, ModelConfig, architecture, model_config, plain
-from megattn.models.gpt import GPT
-from megattn.models.weights import shapes_of
+from megattn.models.weights import base_name, shapes_of
 from megattn.training.objectives import Distillation, Objective, Preferences
 from megattn.training.runtimes.base import Runtime, Shared, WeightsFor
 
@@ -27,6 +27,7 @@ def open_teacher(name: str, setting: str, config: RunConfig, runtime: Runtime) -
     try:
         is_origin = runtime.pretrained is not None and name == config.model.init_from
         teacher: Any = runtime.pretrained if is_origin else runtime.open(name)
+        runtime.check_model(teacher.config)
         _ = teacher.weights
         own = replace(
             config, data=replace(config.data, tokenizer=teacher.keys["data"]["tokenizer"] or "bytes", separator=None)
@@ -49,12 +50,11 @@ def open_teacher(name: str, setting: str, config: RunConfig, runtime: Runtime) -
     )
 
 
-def objective_of(model: GPT, runtime: Runtime, saved: dict[str, Any] | None, loads: bool = True) -> Objective:
+def objective_of(model: Model, runtime: Runtime, saved: dict[str, Any] | None, loads: bool = True) -> Objective:
     """`saved` is the identity of a checkpoint that will fill the weights in. Without `loads` they are only drawn."""
     config, loads = runtime.config, loads and saved is None
     if config.data.has_preferences:  # The reference is the model as the run starts.
-        size = model.embedding.num_embeddings
-        return Preferences(runtime, _frozen(model.config, size, runtime, runtime.pretrained_weights if loads else None))
+        return _preferences(model, runtime, runtime.pretrained_weights if loads else None)
     if config.teacher is None or (saved is not None and TEACHER_KEY not in saved):  # Resuming then names the change.
         return Objective(runtime)
     if saved is not None:
@@ -66,12 +66,12 @@ def objective_of(model: GPT, runtime: Runtime, saved: dict[str, Any] | None, loa
     return _distillation(model, runtime, settings, is_origin, weights_for)
 
 
-def objective_for_evaluation(model: GPT, runtime: Runtime, config: RunConfig) -> Objective:
+def objective_for_evaluation(model: Model, runtime: Runtime, config: RunConfig) -> Objective:
     """Takes the frozen model from the checkpoint that is evaluated, unless another teacher is named."""
-    run, size = runtime.pretrained, model.embedding.num_embeddings
+    run = runtime.pretrained
     assert run is not None
 
-    def stored(_: GPT) -> Any:
+    def stored(_: Model) -> Any:
         assert isinstance(run, SavedRun)
         return run.open_weights(FROZEN)
 
@@ -80,7 +80,7 @@ def objective_for_evaluation(model: GPT, runtime: Runtime, config: RunConfig) ->
             raise InputError(
                 f"{run.name} is no run of DPO, and so has no reference: name one, or remove data.chosen_key"
             )
-        return Preferences(runtime, _frozen(model.config, size, runtime, stored))
+        return _preferences(model, runtime, stored)
     if config.teacher is None:
         return Objective(runtime)
     if (own := run.identity.get(TEACHER_KEY)) and config.train.teacher in (None, run.identity["train.teacher"]):
@@ -90,11 +90,15 @@ def objective_for_evaluation(model: GPT, runtime: Runtime, config: RunConfig) ->
 
 
 def teacher_like(
-    model: GPT, runtime: Runtime, settings: ModelConfig, weights_for: WeightsFor | None, shared: Shared
-) -> GPT:
+    model: Model, runtime: Runtime, settings: ModelConfig, weights_for: WeightsFor | None, shared: Shared
+) -> Model:
     """Builds a frozen model that runs as `model` does, as far as its own settings allow."""
     attention = replace(settings.attention, backend=model.config.attention.backend)
-    scans = model.config.scan_layers and settings.num_layers % len(settings.pattern()) == 0
+    scans = (
+        model.config.scan_layers
+        and settings.transformers is None
+        and settings.num_layers % len(settings.pattern()) == 0
+    )
     settings = replace(settings, attention=attention, scan_layers=scans)
     try:
         replace(runtime.config, model=replace(settings, init_from=runtime.config.model.init_from))
@@ -103,13 +107,21 @@ def teacher_like(
     return _frozen(settings, settings.vocab_size or 0, runtime, weights_for, shared)
 
 
+def _preferences(model: Model, runtime: Runtime, weights_for: WeightsFor | None) -> Preferences:
+    """Under LoRA, the reference has only adapters of its own."""
+    shared = {name: x for name, x in model.named_parameters() if model.config.lora is not None and not x.requires_grad}
+    return Preferences(runtime, _frozen(model.config, model.vocab_size, runtime, weights_for, shared))
+
+
 def _distillation(
-    model: GPT, runtime: Runtime, settings: ModelConfig, is_origin: bool, weights_for: WeightsFor | None
+    model: Model, runtime: Runtime, settings: ModelConfig, is_origin: bool, weights_for: WeightsFor | None
 ) -> Distillation:
     """A frozen weight that the model took unchanged from its teacher is held once."""
-    with torch.device("meta"):
-        shapes = shapes_of(GPT(settings, settings.vocab_size or 0)) if is_origin else {}
-    shared = {name: x for name, x in model.named_parameters() if not x.requires_grad and shapes.get(name) == x.shape}
+    shapes = shapes_of(empty_model(settings, settings.vocab_size or 0)) if is_origin else {}
+    frozen = {
+        name if name in shapes else base_name(name): x for name, x in model.named_parameters() if not x.requires_grad
+    }
+    shared = {name: x for name, x in frozen.items() if shapes.get(name) == x.shape}
     teacher, train = teacher_like(model, runtime, settings, weights_for, shared), runtime.config.train
     return Distillation(runtime, teacher, train.distill, train.distill_temperature)
 
@@ -123,7 +135,7 @@ def frozen_identity(objective: Objective) -> dict[str, Any]:
     return {TEACHER_KEY: json.loads(json.dumps(keys))}
 
 
-def frozen_tensors(model: GPT, objective: Objective) -> dict[str, Tensor]:
+def frozen_tensors(model: Model, objective: Objective) -> dict[str, Tensor]:
     """Returns the weights that only the frozen model has."""
     own, weights = (
         set(model.parameters()),
@@ -138,6 +150,6 @@ def _frozen(
     runtime: Runtime,
     weights_for: WeightsFor | None,
     shared: Shared | None = None,
-) -> GPT:
+) -> Model:
     settings = replace(settings, recompute=False, **dict.fromkeys(KEEPS, False))  # type: ignore[arg-type]
     return runtime.build(settings, vocab_size, weights_for, shared or {}).requires_grad_(False).eval()

@@ -16,6 +16,7 @@ from torch import Tensor
 from megattn.common.tables import markdown
 from megattn.data.retrieval import DEPTHS, Haystacks
 from megattn.data.rows import NO_TARGET, Batch, Rows
+from megattn.models.base import Model
 from megattn.models.gpt import GPT
 from megattn.training.objectives import Objective
 from megattn.training.runtimes.base import Runtime
@@ -27,11 +28,11 @@ class Profile(NamedTuple):
     by_position: dict[str, float]  # by the range of positions in a document
     retrieval: dict[int, list[float]]  # for each length and depth, the share of the numbers that were recalled
     tokens_per_second: float  # of reading the longest row, without the output head
-    cache_bytes: int  # for that row
+    cache_bytes: int | None  # for that row. A class of transformers runs without a cache.
 
 
 @torch.no_grad()
-def profile(model: GPT, rows: Rows, count: int, tests: Mapping[int, Haystacks], runtime: Runtime) -> Profile:
+def profile(model: Model, rows: Rows, count: int, tests: Mapping[int, Haystacks], runtime: Runtime) -> Profile:
     """Measures the loss on the first `count` rows. A number is recalled if the model gives it over half the chance."""
     model.eval()
     edges = [0, *(1 << n for n in range(4, max((rows.length - 1).bit_length(), 4))), rows.length]
@@ -58,11 +59,11 @@ def profile(model: GPT, rows: Rows, count: int, tests: Mapping[int, Haystacks], 
             start = time.perf_counter()
             model(inputs, *ids, finish=lambda x, _: runtime.own_tokens(x).sum()).item()
             times.append(time.perf_counter() - start)
-        cache = sum(each.nbytes for each in model.new_caches(size, longest)) // size
+        cache = sum(x.nbytes for x in model.new_caches(size, longest)) // size if isinstance(model, GPT) else None
     return Profile(sums[0].sum() / sums[1].sum(), by_position, retrieval, size * longest / min(times), cache)
 
 
-def _sums(model: GPT, batch: Batch[np.ndarray], groups: np.ndarray, count: int, runtime: Runtime) -> np.ndarray:
+def _sums(model: Model, batch: Batch[np.ndarray], groups: np.ndarray, count: int, runtime: Runtime) -> np.ndarray:
     """Returns the summed loss and the number of targets of each group."""
     objective, (inputs, targets, *ids) = Objective(runtime), map(runtime.place_rows, batch)
     wanted, own = (objective.cut(model, x) for x in (targets, runtime.place_rows(groups.astype(np.int32))))
@@ -85,7 +86,7 @@ def report(profiles: Mapping[str, Profile]) -> str:
             yield f"Retrieval from {length:,} tokens", f"{np.mean(shares):.0%}"
             yield "  by depth, from the start", " ".join(f"{x:.0%}" for x in shares)
         yield f"Tokens/s in reading {max(each.retrieval):,}, timed", f"{each.tokens_per_second:,.0f}"
-        yield "Cache for those, in MiB", f"{each.cache_bytes / 2**20:,.1f}"
+        yield "Cache for those, in MiB", "-" if each.cache_bytes is None else f"{each.cache_bytes / 2**20:,.1f}"
 
     columns = zip(*map(rows, profiles.values()), strict=True)
     return markdown([["", *profiles], *([cells[0][0], *(x for _, x in cells)] for cells in columns)])

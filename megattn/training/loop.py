@@ -23,10 +23,11 @@ from megattn.common.errors import InputError, writing
 from megattn.common.prefetch import read_ahead
 from megattn.data.load import Data, load_data
 from megattn.data.rows import Batch
-from megattn.models.gpt import GPT
+from megattn.models.base import Model
 from megattn.training.frozen import frozen_identity, frozen_tensors, objective_of
 from megattn.training.metrics import Meter, Work
 from megattn.training.objectives import Objective
+from megattn.training.optimizer import make_optimizer
 from megattn.training.overview import overview
 from megattn.training.report import Report
 from megattn.training.runtimes.base import Runtime
@@ -35,7 +36,6 @@ from megattn.training.start import Start
 from megattn.training.step import (
     check_validation_rows,
     evaluate,
-    make_optimizer,
     prepare_update,
     read_microbatches,
     set_steps_done,
@@ -173,7 +173,7 @@ def _initial_tensors(runtime: Runtime, vocab_size: int) -> dict[str, Tensor]:
 class Monitor:
     """A step's own loss is from before its update, so it cannot say whether that update ruined the weights."""
 
-    def __init__(self, model: GPT, data: Data, objective: Objective, health: Health | None) -> None:
+    def __init__(self, model: Model, data: Data, objective: Objective, health: Health | None) -> None:
         self._model, self._rows, self._objective, self._health = model, data.rows, objective, health
         self._runtime = objective.runtime
         self._guessing = math.log(data.vocab_size)  # the loss of a model that gives all tokens the same chance

@@ -26,7 +26,7 @@ from megattn.hardware.chips import CHIPS
 from megattn.hardware.devices import tpu_chip
 from megattn.layers.config import AttentionConfig
 from megattn.masks.queries import reach
-from megattn.models.gpt import GPT
+from megattn.models.base import Model
 from megattn.training.runtimes.base import Runtime
 
 _SAMPLED_PAIRS = 1 << 20
@@ -67,12 +67,11 @@ def _visible_shares(layer: AttentionConfig, length: int) -> np.ndarray:
 class Flops:
     """Counts only the matmuls that the result needs. Padding, masked pairs and recomputation add nothing."""
 
-    def __init__(self, model: GPT, length: int) -> None:
+    def __init__(self, model: Model, length: int) -> None:
         # A weight costs 2 FLOPs for each token in the forward pass, and twice that in the backward pass unless it is
         # frozen. The embedding is only looked up.
-        matrices = [p for name, p in model.blocks.named_parameters() if p.dim() == 2 and ".score_mod." not in name]
-        head = (model.head or model.embedding).weight
-        self._per_token = sum((6 if p.requires_grad else 4) * p.numel() for p in (*matrices, head))
+        matrices = model.matrices() | {model.head_weight(): 1}
+        self._per_token = sum((6 if x.requires_grad else 4) * x.numel() * share for x, share in matrices.items())
         at_distance, pattern = np.zeros(length), model.config.pattern()
         shares = [_visible_shares(layer, length) for layer in pattern]
         for number, layer in enumerate(model.config.layers()):
@@ -87,7 +86,7 @@ class Flops:
 
 
 class Meter:
-    def __init__(self, model: GPT, data: Data, runtime: Runtime) -> None:
+    def __init__(self, model: Model, data: Data, runtime: Runtime) -> None:
         self._rows, self._config, self._flops = data.rows, runtime.config, Flops(model, runtime.config.data.seq_length)
         settings = runtime.config.data
         self._target_name = "pairs" if settings.has_preferences else "loss_tokens" if settings.has_conversations else ""

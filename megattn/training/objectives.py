@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megattn.data.rows import NO_TARGET, Batch, PreferenceRows
-from megattn.models.gpt import GPT
+from megattn.models.base import Model
 from megattn.training.runtimes.base import Runtime
 
 LossOf = Callable[[int, Tensor], Tensor]  # takes a chunk's number and its logits, and returns their summed loss
@@ -29,12 +29,12 @@ class Losses(NamedTuple):
 class Objective:
     """The cross-entropy of each target token."""
 
-    frozen: GPT | None = None  # a second model, which the loss consults
+    frozen: Model | None = None  # a second model, which the loss consults
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
-    def losses(self, model: GPT, batch: Batch[np.ndarray]) -> Losses:
+    def losses(self, model: Model, batch: Batch[np.ndarray]) -> Losses:
         inputs, targets, *ids = map(self.runtime.place_rows, batch)
         wanted = self.cut(model, targets)
         return self.run(model, inputs, ids, lambda n, logits: self.runtime.token_losses(logits, wanted[n]).sum())
@@ -43,19 +43,19 @@ class Objective:
         """Adds up the processes' parts of one of the sums."""
         return self.runtime.total(part)
 
-    def run(self, model: GPT, inputs: Tensor, ids: list[Tensor], loss_of: LossOf) -> Losses:
+    def run(self, model: Model, inputs: Tensor, ids: list[Tensor], loss_of: LossOf) -> Losses:
         with self.runtime.autocast():
             finish = functools.partial(self.in_chunks, model, loss_of)
             loss, of_indexers = model(inputs, *ids, return_indexer_loss=True, finish=finish)
         share = len(inputs) / self.runtime.config.train.batch_size
         return Losses({"loss": loss}, None if of_indexers is None else of_indexers * share)
 
-    def cut(self, model: GPT, x: Tensor) -> list[Tensor]:
+    def cut(self, model: Model, x: Tensor) -> list[Tensor]:
         """Cuts [B, S, ...] into the chunks of `train.loss_chunks`."""
         count = self.runtime.config.train.loss_chunks
         return [x] if count == 1 else model.layout.cut_tokens(x, count)
 
-    def in_chunks(self, model: GPT, loss_of: LossOf, normed: Tensor, weight: Tensor) -> Tensor:
+    def in_chunks(self, model: Model, loss_of: LossOf, normed: Tensor, weight: Tensor) -> Tensor:
         """Sums the chunks' losses. Only one chunk's logits exist at a time."""
         chunks = self.cut(model, normed)
 
@@ -76,13 +76,13 @@ class Objective:
 class Distillation(Objective):
     """Mixes the cross-entropy with the KL divergence of the model's predictions from a teacher's."""
 
-    frozen: GPT
+    frozen: Model
 
-    def __init__(self, runtime: Runtime, teacher: GPT, share: float, temperature: float) -> None:
+    def __init__(self, runtime: Runtime, teacher: Model, share: float, temperature: float) -> None:
         super().__init__(runtime)
         self.frozen, self._share, self._temperature = teacher, share, temperature
 
-    def losses(self, model: GPT, batch: Batch[np.ndarray]) -> Losses:
+    def losses(self, model: Model, batch: Batch[np.ndarray]) -> Losses:
         runtime, teacher = self.runtime, self.frozen
         inputs, targets, *ids = map(runtime.place_rows, batch)
         with torch.no_grad(), runtime.autocast():  # FSDP frees the gathered head when its model returns.
@@ -113,13 +113,13 @@ class Distillation(Objective):
 class Preferences(Objective):
     """DPO (Rafailov et al., 2023). A pair's gap is the chosen answer's log-probability less the rejected one's."""
 
-    frozen: GPT
+    frozen: Model
 
-    def __init__(self, runtime: Runtime, reference: GPT) -> None:
+    def __init__(self, runtime: Runtime, reference: Model) -> None:
         super().__init__(runtime)
         self.frozen = reference
 
-    def losses(self, model: GPT, batch: Batch[np.ndarray]) -> Losses:
+    def losses(self, model: Model, batch: Batch[np.ndarray]) -> Losses:
         runtime, beta = self.runtime, self.runtime.config.train.dpo_beta
         inputs, targets, ids, positions = map(runtime.place_rows, batch)
         parents = torch.from_numpy(PreferenceRows.parents(inputs.shape[1])).to(runtime.device)
@@ -130,7 +130,7 @@ class Preferences(Objective):
             """Returns [B, tokens, pairs], with 1 for a token of the chosen answer and -1 for one of the rejected."""
             return (own_ids[number] == 3 * pairs + 1).float() - (own_ids[number] == 3 * pairs + 2).float()
 
-        def gaps_of(which: GPT, normed: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        def gaps_of(which: Model, normed: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
             """Also returns the last chunk's token losses."""
             gaps = torch.zeros(len(inputs), len(pairs), device=runtime.device)
             for number, chunk in enumerate(self.cut(which, normed)):

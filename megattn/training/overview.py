@@ -14,22 +14,28 @@ from megattn.core.call import Call
 from megattn.core.operands import Operands
 from megattn.core.settings import Settings
 from megattn.data.load import Data, LoadedSet
-from megattn.data.rows import PreferenceRows
+from megattn.data.rows import LoneRows, PreferenceRows
 from megattn.hardware.compiler_flags import VARIABLE
 from megattn.hardware.devices import tpu_chip
-from megattn.layers.self_attention import SparseSelfAttention
-from megattn.models.gpt import GPT
+from megattn.layers.config import AttentionConfig
+from megattn.models.base import Model
 from megattn.parallel import split_of
 from megattn.training.runtimes.base import Runtime
 
 _FILES_SHOWN = 20  # This limits only the files that were read. Every file that was left out is named.
 
 
-def overview(model: GPT, data: Data, runtime: Runtime) -> Iterator[str]:
+def overview(model: Model, data: Data, runtime: Runtime) -> Iterator[str]:
     trained, frozen = (sum(p.numel() for p in model.parameters() if p.requires_grad == x) for x in (True, False))
     yield f"Training {trained:,} parameters on {runtime}" + f", beside {frozen:,} frozen ones" * bool(frozen)
-    layers = (module for module in model.modules() if isinstance(module, SparseSelfAttention))
-    yield from dict.fromkeys(f"Attention back end: {_backend(layer, runtime)}" for layer in layers)
+    if (facts := getattr(model, "facts", None)) is not None:
+        yield f"The model is {facts.name}, with megattn's attention in {len(facts.layers)} layers"
+        if facts.leak is not None:
+            yield f"Each document gets a row of its own, because {facts.leak}"
+    if model.has_routers:
+        weight = runtime.config.train.balancing_weight
+        yield f"The experts' balancing loss has the weight {model.balancing_weight if weight is None else weight:g}"
+    yield from dict.fromkeys(f"Attention back end: {_backend(layer, runtime)}" for layer in model.config.pattern())
     if tpu_chip(runtime.device.type) is not None:
         yield f"Compiler flags: {os.environ.get(VARIABLE) or 'none'}"
     elif runtime.config.train.compiler_flags:
@@ -69,8 +75,13 @@ def _describe(loaded: LoadedSet) -> Iterator[str]:
             f"{rows.store.size:,} tokens to train on, and {held.size:,} held out, "
             f"in {len(rows.store.starts):,} and {len(held.starts):,} {what}"
         )
+    padding = 1 - rows.store.size / max(rows.per_epoch * rows.length, 1)
+    if isinstance(rows, LoneRows):
+        yield (
+            f"The documents fill {rows.per_epoch:,} rows, with {padding:.1%} padding, which takes as long as text. "
+            "A shorter data.seq_length wastes less"
+        )
     if rows.store.answers is not None:
-        padding = 1 - rows.store.size / (rows.per_epoch * rows.length)
         yield (
             f"{rows.store.answers.sum():,} tokens are answers, which have a loss. "
             f"The {what} fill {rows.per_epoch:,} rows, with {padding:.1%} padding"
@@ -94,18 +105,17 @@ def _epochs(data: Data, weights: dict[str, float], name: str, total_rows: int) -
     return total_rows / rows_per_token * weights[name] / data.training[name].store.size
 
 
-def _backend(layer: SparseSelfAttention, runtime: Runtime) -> str:
+def _backend(config: AttentionConfig, runtime: Runtime) -> str:
     """Returns the back end that the layer trains with. For `auto`, it asks about a call like the layer's own."""
-    config = layer.config
     if config.backend != "auto":
         return config.backend
     settings = Settings(
-        layer.mask,
+        config.build_mask(),
         softcap=config.softcap,
         dropout=config.attention_dropout,
         needs_lse=config.learnable_sinks,
         tiling=config.tiling,
-        split=None if layer.sharding is None else split_of(layer.sharding),
+        split=None if runtime.sharding is None else split_of(runtime.sharding),
     )
     shape = 1, config.num_attention_heads, runtime.config.data.seq_length
     q, v = (

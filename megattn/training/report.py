@@ -13,7 +13,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
@@ -130,10 +132,16 @@ class Report:
 
     def _read_pending(self) -> dict[str, float]:
         pending, self._pending = self._pending, {}
-        return {name: value.item() if isinstance(value, Tensor) else value for name, value in pending.items()}
+        record: Any = {name: value.tolist() if isinstance(value, Tensor) else value for name, value in pending.items()}
+        if "max_logits" in record:
+            heads, record["max_logit"] = iter(record["max_logits"]), float(np.max(record["max_logits"]))
+            layers = self._config.model.layers()
+            record["max_logits"] = [[round(next(heads), 3) for _ in range(x.num_attention_heads)] for x in layers]
+        return record  # type: ignore[no-any-return]
 
     def _write(self, record: dict[str, float]) -> None:
-        for name, value in record.items():
+        numbers = {name: value for name, value in record.items() if name != "max_logits"}
+        for name, value in numbers.items():
             if not math.isfinite(value):
                 raise Diverged(f"{name} is {value} at step {record['step']}")
         if not self._shown:
@@ -145,7 +153,8 @@ class Report:
         self._records.append(record)
         with _writing(self._folder / _METRICS), (self._folder / _METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
-        self._trackers.log(record)
+        by_layer: Any = record.get("max_logits", ())
+        self._trackers.log(numbers | {f"max_logit/{number}": max(heads) for number, heads in enumerate(by_layer)})
         self._bar.set_postfix_str(_status(record), False)
         self._bar.update()
 

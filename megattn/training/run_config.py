@@ -14,6 +14,7 @@ from typing import Any
 
 from megattn.common.errors import InputError
 from megattn.common.files import open_store
+from megattn.common.imports import require_installed
 from megattn.config.loader import Draft, read_draft
 from megattn.config.merging import merged
 from megattn.config.schema import RunConfig
@@ -43,27 +44,46 @@ def load_config(name: str, overrides: Sequence[str] = (), *, may_resume: bool = 
 
 
 def completed(draft: Draft, may_resume: bool = False) -> RunConfig:
-    name = draft.select("model.init_from")
-    if not isinstance(name, str) or not name.strip():
+    name, bare, reference = (_name(draft, f"model.{key}") for key in ("init_from", "config_from", "model_class"))
+    if name and bare:
+        raise InputError(f"model.config_from is {bare}, but model.init_from {name} has a config of its own: remove one")
+    if name or bare:  # A shipped config's model makes way.
+        draft = replace(draft, shipped=_without_architecture(draft.shipped))
+    by_class = bool(bare or reference or draft.select("model.transformers") is not None)
+    if not name and not by_class:
         return draft.build()
     from megattn.checkpoint import open_pretrained
 
-    recipes = [saved.recipe for saved in _checkpoints_of(draft) if saved.recipe] if may_resume else []
+    recipes = [saved.recipe for saved in _checkpoints_of(draft) if saved.recipe] if may_resume and name else []
     keys = next((x.inherited for x in reversed(recipes) if x.config["model"]["init_from"] == name), None)
-    if keys is None:
+    if keys is None and (source := name or bare):
         try:
-            keys = (pretrained := open_pretrained(name)).keys
+            keys = (pretrained := open_pretrained(source, by_class, reference)).keys
             _ = pretrained.config
         except InputError as error:
-            raise InputError(f"model.init_from: {error}") from None
-    config = replace(draft, shipped=_without_architecture(draft.shipped)).build(_inherited(keys, draft.given()))
+            raise InputError(f"model.{'init_from' if name else 'config_from'}: {error}") from None
+        if bare and not getattr(pretrained, "has_tokenizer", True):
+            keys = {"model": keys["model"]}
+    if by_class or (keys and keys["model"].get("transformers") is not None):
+        require_installed(("transformers",), "model.transformers", "hf")
+        from megattn.training.classes import config_of_a_class
+
+        draft = replace(draft, shipped=_without_architecture(draft.shipped, "transformers", "model_class"))
+        return config_of_a_class(draft, _inherited(keys, draft.given()) if keys else {})
+    assert keys is not None
+    config = draft.build(_inherited(keys, draft.given()))
     _check_weights_fit(keys, config.model)
     return config
 
 
-def _without_architecture(shipped: Keys) -> Keys:
+def _name(draft: Draft, key: str) -> str | None:
+    """Any other value is refused when the config is built."""
+    return value if isinstance(value := draft.select(key), str) and value.strip() else None
+
+
+def _without_architecture(shipped: Keys, *kept: str) -> Keys:
     """Returns a shipped config without the keys that say what its model computes."""
-    model = {key: value for key, value in shipped.get("model", {}).items() if key in NOT_ARCHITECTURE}
+    model = {key: x for key, x in shipped.get("model", {}).items() if key in (*NOT_ARCHITECTURE, "lora", *kept)}
     layer = shipped.get("model", {}).get("attention", {})
     return shipped | {"model": model | {"attention": {key: layer[key] for key in NOT_ARCHITECTURE if key in layer}}}
 
@@ -71,7 +91,9 @@ def _without_architecture(shipped: Keys) -> Keys:
 def _inherited(keys: Keys, given: Keys) -> Keys:
     """Returns a pretrained model's keys, less those that make sense only beside a value that the user has replaced."""
     keys = copy.deepcopy(keys)
-    data, attention = keys["data"], keys["model"]["attention"]
+    data, attention = keys.get("data", {"tokenizer": None}), keys["model"]["attention"]
+    if keys["model"].get("lora") is None:
+        keys["model"].pop("lora", None)
     tokenizer = _section(given, "data").get("tokenizer", data["tokenizer"])
     if tokenizer != data["tokenizer"]:
         data |= {"separator": None} | ({"add_special_tokens": False} if tokenizer is None else {})

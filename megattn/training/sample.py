@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from megattn.config.schema import RunConfig
 from megattn.data.tokenizer import Tokenizer
 from megattn.layers.cache import KVCache
 from megattn.layers.rope_scaling import turns_alike
+from megattn.models.base import Model
 from megattn.models.gpt import GPT
 from megattn.training.runtimes.base import Runtime
 
@@ -51,12 +52,13 @@ def prompt_of(config: RunConfig, tokenizer: Tokenizer, limit: int) -> Prompt:
 
 
 @torch.no_grad()
-def generate(model: GPT, prompt: Prompt, tokenizer: Tokenizer, runtime: Runtime) -> str:
+def generate(model: Model, prompt: Prompt, tokenizer: Tokenizer, runtime: Runtime) -> str:
     """Returns a document with its sampled continuation, or the answer to a message. Either may end early."""
     model.eval()
     config, tokens = runtime.config, list(prompt.tokens)
     temperature, random = config.sample.temperature, torch.Generator().manual_seed(config.seed)
-    for logits in _next_logits(model, tokens, config.sample.tokens, prompt.limit, runtime):
+    next_logits: Any = _next_logits if isinstance(model, GPT) else _without_a_cache
+    for logits in next_logits(model, tokens, config.sample.tokens, prompt.limit, runtime):
         known = logits[: tokenizer.vocab_size]
         token = int(
             torch.multinomial((known / temperature).softmax(0), 1, generator=random) if temperature else known.argmax()
@@ -98,7 +100,22 @@ def _next_logits(model: GPT, tokens: list[int], count: int, limit: int, runtime:
         yield last.cpu().double()
 
 
-def _placed(tokens: list[int], start: int, runtime: Runtime) -> list[Tensor]:
+def _without_a_cache(model: Model, tokens: list[int], count: int, limit: int, runtime: Runtime) -> Iterator[Tensor]:
+    """Like `_next_logits`, by a whole pass for each token. Padding gives a compiler one shape."""
+    width = min(limit, len(tokens) + count) if runtime.compiles else 0
+    for _ in range(count):
+        seen = tokens[-limit:]
+        last = torch.tensor([len(seen) - 1]).to(runtime.device)
+        with runtime.autocast():
+            inputs = _placed(seen, 0, runtime, max(width - len(seen), 0))
+            logits = model(*inputs, finish=lambda x, weight, last=last: model.logits(x.index_select(1, last), weight))
+        found = model.layout.unsplit(logits[0, 0].float())
+        runtime.launch()
+        yield found.cpu().double()
+
+
+def _placed(tokens: list[int], start: int, runtime: Runtime, padding: int = 0) -> list[Tensor]:
     """Returns the model's inputs. Every row shard gets a copy, so that all hosts compute the same logits."""
     fields = np.array([tokens, [0] * len(tokens), range(start, start + len(tokens))], np.int32)
+    fields = np.hstack([fields, np.tile(np.array([[0], [-1], [0]], np.int32), padding)])
     return [runtime.place_rows(np.tile(field, (runtime.row_shards, 1))) for field in fields]

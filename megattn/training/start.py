@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megattn.checkpoint import open_pretrained
 from megattn.checkpoint.folder import START_ANEW
 from megattn.checkpoint.pretrained import (
@@ -27,9 +25,11 @@ from megattn.common.errors import InputError
 from megattn.config.loader import draft_of
 from megattn.config.schema import RunConfig
 from megattn.data.files import checksum_of
+from megattn.integrations.models import empty_model
+from megattn.models.base import Model
 from megattn.models.config import differences, plain
-from megattn.models.gpt import GPT
 from megattn.training.frozen import open_teacher
+from megattn.training.qk_clip import clipped_rows
 from megattn.training.run_config import completed, load_config
 from megattn.training.runtimes import start_runtime
 from megattn.training.runtimes.base import Runtime
@@ -44,6 +44,7 @@ class Start:
         self._published: dict[str, Any] = {}
         self._tokenizer: bytes | None = None
         config, saved = runtime.config, checkpoints.newest
+        model = checked_model(runtime)
         self._sources = runtime.hosts.from_first(lambda: _sources(config))
         if saved is not None and (recipe := saved.recipe) is not None:
             self._inherited, self._published = recipe.inherited, recipe.published
@@ -61,13 +62,13 @@ class Start:
             self._tokenizer = packed_tokenizer(pretrained, config)
             self.lines = describe(pretrained, config, "Starting from")
             _ = pretrained.weights  # A missing shard must show before the data is tokenized, which may take hours.
+            if config.model.transformers is not None or pretrained.config.lora is not None:
+                pretrained.weights_for(model)
         self.config = stack.enter_context(using_tokenizer(self._tokenizer, config))
         if saved is None and config.teacher is not None:
             self.lines.append(
                 f"Distilling from {open_teacher(config.teacher, 'train.teacher', self.config, runtime).name}"
             )
-        with torch.device("meta"):
-            GPT(config.model, 1).freeze(config.train.freeze)
 
     def keep_recipe(self) -> None:
         """Tells the checkpoints what to keep beside the tensors. Call this once the tokenizer is known to load."""
@@ -77,6 +78,24 @@ class Start:
         checksum = None if tokenizer is None else zlib.crc32(tokenizer)
         recipe = Recipe(plain(config), self._inherited, self._published, checksum, self._sources)
         self._checkpoints.keep(recipe, tokenizer)
+
+
+def checked_model(runtime: Runtime) -> Model:
+    """Returns the run's model without weights. It raises for whatever in the config that model cannot do."""
+    settings, train = runtime.config.model, runtime.config.train
+    runtime.check_model(settings)
+    model = empty_model(settings, settings.vocab_size or 1)
+    model.freeze(train.freeze)
+    if train.qk_clip is not None:
+        clipped_rows(model)
+    if not model.has_routers and (
+        weight := model.balancing_weight if train.balancing_weight is None else train.balancing_weight
+    ):
+        raise InputError(
+            f"the balancing loss has the weight {weight}, but this model has no routers whose choices megattn can see: "
+            "set train.balancing_weight=0"
+        )
+    return model
 
 
 def _sources(config: RunConfig) -> dict[str, int]:
@@ -142,6 +161,7 @@ def running(config: RunConfig) -> Iterator[tuple[Runtime, RunConfig]]:
     """Yields the runtime, and the config to load the data and the tokenizer with."""
     runtime = start_runtime(config)
     assert runtime.pretrained is not None
+    runtime.check_model(config.model)
     _ = runtime.pretrained.weights  # They are opened before the data is tokenized, which may take hours.
     with using_tokenizer(packed_tokenizer(runtime.pretrained, config), runtime.config) as local:
         yield runtime, local

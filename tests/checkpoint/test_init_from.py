@@ -169,9 +169,10 @@ def test_an_unfit_checkpoint_is_refused_and_never_replaced_by_an_older_one(run, 
 
 
 def test_counting_a_model_for_check_needs_only_its_config(tmp_path):
-    from megattn.estimator.step.trace import count_parameters
+    from megattn.estimator.step.trace import model_of
 
     theirs = publish(tmp_path / "whole", "gemma3", num_hidden_layers=4)
     (tmp_path / "bare").mkdir()
     shutil.copy(tmp_path / "whole/config.json", tmp_path / "bare")
-    assert count_parameters(load_config("llama3_8b", [f"model.init_from={tmp_path}/bare"])) == theirs.num_parameters()
+    ours = model_of(load_config("llama3_8b", [f"model.init_from={tmp_path}/bare"]))
+    assert sum(x.numel() for x in ours.parameters()) == theirs.num_parameters()

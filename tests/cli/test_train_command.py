@@ -12,9 +12,10 @@ from megattn.config.schema import TrainConfig
 from megattn.data.rows import PackedRows
 from megattn.data.store import tokenize
 from megattn.data.tokenizer import load_tokenizer
+from megattn.training.optimizer import make_optimizer
 from megattn.training.run_config import load_config
 from megattn.training.runtimes.base import Runtime
-from megattn.training.step import learning_rate, make_optimizer, read_microbatches, set_steps_done, train_step
+from megattn.training.step import learning_rate, read_microbatches, set_steps_done, train_step
 
 
 def test_a_run_learns_its_text_and_writes_its_files(run, tmp_path):

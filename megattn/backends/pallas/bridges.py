@@ -16,6 +16,7 @@ from megattn.common.imports import installed
 from megattn.core.schedule import CACHE_SIZE
 from megattn.core.serialization import deserialize, serialize
 from megattn.core.settings import Settings
+from megattn.core.split import Split
 from megattn.hardware import xla_compat
 
 Signature = tuple[tuple[torch.Size, torch.dtype], ...]
@@ -72,15 +73,17 @@ def outline_of(job: OpJob, signature: Signature) -> Outline:
 
 
 def _as_hlo(job: OpJob, signature: Signature) -> Runner:
-    """Splices the program's HLO into torch_xla's graph."""
+    return as_hlo(functools.partial(program_of, job), signature, job.chip, job.settings.split)
+
+
+def as_hlo(make: Callable[[], Any], signature: Signature, chip: str | None, split: Split | None) -> Runner:
+    """Splices the HLO of the program that `make` returns into torch_xla's graph."""
     with xla_compat.sharing_the_tpu_with_jax():
         from torch_xla.core import xla_builder
 
         from megattn.pallas import export
 
-        hlo = export.lower_to_hlo(
-            program_of(job), _structs(signature), "cpu" if job.chip is None else "tpu", job.settings.split
-        )
+        hlo = export.lower_to_hlo(make(), _structs(signature), "cpu" if chip is None else "tpu", split)
     computation = xla_builder.computation_from_module_proto("megattn", hlo)
     function: Runner = xla_builder.xla_computation_as_func(computation, "megattn")
     return function

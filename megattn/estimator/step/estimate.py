@@ -114,7 +114,7 @@ def estimate_step(
     announce: Callable[[str], None] = lambda stage: None,
 ) -> StepEstimate:
     """The process must have one virtual device of torch_xla for each chip. `config.mesh.data` must be set."""
-    from megattn.estimator.step.trace import empty_model, trace_step  # It loads torch_xla.
+    from megattn.estimator.step.trace import model_of, trace_step  # It loads torch_xla.
 
     announce("Recording the step")
     step = trace_step(_one_slice(config), target, placed=not quick)
@@ -141,7 +141,7 @@ def estimate_step(
         spent = (AnalyticalSchedule(costs, each, overlapping) if quick else Replay(costs, each)).run(program.entry)
         microbatches, shares = config.train.accumulation_steps, len(documents.steps) * config.mesh.size
         lengths = np.concatenate([row for rows in documents.steps for row in rows])
-        work = int(lengths.sum()) / shares, Flops(empty_model(config), config.data.seq_length).of(lengths) / shares
+        work = int(lengths.sum()) / shares, Flops(model_of(config), config.data.seq_length).of(lengths) / shares
         waiting = microbatches * sum(x.copies * x.waiting for x in layers)
         timing = StepTime({kind: microbatches * spent[kind] for kind in KINDS}, waiting, *work, layers)
     return StepEstimate(config, target, quick, compiled, step.token_order, documents.description, timing, no_time)

@@ -25,6 +25,7 @@ from megattn.models.config import KEEPS
 
 if TYPE_CHECKING:
     from megattn.estimator.step.compiler import Compiled
+    from megattn.models.base import Model
 
 Order = Callable[[int], np.ndarray]
 _NO_CHIP = (
@@ -36,7 +37,6 @@ _QUICK = (
     "The quick estimate assumes good fusion and tiling. The TPU compiler has given up to a third more time and "
     "memory, so leave out --quick before you rent the slice."
 )
-_BYTES_PER_PARAMETER = 16  # the weight, its gradient and AdamW's two moments, all in float32
 
 
 def heading(config: RunConfig, target: Slice, parameters: int, flags: Mapping[str, str] | None = None) -> str:
@@ -156,12 +156,17 @@ def gib(size: float) -> str:
     return f"{size / GIB:.2f} GiB"
 
 
-def check_state_fits(parameters: int, target: Slice) -> None:
+def check_state_fits(model: Model, config: RunConfig, target: Slice) -> None:
     """Checks that the weights, gradients and optimiser state would fit the slice if they were perfectly sharded.
 
     This bound holds for every mesh, and needs no compiler.
     """
-    state = parameters * _BYTES_PER_PARAMETER
+    parameters, by_muon = (
+        sum(x.numel() for x in model.parameters()),
+        model.matrices() if config.train.optimizer == "muon" else {},
+    )
+    # Beside a weight there are its gradient, and Muon's one moment or AdamW's two. All are float32.
+    state = 4 * sum(x.numel() * (1 + x.requires_grad * (2 if x in by_muon else 3)) for x in model.parameters())
     if state / target.chips > target.hbm:
         raise InputError(
             f"out of memory on {target.name}, whatever the mesh: {parameters:,} parameters with their gradients and "

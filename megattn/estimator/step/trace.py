@@ -19,14 +19,16 @@ from megattn.data.tokenizer import load_tokenizer
 from megattn.estimator.step.compiler import placed_like, topology_devices
 from megattn.hardware import devices, xla_compat
 from megattn.hardware.chips import Slice
+from megattn.integrations.models import empty_model
+from megattn.models.base import Model
 from megattn.models.config import ModelConfig
-from megattn.models.gpt import GPT
 from megattn.models.weights import StoredWeights
 from megattn.parallel.layout import PartitionSpec
 from megattn.training.frozen import frozen_tensors, objective_of
+from megattn.training.optimizer import make_optimizer
 from megattn.training.runtimes.base import Shared
 from megattn.training.runtimes.xla import XlaRuntime
-from megattn.training.step import make_optimizer, prepare_update, set_steps_done, train_step
+from megattn.training.step import prepare_update, set_steps_done, train_step
 
 
 class RecordedStep(NamedTuple):
@@ -36,13 +38,11 @@ class RecordedStep(NamedTuple):
     frozen: ModelConfig | None  # of a second model that the step runs
 
 
-def empty_model(config: RunConfig) -> GPT:
-    with torch.device("meta"):
-        return GPT(config.model, _vocab_size(config))
-
-
-def count_parameters(config: RunConfig) -> int:
-    return sum(parameter.numel() for parameter in empty_model(config).parameters())
+def model_of(config: RunConfig) -> Model:
+    """Returns it without weights, with those frozen that the run would freeze."""
+    model = empty_model(config.model, _vocab_size(config))
+    model.freeze(config.train.freeze)
+    return model
 
 
 def trace_step(config: RunConfig, target: Slice, *, placed: bool = True) -> RecordedStep:
@@ -89,7 +89,7 @@ class _Recorder(XlaRuntime):
         super().__init__(config)
         self.placeholders: list[tuple[Tensor, str]] = []
 
-    def first_weights(self, model: GPT, stored: StoredWeights | None, shared: Shared) -> Iterator[tuple[str, Tensor]]:
+    def first_weights(self, model: Model, stored: StoredWeights | None, shared: Shared) -> Iterator[tuple[str, Tensor]]:
         specs = model.weight_specs()
         for name, parameter in list(model.named_parameters()):
             if name not in shared:

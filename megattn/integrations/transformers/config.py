@@ -6,6 +6,7 @@ import copy
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -163,8 +164,11 @@ def _rope(config: Any, parameters: dict[str, Any]) -> dict[str, Any]:
     return {"rotary_base": base, "rope_scaling": None if kind == "default" else scaling}
 
 
-def with_saved_swap(model: Keys, config_json: Keys) -> Keys:
-    """Returns the keys under `model`, with the overrides of the config's swap in `layer_pattern`."""
+def with_saved_swap(model: Keys, config_json: Keys, modules: Sequence[str] = ()) -> Keys:
+    """Returns the keys under `model`, with the overrides of the config's swap in `layer_pattern`.
+
+    `modules` names each layer's attention, unless the model is one that the GPT computes.
+    """
     try:
         saved = decoded(config_json[KEY]) if KEY in config_json else {}
     except ValueError as error:
@@ -174,7 +178,10 @@ def with_saved_swap(model: Keys, config_json: Keys) -> Keys:
     pattern, count = model["layer_pattern"] or [{}], model["num_layers"]
     layers = [pattern[number % len(pattern)] for number in range(count)]
     for name, overrides in changed.items():
-        if not (match := _LAYER.fullmatch(name)) or (number := int(match[1])) >= count:
+        number = next((n for n, module in enumerate(modules) if f".{module}".endswith(f".{name}")), count)
+        if not modules and (match := _LAYER.fullmatch(name)):
+            number = int(match[1])
+        if number >= count:
             raise InputError(f"its swap names {name}, which is none of its {count} layers: swap it and save it again")
         for key in overrides.keys() - set(KEEP_THE_RESULT):
             layers[number] = layers[number] | _keys_of(name, key, overrides[key])
@@ -185,7 +192,7 @@ def _keys_of(layer: str, name: str, value: Any) -> Keys:
     if value is not Lost.LOST and name != "mask":
         said = "alibi" if name == "score_mod" else None if value == math.inf else plain(value)
         return {_RENAMED.get(name, name): said}
-    if value is not Lost.LOST and (keys := _mask_keys(value)) is not None:
+    if value is not Lost.LOST and (keys := mask_keys(value)) is not None:
         return keys
     raise InputError(
         f"its swap gives {layer} the {name} {value}, which no key of a layer can say: train it with transformers, or "
@@ -193,7 +200,7 @@ def _keys_of(layer: str, name: str, value: Any) -> Keys:
     )
 
 
-def _mask_keys(mask: Mask) -> Keys | None:
+def mask_keys(mask: Mask) -> Keys | None:
     """Tries the mask's own sizes in each key, and compares the two masks on both sides of every edge."""
     each = parts(mask)
     if not all(isinstance(part, Causal | Window | Chunked | Prefix | Both | Either | Not) for part in each):

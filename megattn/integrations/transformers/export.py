@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from einops import rearrange
 from torch import Tensor
 
@@ -74,6 +75,12 @@ class Translation(NamedTuple):
             if self.is_stock and layer.rotary_interleaved and source.name.split(".")[-2].startswith(("q_", "k_")):
                 part = rearrange(part, "(head pair two) ... -> (head two pair) ...", two=2, pair=layer.head_size // 2)
             yield source.name, part
+
+    def group_of(self, name: str) -> str:
+        return name
+
+    def tensors(self, own: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        return {theirs: part.to(dtype) for name, x in own.items() for theirs, part in self.convert(name, x)}
 
     def _layer(self, name: str) -> Any:
         pattern = self.config.pattern()

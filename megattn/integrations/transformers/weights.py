@@ -126,7 +126,7 @@ def own_sources_of(name: str, shape: tuple[int, ...]) -> list[WeightSource]:
     return [WeightSource(PREFIX + name, shape[0], shape)]
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     path: Path
     key: str
     shape: tuple[int, ...]
@@ -162,50 +162,58 @@ class SafetensorsWeights(StoredWeights):
             for source in self._strands[name]:
                 shift = turn * source.rows - start
                 for block in row_blocks(range(max(rows.start, start), min(rows.stop, start + source.rows)), shape):
-                    values = _read(self._entries[source.name], block.start + shift, block.stop + shift)
+                    values = read_entry(self._entries[source.name], slice(block.start + shift, block.stop + shift))
                     yield WeightChunk((block.start, *[0] * len(shape[1:])), values)
                 start += source.rows
 
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         if (entry := self._entries.get(name)) is None:
             raise InputError(f"{self.location} lacks the tensor {name}, which its config.json needs: download it again")
-        if entry.dtype not in _FLOATS:
-            raise InputError(
-                f"{entry.key} in {entry.path} is quantized to {entry.dtype}: name the model that it was made from"
-            )
-        if entry.shape != shape:
-            raise InputError(
-                f"{entry.key} in {entry.path} is {list(entry.shape)}, but its config.json needs {list(shape)}: "
-                "use the config.json that belongs to these weights"
-            )
+        check_entry(entry, shape)
 
 
-def _read(entry: _Entry, start: int, stop: int) -> Tensor:
+def check_entry(entry: Entry, shape: tuple[int, ...]) -> None:
+    if entry.dtype not in _FLOATS:
+        raise InputError(
+            f"{entry.key} in {entry.path} is quantized to {entry.dtype}: name the model that it was made from"
+        )
+    if entry.shape != shape:
+        raise InputError(
+            f"{entry.key} in {entry.path} is {list(entry.shape)}, but its config.json needs {list(shape)}: "
+            "use the config.json that belongs to these weights"
+        )
+
+
+def read_entry(entry: Entry, rows: slice = slice(None)) -> Tensor:
     # The file is mapped anew for each chunk, because the pages of an open mapping add up to the whole file.
     with safe_open(entry.path, "pt") as file:
-        values: Tensor = file.get_slice(entry.key)[start:stop]
-    if not all(bound.isfinite() for bound in values.aminmax()):
+        values: Tensor = file.get_slice(entry.key)[rows]
+    if values.numel() and not all(bound.isfinite() for bound in values.aminmax()):
         raise InputError(f"{entry.key} in {entry.path} is not finite: download it again, or name another model")
     return values
 
 
-def _entries(files: ModelFiles) -> dict[str, _Entry]:
-    """Returns the language model's tensors, under the names that a plain causal language model gives them."""
-    entries: dict[str, _Entry] = {}
+def entries_of(files: ModelFiles) -> Iterator[Entry]:
     for path in _shards(files):
         try:
             with safe_open(path, "pt") as file:
-                parts = {key: file.get_slice(key) for key in file.keys() if not _UNUSED.fullmatch(key)}  # noqa: SIM118
-                found = [_Entry(path, key, tuple(part.get_shape()), part.get_dtype()) for key, part in parts.items()]
+                parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                found = [Entry(path, key, tuple(part.get_shape()), part.get_dtype()) for key, part in parts.items()]
         except SafetensorError as error:
             raise InputError(
                 f"{path} is cut short, or is no safetensors file ({error}): download it again, "
                 "with `git lfs pull` if this is a clone"
             ) from None
-        for entry in found:
-            bare = _ANY_PREFIX.sub("", entry.key)
-            if (first := entries.setdefault(bare if bare == THEIR_HEAD else PREFIX + bare, entry)) is not entry:
-                raise InputError(f"{entry.key} is in both {first.path} and {path}: download the model again")
+        yield from found
+
+
+def _entries(files: ModelFiles) -> dict[str, Entry]:
+    """Returns the language model's tensors, under the names that a plain causal language model gives them."""
+    entries: dict[str, Entry] = {}
+    for entry in (entry for entry in entries_of(files) if not _UNUSED.fullmatch(entry.key)):
+        bare = _ANY_PREFIX.sub("", entry.key)
+        if (first := entries.setdefault(bare if bare == THEIR_HEAD else PREFIX + bare, entry)) is not entry:
+            raise InputError(f"{entry.key} is in both {first.path} and {entry.path}: download the model again")
     return entries
 
 

@@ -69,7 +69,7 @@ class Layout:
                 specs[f"{name}.weight"] = ((), self.fsdp)
             else:
                 specs[f"{name}.weight"] = (self.fsdp, self.heads)
-        return specs
+        return specs | {".base_layer.".join(name.rsplit(".", 1)): x for name, x in specs.items()}  # peft's names
 
     def shard(self, module: nn.Module, specs: Mapping[str, PartitionSpec]) -> None:
         """Splits the module's parameters in place. Those with no spec are replicated."""

@@ -30,7 +30,7 @@ class XlaLayout(MeshLayout):
         """Weights that nothing splits stay unannotated, so that a wrapper such as FSDPv2 may shard them."""
         for name, parameter in module.named_parameters():
             if parameter.device.type == "xla":
-                self.mark(parameter, specs.get(name.replace(".base_layer.", "."), ()))  # peft adds that part.
+                self.mark(parameter, specs.get(name, ()))
 
     def mark(self, x: Tensor, spec: PartitionSpec) -> Tensor:
         """Annotates x in place."""

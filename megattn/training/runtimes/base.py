@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from megattn.common.errors import InputError
 from megattn.config.schema import RunConfig
 from megattn.core import torch_compat
 from megattn.data.rows import NO_TARGET
+from megattn.integrations.models import empty_model
+from megattn.models.base import Model, put_weight
 from megattn.models.config import ModelConfig
 from megattn.models.gpt import GPT, Block, BlockResult
 from megattn.models.weights import StoredWeights
@@ -31,7 +34,7 @@ if TYPE_CHECKING:
     from megattn.checkpoint.pretrained import Pretrained
     from megattn.parallel import Sharding
 
-WeightsFor = Callable[[GPT], StoredWeights | None]  # None draws the weights
+WeightsFor = Callable[[Model], StoredWeights | None]  # None draws the weights
 Shared = Mapping[str, nn.Parameter]
 _NONE: Shared = {}
 COMPILERS = {"tpu": "tpu"}
@@ -56,44 +59,64 @@ class Runtime:
         """What `model.init_from` names. All hosts get the same checkpoint, even of a run that is still saving."""
         if (name := self.config.model.init_from) is None:
             return None
-        return self.open(name)
+        return self.open(name, self.config.model.transformers is not None, self.config.model.model_class)
 
-    def open(self, name: str) -> Pretrained:
+    def open(self, name: str, by_class: bool = False, reference: str | None = None) -> Pretrained:
         if self.hosts.count > 1:
             name = self.hosts.from_first(lambda: open_pretrained(name).name)
-        return open_pretrained(name)
+        return open_pretrained(name, by_class, reference)
 
-    def build_model(self, vocab_size: int, *, from_pretrained: bool = True) -> GPT:
-        """Builds the GPT, and places its initial weights on the devices.
+    def check_model(self, settings: ModelConfig) -> None:
+        """Raises if a model with these settings cannot take part in this run."""
+        if settings.transformers is not None:
+            from megattn.training.classes import check_run
+
+            check_run(settings, self.config, self.device.type, 1 if self.compiles else self.hosts.count)
+
+    def build_model(self, vocab_size: int, *, from_pretrained: bool = True) -> Model:
+        """Builds the model, and places its initial weights on the devices.
 
         The host holds only one weight at a time. Each is read from `model.init_from`, or else drawn on the CPU, so that
         every mesh starts from the same model. A caller that will overwrite the weights turns `from_pretrained` off.
         """
         model = self.build(self.config.model, vocab_size, self.pretrained_weights if from_pretrained else None)
         model.freeze(self.config.train.freeze)
+        for layer in model.attention_layers() if self.config.train.needs_max_logits else ():
+            layer.keeps_max_logit = True
         return model
 
-    def pretrained_weights(self, model: GPT) -> StoredWeights | None:
+    def pretrained_weights(self, model: Model) -> StoredWeights | None:
         return None if self.pretrained is None else self.pretrained.weights_for(model, self.config.seed)
 
     def build(
         self, settings: ModelConfig, vocab_size: int, weights_for: WeightsFor | None, shared: Shared = _NONE
-    ) -> GPT:
+    ) -> Model:
         """`shared` has weights of another model, which this one takes in place of its own."""
-        with torch.device("meta"):
-            model = GPT(settings, vocab_size, self.sharding, self.config.mesh.sequence_parallel)
+        self.check_model(settings)
+        model = empty_model(settings, vocab_size, self.sharding, self.config.mesh.sequence_parallel)
         if self.config.train.bfloat16_residual:
             model.residual_dtype = torch.bfloat16
+        if isinstance(model, GPT):
+            self._choose_run_block(model)
+        elif settings.recompute:
+            for block in model.blocks:
+                block.forward = functools.partial(self.recomputed_layer, block, block.forward)
+        buffers = [(x, name, y) for x in model.modules() for name, y in x.named_buffers(recurse=False)]
+        self.place_weights(model, None if weights_for is None else weights_for(model), shared)
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer.to(self.device))
+        return model
+
+    def _choose_run_block(self, model: GPT) -> None:
+        settings = model.config
         if settings.recompute:
             model.run_block = self.recomputed
         if self.config.train.compile and not self.compiles:
             if name := next((x for x in Policy.of(settings).keeps if x != "attention"), None):
                 raise InputError(f"model.keep_{name} cannot reach into a block under train.compile: set one to false")
             model.run_block = _compiling(model.run_block, self.device, settings.recompute)
-        self.place_weights(model, None if weights_for is None else weights_for(model), shared)
-        return model
 
-    def place_weights(self, model: GPT, stored: StoredWeights | None, shared: Shared) -> None:
+    def place_weights(self, model: Model, stored: StoredWeights | None, shared: Shared) -> None:
         model.to_empty(device=self.device)
         for name, weight in shared.items():
             put_weight(model, name, weight)
@@ -116,6 +139,24 @@ class Runtime:
         """Runs the block with activation checkpointing, which keeps its inputs and what the policy names."""
         contexts = functools.partial(Policy.of(self.config.model).contexts, block)
         return checkpoint(block, *inputs, use_reentrant=False, context_fn=contexts)
+
+    def recomputed_layer(self, block: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Like `recomputed`, for a block of transformers. It may hand tensors on through a mapping that it changes."""
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+
+        def copied(x: Any) -> Any:
+            return copy.copy(x) if isinstance(x, MutableMapping | list) else x
+
+        first, then = [(args, kwargs)], (tuple(map(copied, args)), {key: copied(x) for key, x in kwargs.items()})
+
+        def run(*_: Tensor) -> Any:
+            own, named = first.pop() if first else then
+            return forward(*own, **named)
+
+        contexts = functools.partial(Policy.of(self.config.model).contexts, block)
+        tensors = [x for x in (*args, *kwargs.values()) if type(x) is Tensor]  # It refuses a change to these.
+        return checkpoint(run, *tensors, use_reentrant=False, context_fn=contexts)
 
     def zeros_like(self, parameter: Tensor) -> Tensor:
         return torch.zeros_like(parameter)
@@ -191,6 +232,18 @@ class Runtime:
         """Adds up the processes' parts of a loss, of which each covers whole rows."""
         return part
 
+    def greatest(self, part: Tensor) -> Tensor:
+        """Returns the greatest of the processes' values, for each element."""
+        return part
+
+    def map_matrices(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Returns `function(x)`, which needs whole matrices, the last two dimensions of a tensor like a weight."""
+        return function(x)
+
+    def scale(self, weight: Tensor, factors: Tensor) -> None:
+        """Multiplies a weight in place by an ordinary tensor that broadcasts to it."""
+        weight.mul_(factors)
+
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(gradients)
 
@@ -207,11 +260,6 @@ class Runtime:
 
     def load_planner(self) -> dcp.LoadPlanner:
         return dcp.DefaultLoadPlanner()
-
-
-def put_weight(model: nn.Module, name: str, weight: nn.Parameter) -> None:
-    owner, _, leaf = name.rpartition(".")
-    model.get_submodule(owner).register_parameter(leaf, weight)
 
 
 def _compiling(

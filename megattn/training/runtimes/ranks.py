@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megattn.common.errors import InputError
 from megattn.config.schema import MeshConfig, RunConfig
-from megattn.models.gpt import GPT
+from megattn.models.base import Model
 from megattn.models.weights import StoredWeights
 from megattn.parallel import Sharding
 from megattn.parallel.layout.dtensor import DTensorLayout
@@ -51,20 +51,20 @@ class RanksRuntime(Runtime):
         if inner := tuple(axis for axis in axes if axis in ("context", "tensor")):
             heads, sequence = (axis if axis in inner else None for axis in ("tensor", "context"))
             strategy = config.mesh.context_strategy if sequence else "all_gather"
-            balanced, chunk_size = config.mesh.reorders_tokens, config.mesh.context_chunk_size if sequence else None
+            balanced, chunk_size = config.reorders_tokens, config.mesh.context_chunk_size if sequence else None
             self.sharding = Sharding(mesh[inner], None, heads, sequence, strategy, balanced, chunk_size=chunk_size)
 
     def __str__(self) -> str:
         return f"{self.device.type} ({self.hosts.count} ranks, {self.config.mesh})"
 
-    def place_weights(self, model: GPT, stored: StoredWeights | None, shared: Shared) -> None:
+    def place_weights(self, model: Model, stored: StoredWeights | None, shared: Shared) -> None:
         model.layout.shard(model, model.weight_specs())
         _check_even(model, self.config.mesh)
         if self.config.train.compile:
             shard_weights(model, self._mesh, self._row_mesh)
         else:
             # By default the root would stay gathered after validation, and a checkpoint would not find its shards.
-            for module in (*model.blocks, model):
+            for module in (*model.apart(), model):
                 fully_shard(
                     module, mesh=self._row_mesh, shard_placement_fn=unsplit_dimension, reshard_after_forward=True
                 )
@@ -109,6 +109,24 @@ class RanksRuntime(Runtime):
     def total_of_rows(self, part: Tensor) -> Tensor:
         return self.total(part / self.config.mesh.context)
 
+    def greatest(self, part: Tensor) -> Tensor:
+        dist.all_reduce(part, dist.ReduceOp.MAX)
+        return part
+
+    def map_matrices(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Each rank computes every matrix of which it holds a part. A stack of experts is cut between its matrices."""
+        assert isinstance(x, DTensor)
+        kept = [each if x.dim() > 2 and each.is_shard(0) else Replicate() for each in x.placements]
+        found = function(x.redistribute(placements=kept).to_local()).contiguous()
+        whole = DTensor.from_local(found, x.device_mesh, kept, shape=x.shape, stride=x.stride())
+        return whole.redistribute(placements=x.placements)
+
+    def scale(self, weight: Tensor, factors: Tensor) -> None:
+        assert isinstance(weight, DTensor)
+        (shard,) = weight.__create_chunk_list__()
+        box = tuple(slice(at, at + size) for at, size in zip(shard.offsets, shard.sizes, strict=True))
+        weight.to_local().mul_(factors.expand(weight.shape)[box])
+
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         return _sum_over_ranks(torch.stack([_squares_per_copy(gradient) for gradient in gradients]).sum()).sqrt()
 
@@ -127,7 +145,7 @@ def _squares_per_copy(x: Tensor) -> Tensor:
     return x.to_local().square().sum() / copies
 
 
-def _check_even(model: GPT, mesh: MeshConfig) -> None:
+def _check_even(model: Model, mesh: MeshConfig) -> None:
     """FSDP pads only the first dimension of a weight. The second is the hidden size, or the rank of a latent."""
     for name, weight in model.named_parameters():
         if unsplit_dimension(weight).dim and weight.shape[1] % mesh.fsdp:
