@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from megattn.functional import attention, attention_with_stats
     from megattn.layers.config import AttentionConfig
     from megattn.layers.self_attention import SparseSelfAttention
+    from megattn.layers.sharing import SharedKV
     from megattn.parallel import Sharding
     from megattn.plot import plot_mask, plot_weights
     from megattn.recording import record
@@ -31,6 +32,7 @@ __version__ = "0.4.0"
 __all__ = [
     "AttentionConfig",
     "Sharding",
+    "SharedKV",
     "SparseSelfAttention",
     "Tiles",
     "Tiling",
@@ -52,6 +54,7 @@ __all__ = [
 _HOMES = {
     "AttentionConfig": "layers.config",
     "Sharding": "parallel",
+    "SharedKV": "layers.sharing",
     "SparseSelfAttention": "layers.self_attention",
     "Tiles": "core.tiling",
     "Tiling": "core.tiling",

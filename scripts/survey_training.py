@@ -41,23 +41,22 @@ KEYS += [f"train.steps={STEPS}", f"train.batch_size={ROWS}", "train.accumulation
 KEYS += ["train.lr=3e-3", "train.checkpoint_every=2", "model.model_class=transformers:AutoModelForCausalLM"]
 
 
-def stock_model(family: str) -> Any:
+def stock_model(family: str, **changes: Any) -> Any:
     """Its weights are large enough for every part to matter."""
-    config = tiny_config(family, vocab_size=264)
+    config = tiny_config(family, vocab_size=264, **changes)
     for name, value in config.to_dict().items():
         if isinstance(value, float) and any(word in name for word in ("drop", "jitter")):
             setattr(config, name, 0.0)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
-    for name, x in model.state_dict().items():
-        if x.is_floating_point() and "embed" not in name:
-            x += torch.randn_like(x) * 0.05
+    for name, x in model.state_dict(keep_vars=True).items():  # A larger buffer may be a causal mask.
+        if x.is_floating_point() and "embed" not in name and (x.requires_grad or x.dim() < 2):
+            x.data += torch.randn_like(x) * 0.05
     return model
 
 
 def errors_of(stock: Any, folder: Path, *more: str) -> dict[str, float]:
-    """Returns each error as a multiple of what is allowed."""
-    stock.save_pretrained(folder / "stock")
+    """Returns each error as a multiple of what is allowed. `folder` holds the model, as `stock`."""
     texts = ("ab" * (n % 7) + f" {n % 5} is here" + "!" * (n % 11) for n in range(40))
     (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     paths = [f"model.init_from={folder}/stock", f"data.path={folder}/text.jsonl", f"output_dir={folder}/run"]
@@ -99,12 +98,13 @@ def loss_alone(model: Any, batch: Any) -> torch.Tensor:
 
 
 def verdict(family: str) -> tuple[str, str]:
-    try:
-        stock = stock_model(family)
-        stock(torch.ones(1, 5, dtype=torch.long), use_cache=False)
-    except Exception as error:
-        return "not built", repr(error)
     with tempfile.TemporaryDirectory() as folder:
+        try:
+            stock = stock_model(family)
+            stock(torch.ones(1, 5, dtype=torch.long), use_cache=False)
+            stock.save_pretrained(f"{folder}/stock")
+        except Exception as error:
+            return "not built", repr(error)
         try:
             with contextlib.redirect_stdout(said := io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
                 errors = errors_of(stock, Path(folder), "model.recompute=true")
@@ -120,6 +120,7 @@ def verdict(family: str) -> tuple[str, str]:
 def main(families: list[str]) -> int:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
     counts: collections.Counter[str] = collections.Counter()
     for family in families or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         result, detail = verdict(family)

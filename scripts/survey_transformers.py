@@ -4,6 +4,7 @@
 
 The reference is the whole model at work: each attention module's input and output are recorded while it runs one
 document. The layer gets two such documents packed into one row, and then one of them token by token through its cache.
+A hybrid, whose recurrent layers no attention can stand for, is only partly right.
 The exit status is 1 if any module was accepted and then gave another output.
 """
 
@@ -20,7 +21,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from megattn import SparseSelfAttention
+from megattn import SharedKV, SparseSelfAttention
 from megattn.masks.queries import is_causal
 
 TOLERANCE = 2e-4
@@ -77,6 +78,8 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "whisper": {"decoder_attention_heads": 4, "decoder_layers": 2},
     "musicgen": {"num_codebooks": 1},
     "musicgen_melody": {"num_codebooks": 1},
+    "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    | {"attention_k_eq_v": True, "hidden_size_per_layer_input": 8},
     "gemma3n": {"num_kv_shared_layers": 0},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "dbrx": {
@@ -101,7 +104,7 @@ def tiny_config(family: str, **changes: Any) -> Any:
         sizes["is_decoder"] = True
     changes |= (
         {"vocab_size_per_layer_input": changes["vocab_size"]}
-        if changes and "vocab_size_per_layer_input" in sizes
+        if "vocab_size" in changes and "vocab_size_per_layer_input" in sizes
         else {}
     )
     config = type(default)(**sizes | EXTRAS.get(family, {}) | changes)
@@ -149,15 +152,35 @@ def recorded(model: nn.Module, length: int) -> dict[nn.Module, tuple[Tensor, Ten
     return found
 
 
-def error_of(layer: SparseSelfAttention, documents: list[tuple[Tensor, Tensor]]) -> float:
-    hidden, wanted = (torch.cat(each, 1) for each in zip(*documents, strict=True))
+def error_of(layers: list[SparseSelfAttention], recordings: list[list[tuple[Tensor, Tensor]]]) -> float:
+    """Measures the last layer. Any layer before it only hands on its keys and values."""
     segment_ids = torch.repeat_interleave(torch.tensor(LENGTHS))[None]
-    errors = [(layer(hidden, segment_ids) - wanted).abs().max()]
-    if is_causal(layer.mask):
-        cache = layer.new_cache(1, LENGTHS[1])
-        steps = [layer(token, cache=cache) for token in documents[1][0].split(1, 1)]
-        errors.append((torch.cat(steps, 1) - documents[1][1]).abs().max())
+
+    def run(inputs: list[Tensor], ids: Tensor | None = None, cache: Any = None) -> Tensor:
+        shared = SharedKV() if len(layers) > 1 else None
+        out = layers[0](inputs[0], ids, cache=cache, shared_kv=shared)
+        return out if shared is None else layers[1](inputs[1], ids, shared_kv=shared)  # type: ignore[no-any-return]
+
+    wanted = torch.cat([out for _, out in recordings[-1]], 1)
+    errors = [(run([torch.cat([x for x, _ in each], 1) for each in recordings], segment_ids) - wanted).abs().max()]
+    if is_causal(layers[0].mask):
+        cache = layers[0].new_cache(1, LENGTHS[1])
+        steps = [run([each[1][0][:, n, None] for each in recordings], cache=cache) for n in range(LENGTHS[1])]
+        errors.append((torch.cat(steps, 1) - recordings[-1][1][1]).abs().max())
     return float(torch.stack(errors).max() / wanted.abs().max())
+
+
+def is_hybrid(model: nn.Module, converted: list[nn.Module]) -> bool:
+    """Says whether a token still affects later ones when the converted modules give only zeros."""
+
+    def silenced(_: nn.Module, __: Any, out: Any) -> Any:
+        return out * 0 if isinstance(out, Tensor) else (out[0] * 0, *out[1:])
+
+    hooks = [each.register_forward_hook(silenced) for each in converted]
+    one, other = (model(torch.tensor([[5, first, 7]]), use_cache=False)[0][:, -1] for first in (8, 9))
+    for hook in hooks:
+        hook.remove()
+    return bool((one - other).abs().max() > 1e-5 * one.abs().max())
 
 
 def verdict(family: str) -> tuple[str, str]:
@@ -166,19 +189,23 @@ def verdict(family: str) -> tuple[str, str]:
         runs = [recorded(model, length) for length in LENGTHS]
     except Exception as error:
         return "not built", repr(error)
-    errors, refusals = [], []
+    layers, errors, refusals = dict[nn.Module, SparseSelfAttention](), [], []
     for module in runs[0]:
         try:
             layer = SparseSelfAttention.from_transformers(module)
         except ValueError as error:
             refusals.append(str(error))
-        else:
-            errors.append(error_of(layer, [run[module] for run in runs]))
+            continue
+        alike = [x for x, own in layers.items() if own.mask == layer.mask and not own.config.shares_kv]
+        layers[module], used = layer, [*alike[-1:] * layer.config.shares_kv, module]
+        errors.append(error_of([layers[x] for x in used], [[run[x] for run in runs] for x in used]))
     if not all(error <= TOLERANCE for error in errors):
         return "WRONG", f"{errors}"
-    if refusals:
-        return "partly right" if errors else "refused", refusals[0]
-    return ("right", f"{max(errors):.1e}") if errors else ("no attention", "")
+    if not errors:
+        return ("refused", refusals[0]) if refusals else ("no attention", "")
+    if refusals or is_hybrid(model, list(layers)):
+        return "partly right", refusals[0] if refusals else "It has other layers that mix tokens."
+    return "right", f"{max(errors):.1e}"
 
 
 def main(families: list[str]) -> int:

@@ -67,8 +67,8 @@ class Pretrained(abc.ABC):
         """Neighbouring KV heads become their mean (Ainslie et al., 2023). Each query head keeps its place."""
         weight, each = self.weights.read(name), old.num_attention_heads // old.kv_heads
         heads = weight.unflatten(0, (groups, old.kv_heads // groups, -1, old.head_size))
-        queries = [part.flatten(1, 2) for part in heads[:, :, :-2].split(each, 2)]  # and any gates
-        return torch.cat([*queries, heads[:, :, -2:].mean(1)], 1).flatten(0, 2)
+        queries = [part.flatten(1, 2) for part in heads[:, :, : -old.kv_projections].split(each, 2)]  # and any gates
+        return torch.cat([*queries, heads[:, :, -old.kv_projections :].mean(1)], 1).flatten(0, 2)
 
     def new_indexers(self, config: ModelConfig) -> list[int]:
         """Returns the layers that have an indexer in this config, and none in the pretrained model."""
@@ -79,6 +79,10 @@ class Pretrained(abc.ABC):
     def identity(self) -> dict[str, Any]:
         """The settings and data that a checkpoint records for resuming. Any other pretrained model has none."""
         return {}
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.keys["data"]["tokenizer"] is not None
 
     @property
     def origin(self) -> str | None:

@@ -9,7 +9,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from megattn.core.groups import Grouped
+
 COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
+GROUPED = "grouped matmul"  # the experts' kernel
 CONTROL = ("while", "call", "conditional")
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(r"^ *(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?$", re.M)
@@ -47,7 +50,15 @@ class Instruction(NamedTuple):
             return None
         code = b"".join(map(base64.b64decode, re.findall(r'"body": ?"(.*?)"', self.attributes)))
         found = re.search(rb"megattn_((?:gathered_)?(?:forward|backward))", code)
-        return found[1].decode() if found else self.name
+        return found[1].decode() if found else GROUPED if b"megablox" in code else self.name
+
+    def grouped(self, scope: Computation) -> Grouped | None:
+        """The sizes of the grouped matmul that this calls. Its last two operands are the ones that it multiplies."""
+        if self.kernel != GROUPED:
+            return None
+        (rows, inputs), other, result = *(scope[name].dimensions for name in self.operands[-2:]), self.dimensions
+        groups = other[0] if len(other) == 3 else result[0]
+        return Grouped(rows, groups, inputs, result[-1], self.nbytes // math.prod(result), len(result) == 3)
 
     def attribute(self, key: str) -> str:
         """Returns the value of `key=value` or of `key={value}`, or "" if there is none."""

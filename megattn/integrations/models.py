@@ -19,7 +19,9 @@ def empty_model(
     if config.transformers is None:
         with torch.device("meta"):
             model = GPT(config, vocab_size, sharding, sequence_parallel)
-        linears = [name for name, x in model.blocks.named_modules(prefix="blocks") if isinstance(x, nn.Linear)]
+        linears = [
+            name for name, x in model.get_submodule("blocks").named_modules(prefix="blocks") if isinstance(x, nn.Linear)
+        ]
         linears = [name for name in linears if ".indexer." not in name and ".score_mod." not in name]
     else:
         from megattn.integrations.transformers.trained import TransformersModel

@@ -67,6 +67,8 @@ class KVCache:
                 f"a cache needs a causal layer, but the mask {layer.mask} may let a token see later ones: "
                 "set causal=True, or run the whole sequence without a cache"
             )
+        if layer.config.shares_kv:
+            raise ValueError("a layer with shares_kv needs no cache: give one to the layer whose keys it takes")
         _check_rows(layer, self.batch_size)
         weight = next(layer.linear_proj.parameters())
         if dtype is None:

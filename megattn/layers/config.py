@@ -90,6 +90,10 @@ class AttentionConfig(Checked):
     selector: Selector | None = None  # chooses each token's blocks of keys; a mapping of its fields serves too
     first_tokens: Count | None = None  # of its document, which a query sees beside its window
 
+    v_l2_norm: bool = False  # RMSNorm without weights over each value head
+    keys_as_values: bool = False  # The values are the keys, as they are before their norm and RoPE.
+    shares_kv: bool = False  # The layer projects only queries, and takes an earlier layer's keys and values.
+
     def __post_init__(self) -> None:
         if isinstance(self.selector, Mapping):
             object.__setattr__(self, "selector", read_selector(self.selector))
@@ -100,6 +104,7 @@ class AttentionConfig(Checked):
         self._read_rope_scaling()
         self._check_parents()
         self._check_latent()
+        self._check_sharing()
         self._check_heads()
         self._check_buckets()
         self._check_selector()
@@ -166,12 +171,20 @@ class AttentionConfig(Checked):
         if not self.multi_latent_attention:
             return
         foreign = ["kv_channels", "attention_output_gate", "qk_l2_norm", "qk_norm_across_heads", "qk_norm_after_rope"]
+        foreign += ["v_l2_norm", "keys_as_values", "shares_kv"]
         if self.kv_heads != self.num_attention_heads:
             foreign.append("num_query_groups")
         if name := self._first_set(foreign):
             raise ValueError(
                 f"{name} is {getattr(self, name)}, but multi_latent_attention has no such setting: "
                 f"set it to {'null' if getattr(AttentionConfig, name) is None else 'false'}"
+            )
+
+    def _check_sharing(self) -> None:
+        foreign = ["v_l2_norm", "keys_as_values", "selector", *["rope_scaling"] * follows_length(self.rope_scaling)]
+        if self.shares_kv and (name := self._first_set(foreign)):
+            raise ValueError(
+                f"{name} is {getattr(self, name)}, but with shares_kv another layer makes the keys and values: remove it"
             )
 
     def _check_selector(self) -> None:
@@ -260,12 +273,20 @@ class AttentionConfig(Checked):
         return float(self.head_size**-0.5 * yarn_gain(scaling.get("factor", 1), scaling.get("mscale_all_dim", 0)) ** 2)
 
     @property
+    def kv_projections(self) -> int:
+        """The heads that `linear_qkv` has in each KV group beside its queries and gates."""
+        return 0 if self.shares_kv else 1 if self.keys_as_values else 2
+
+    @property
     def qkv_size(self) -> int:
-        return (self.num_attention_heads * (1 + self.attention_output_gate) + 2 * self.kv_heads) * self.head_size
+        heads = self.num_attention_heads * (1 + self.attention_output_gate) + self.kv_projections * self.kv_heads
+        return heads * self.head_size
 
     @property
     def rotary_channels(self) -> int:
-        return int(self._rotary_width * self.rotary_percent)
+        """Proportional RoPE pairs the channels of the whole head, and leaves its slowest pairs still."""
+        is_whole = self.rope_scaling is not None and self.rope_scaling["rope_type"] == "proportional"
+        return self._rotary_width if is_whole and self.rotary_percent else int(self._rotary_width * self.rotary_percent)
 
     @property
     def is_causal(self) -> bool:

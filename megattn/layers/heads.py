@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megattn.core.rotation import Rotation, rotate
@@ -23,7 +24,10 @@ from megattn.parallel.layout.base import Parallelism
 
 
 class Projected(NamedTuple):
-    """A call's tokens before RoPE, each as [B, S, heads, D]. `key` and `value` are all that a cache needs."""
+    """A call's tokens before RoPE, each as [B, S, heads, D]. `key` and `value` are all that a cache needs.
+
+    A layer with `shares_kv` has neither.
+    """
 
     query: Tensor
     key: Tensor
@@ -94,7 +98,7 @@ class Heads(ABC):
 
 class GroupedHeads(Heads):
     """`linear_qkv`'s rows hold one KV group after another, so a tensor shard holds whole groups. As in Megatron, a
-    group's rows are its queries, their gates if there are any, its key and its value.
+    group's rows are its queries, their gates if there are any, its key and its value. It may lack the last one or two.
     """
 
     def build(self) -> None:
@@ -102,23 +106,33 @@ class GroupedHeads(Heads):
         self._add_projection("linear_qkv", config.hidden_size, config.qkv_size, bias)
         self._add_output()
         for name, heads in (("q_layernorm", config.num_attention_heads), ("k_layernorm", config.kv_heads)):
-            setattr(self.layer, name, self._norm(config.head_size * (heads if config.qk_norm_across_heads else 1)))
+            size, is_used = (
+                config.head_size * (heads if config.qk_norm_across_heads else 1),
+                name[0] == "q" or not config.shares_kv,
+            )
+            setattr(self.layer, name, self._norm(size) if is_used else None)
 
     def cached_shapes(self) -> list[tuple[int, int]]:
         return [(self.config.kv_heads, self.config.head_size)] * 2
 
     def project(self, hidden: Tensor) -> Projected:
         config, size = self.config, self.config.num_attention_heads // self.config.kv_heads
+        of_queries = 1 + config.attention_output_gate
         if projections.suits(self.layer.linear_qkv, hidden) and config.kv_heads % self._head_shards == 0:
-            counts = [size] * (1 + config.attention_output_gate) + [1, 1]
-            query, *gates, key, value = projections.to_heads(
-                self.layer.linear_qkv, self.layout, hidden, config.kv_heads, counts
-            )
-            return Projected(query, key, value, *gates)
-        qkv = self.layout.whole_groups(self.layer.linear_qkv(hidden), config.kv_heads)
-        groups = qkv.unflatten(-1, (config.kv_heads, -1, config.head_size))
-        gate = groups[..., size:-2, :].flatten(2, 3) if config.attention_output_gate else None
-        return Projected(groups[..., :size, :].flatten(2, 3), groups[..., -2, :], groups[..., -1, :], gate)
+            counts = [size] * of_queries + [1] * config.kv_projections
+            parts = projections.to_heads(self.layer.linear_qkv, self.layout, hidden, config.kv_heads, counts)
+        else:
+            qkv = self.layout.whole_groups(self.layer.linear_qkv(hidden), config.kv_heads)
+            groups = qkv.unflatten(-1, (config.kv_heads, -1, config.head_size))
+            parts = [groups[..., n * size : (n + 1) * size, :].flatten(2, 3) for n in range(of_queries)]
+            parts += [groups[..., n, :] for n in range(-config.kv_projections, 0)]
+        own: Any = parts[of_queries:] or [None]
+        value = self.layout.map_heads(self._normed_value, own[-1]) if config.v_l2_norm else own[-1]
+        return Projected(parts[0], own[0], value, *parts[1:of_queries])
+
+    def _normed_value(self, x: Tensor) -> Tensor:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        return F.rms_norm(wide, x.shape[-1:], eps=self.config.layernorm_epsilon).to(x.dtype)
 
     def rotate_query(self, query: Tensor, angles: Angles | None) -> Tensor:
         return self._norm_and_rotate(query, angles, self.layer.q_layernorm)

@@ -35,6 +35,7 @@ KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     ),
     "longrope": (("short_factor", "long_factor", _ORIGINAL), ("factor", "attention_factor")),
     "dynamic": (("factor", _ORIGINAL), ()),
+    "proportional": ((), ("factor",)),
 }
 # transformers 5 keeps these two in the same mapping. They are fields of AttentionConfig.
 FIELD_OF = {"rope_theta": "rotary_base", "partial_rotary_factor": "rotary_percent"}

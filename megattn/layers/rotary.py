@@ -46,6 +46,8 @@ def angles_of(tokens: Places, config: AttentionConfig, dtype: torch.dtype) -> An
     else:
         lengths = None if tokens.lengths is None else tokens.lengths.to(dtype)[:, :, None, None]
         frequencies = _scaled_frequencies(config.rope_scaling, config.rotary_base, steps, lengths)
+        if config.rope_scaling["rope_type"] == "proportional":
+            frequencies = torch.where(steps < 2 * (config.rotary_percent * channels // 2), frequencies, 0)
     positions, gain = tokens.positions.to(dtype)[:, :, None, None], magnitude(config.rope_scaling)
     angles = positions * frequencies
     tables = (angles.cos(), angles.sin()) if gain == 1 else (angles.cos() * gain, angles.sin() * gain)
@@ -126,7 +128,7 @@ def _scaled_frequencies(scaling: Mapping[str, Any], base: float, steps: Tensor, 
         short, long = (steps.new_tensor(scaling[key]) for key in ("short_factor", "long_factor"))
         return 1 / (torch.where(lengths > original, long, short) * periods)
     plain = 1 / periods
-    if kind == "linear":
+    if kind in ("linear", "proportional"):
         return plain / factor  # type: ignore[no-any-return]
     # A pair that turns often within the original length stays as it is, and one that turns rarely is slowed in full.
     if kind == "llama3":

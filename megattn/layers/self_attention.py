@@ -22,21 +22,21 @@ from megattn.core.positions import (
     segments_from_positions,
 )
 from megattn.core.rotation import Rotation
-from megattn.core.selection import check_strategy
-from megattn.core.tensor_checks import check_parents, check_token_ids
 from megattn.core.trees import path_positions
 from megattn.formulas.tracing.grid import nan_unless
 from megattn.functional import layer_attention
 from megattn.layers import projections
-from megattn.layers.cache import KVCache
+from megattn.layers.cache import Cached, KVCache
+from megattn.layers.checks import check_arguments, check_inputs, checked_tree
 from megattn.layers.config import AttentionConfig, choosing_groups
 from megattn.layers.heads import PARALLELISM, heads_of
 from megattn.layers.rope_scaling import follows_length
 from megattn.layers.rotary import Angles, angles_of
 from megattn.layers.selectors.indexer import INDEXER_PARALLELISM, Indexer
 from megattn.layers.selectors.selecting import Selecting
+from megattn.layers.sharing import Handed, SharedKV, hand_on, taken
 from megattn.masks.queries import is_relative
-from megattn.parallel import Sharding, is_on_xla, split_of, without_sequence
+from megattn.parallel import Sharding, split_of, without_sequence
 from megattn.parallel.layout import Layout, PartitionSpec, layout_for
 from megattn.parallel.reordering import is_compiling_a_ring, reordered, uncompiled
 from megattn.parallel.xla_mesh import found_sharding
@@ -71,7 +71,7 @@ class SparseSelfAttention(nn.Module):
     ) -> None:
         super().__init__()
         fsdp = (fsdp,) if isinstance(fsdp, str) else tuple(fsdp or ())
-        _check_arguments(config, sharding, fsdp)
+        check_arguments(config, sharding, fsdp)
         self.config, self.sharding, self.mask = config, sharding, config.build_mask()
         self.layout = layout_for(sharding, fsdp, sequence_parallel)
 
@@ -121,6 +121,7 @@ class SparseSelfAttention(nn.Module):
         segment_parents: Tensor | None = None,
         cache: KVCache | None = None,
         return_indexer_loss: bool = False,
+        shared_kv: SharedKV | None = None,
     ) -> Any:
         """Attends within each document. Both kinds of ids are integers [B, S] or [1, S].
 
@@ -136,25 +137,40 @@ class SparseSelfAttention(nn.Module):
             cache: Holds the earlier tokens of each row, and takes these too, apart from padding.
             return_indexer_loss: Returns the output and a scalar to add to the training loss. Nothing else trains a
                 learned selector. Without one, the scalar is 0.
+            shared_kv: Gets the layer's keys and values, cached ones included. A layer with `shares_kv` reads them.
         """
         if is_compiling_a_ring(self.sharding) and cache is None:
-            more = {"segment_parents": segment_parents, "return_indexer_loss": return_indexer_loss}
+            more = {
+                "segment_parents": segment_parents,
+                "return_indexer_loss": return_indexer_loss,
+                "shared_kv": shared_kv,
+            }
             return uncompiled(self.forward, hidden, segment_ids, position_ids, **more)
         config, layout, heads = self.config, self.layout, heads_of(self)
-        self._check_inputs(hidden, segment_ids, position_ids, cache, return_indexer_loss)
+        check_inputs(self, hidden, segment_ids, position_ids, cache, return_indexer_loss)
+        handed = taken(self, shared_kv, hidden, cache)
         segment_ids, position_ids = (ids if ids is None else layout.whole(ids) for ids in (segment_ids, position_ids))
-        parents = None if segment_parents is None else self._checked_tree(segment_parents, segment_ids, hidden, cache)
+        parents = (
+            None
+            if segment_parents is None
+            else checked_tree(self, segment_parents, segment_ids, hidden, cache or (handed and handed.cached))
+        )
         if cache is not None and hidden.shape[1]:
-            return self._project_out(self._decode(cache, hidden, segment_ids, position_ids), hidden)
+            return self._project_out(self._decode(cache, hidden, segment_ids, position_ids, shared_kv), hidden)
+        if handed is not None and handed.cached is not None:
+            return self._project_out(self._decode_shared(handed, hidden), hidden)
 
         x, segment_ids, position_ids = self._find_documents(hidden, segment_ids, position_ids, parents)  # [B or 1, S]
         new = heads.project(x)  # query: [B, S, H, D]; key and value: [B, S, G, D]
 
         angles = self._angles(segment_ids, position_ids, new.query)  # cos and sin: [B or 1, S, 1, rotated channels]
-        q, k, v = map(as_kept, new[:3])
-        if (rotation := heads.rotation(q, angles)) is None:  # Otherwise the kernel normalises and rotates q and k.
+        q, k, v = map(as_kept, new[:3] if handed is None else (new.query, *handed[:2]))
+        rotation = heads.rotation(q, angles) if shared_kv is None else None
+        if rotation is None:  # Otherwise the kernel normalises and rotates q and k.
             q = self._apply_temperature(heads.rotate_query(q, angles), position_ids)
-            q, k, v = heads.for_attention(q, heads.rotate_key(k, angles), v, cached=False)
+            if handed is None:
+                q, k, v = heads.for_attention(q, heads.rotate_key(k, angles), v, cached=False)
+                hand_on(shared_kv, k, v, hidden)
 
         selecting = None
         if config.selector is not None and x.numel():  # Each token chooses its blocks of keys.
@@ -170,7 +186,14 @@ class SparseSelfAttention(nn.Module):
             return out, torch.zeros((), device=hidden.device)
         return out, selecting.loss(config.scale, config.softcap)
 
-    def _decode(self, cache: KVCache, x: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None) -> Tensor:
+    def _decode(
+        self,
+        cache: KVCache,
+        x: Tensor,
+        segment_ids: Tensor | None,
+        position_ids: Tensor | None,
+        shared: SharedKV | None,
+    ) -> Tensor:
         """Returns each head's output, [B, S, H, Dv], as a whole pass over the cached tokens and these would give it."""
         config, heads = self.config, heads_of(self)
         split = None if self.sharding is None else split_of(self.sharding)
@@ -200,16 +223,7 @@ class SparseSelfAttention(nn.Module):
             key = heads.rotate_key(key, angles_of(keys._replace(lengths=of_keys), config, new.query.dtype))
         query = self._apply_temperature(heads.rotate_query(new.query, angles), queries.positions)
 
-        # The mask becomes a mod that reads where the token in each slot stands.
-        mask, score_mod = placed(
-            self.mask,
-            self.score_mod,
-            query.transpose(1, 2),
-            _lookup(seen.query_indices),
-            at_index if seen.key_indices is None else _lookup(seen.key_indices),
-            cache.max_length,
-            None if queries.ranks is None or keys.ranks is None else (queries.ranks, keys.ranks),
-        )
+        mask, score_mod = self._placed(query, queries, seen, cache.max_length)
         q, k, v = heads.for_attention(query, key, value, cached=True)
         sharding, selecting = self.sharding and without_sequence(self.sharding), None
         if config.selector is not None:
@@ -220,7 +234,33 @@ class SparseSelfAttention(nn.Module):
         out = self._attend(q, k, v, mask, score_mod, (queries.segment_ids, keys.segment_ids), sharding, selecting)
         out = self._apply_gate(heads.from_attention(out, cached=True), new.gate)
         cache._commit(state, bound)
+        hand_on(shared, k, v, x, (self.mask, queries, seen, cache.max_length))
         return out if split is None else reordered(out, 1, split, natural=False)
+
+    def _decode_shared(self, handed: Handed, x: Tensor) -> Tensor:
+        """Like `_decode`, for the same tokens that the layer with the cache has just taken."""
+        heads, (_, queries, seen, max_length) = heads_of(self), handed.cached
+        split = None if self.sharding is None else split_of(self.sharding)
+        x = x if split is None else reordered(x, 1, split, natural=True)
+        new = heads.project(self.layout.without_padding(x, queries.segment_ids))
+        query = heads.rotate_query(new.query, self._angles(queries.segment_ids, queries.positions, new.query))
+        query, ids = self._apply_temperature(query, queries.positions), (queries.segment_ids, seen.tokens.segment_ids)
+        mask, score_mod = self._placed(query, queries, seen, max_length)
+        sharding = self.sharding and without_sequence(self.sharding)
+        out = self._apply_gate(self._attend(query, *handed[:2], mask, score_mod, ids, sharding, None), new.gate)
+        return out if split is None else reordered(out, 1, split, natural=False)
+
+    def _placed(self, query: Tensor, queries: Places, seen: Cached, max_length: int) -> tuple[Any, Any]:
+        """Returns the mask and the score_mod as mods that read where the token in each slot stands."""
+        return placed(
+            self.mask,
+            self.score_mod,
+            query.transpose(1, 2),
+            _lookup(seen.query_indices),
+            at_index if seen.key_indices is None else _lookup(seen.key_indices),
+            max_length,
+            None if queries.ranks is None or seen.tokens.ranks is None else (queries.ranks, seen.tokens.ranks),
+        )
 
     def _find_documents(
         self, x: Tensor, segment_ids: Tensor | None, position_ids: Tensor | None, parents: Tensor | None
@@ -327,36 +367,6 @@ class SparseSelfAttention(nn.Module):
         config = self.config
         return f"heads={config.num_attention_heads}, kv_heads={config.kv_heads}, mask={self.mask}"
 
-    def _check_inputs(
-        self, hidden: Tensor, segment_ids: Any, position_ids: Any, cache: KVCache | None, with_loss: bool
-    ) -> None:
-        if hidden.dim() != 3 or hidden.shape[2] != self.config.hidden_size:
-            raise ValueError(f"hidden must be [batch, length, {self.config.hidden_size}], got {tuple(hidden.shape)}")
-        if self.sharding is not None and self.sharding.balanced and (segment_ids is None) != (position_ids is None):
-            raise ValueError(
-                "with balanced=True the tokens are reordered, so neither of segment_ids and position_ids implies "
-                "the other: pass both in sharding.token_order, or neither"
-            )
-        if cache is not None:
-            if not isinstance(cache, KVCache):
-                raise TypeError(f"cache must come from layer.new_cache(...), got {type(cache).__name__}")
-            cache._check(self, hidden)
-            if with_loss:
-                raise ValueError("return_indexer_loss needs a whole pass: leave out the cache")
-        batch, length = hidden.shape[:2]
-        for name, ids in (("segment_ids", segment_ids), ("position_ids", position_ids)):
-            if ids is None:
-                continue
-            check_token_ids(name, ids, batch, length)
-            if ids.device != hidden.device:
-                raise ValueError(f"{name} is on {ids.device} but hidden is on {hidden.device}: move them to one device")
-
-    def _checked_tree(self, parents: Any, segment_ids: Tensor | None, hidden: Tensor, cache: KVCache | None) -> Tensor:
-        check_parents(parents, segment_ids, len(hidden))
-        if what := self.config.obstacle_to_trees if cache is None else "a cache, which holds one sequence in each row":
-            raise ValueError(f"segment_parents does not work with {what}: repeat the prefixes instead")
-        return self.layout.whole(parents)
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every `.to()` passes through here. Only XLA tensors hold a sharding, so the weights get theirs on arrival."""
         before = next(self.parameters()).device
@@ -369,24 +379,6 @@ class SparseSelfAttention(nn.Module):
 def attention_weight_specs(layout: Layout) -> dict[str, PartitionSpec]:
     """Returns how the parameters of a SparseSelfAttention are split over the mesh."""
     return layout.specs(**PARALLELISM, **INDEXER_PARALLELISM)
-
-
-def _check_arguments(config: AttentionConfig, sharding: Sharding | None, fsdp: tuple[str, ...]) -> None:
-    if not isinstance(config, AttentionConfig):
-        raise TypeError(f"config must be a megattn.AttentionConfig, got {type(config).__name__}")
-    if sharding is not None and config.num_attention_heads % sharding.head_shards:
-        raise ValueError(
-            f"the {sharding.head_shards} head shards over {sharding.heads} must divide "
-            f"num_attention_heads {config.num_attention_heads}"
-        )
-    if config.selector is not None and sharding is not None:
-        check_strategy(split_of(sharding))
-    if fsdp and sharding is not None and not is_on_xla(sharding):
-        raise ValueError(f"fsdp {fsdp} is for a torch_xla mesh: on a DeviceMesh, wrap the layer in torch's fully_shard")
-    free_axes = [] if sharding is None else [axis for axis in sharding.axis_names if axis not in sharding.heads]
-    for axis in fsdp:
-        if axis not in free_axes:
-            raise ValueError(f"fsdp must be an axis of sharding's mesh that splits no heads, {free_axes}, got {axis!r}")
 
 
 def build_score_mod(config: AttentionConfig) -> Callable[..., Any] | None:

@@ -28,7 +28,6 @@ class Model(nn.Module):
 
     config: ModelConfig
     layout: Layout
-    blocks: Any
     vocab_size: int
     residual_dtype: Any = None  # of the hidden states between the sublayers, under autocast
     has_routers = False
@@ -56,9 +55,12 @@ class Model(nn.Module):
         """One whose `keeps_max_logit` is set leaves each head's greatest logit in `max_logit`, in training."""
         raise NotImplementedError
 
-    def apart(self) -> Sequence[nn.Module]:
+    def decoder_blocks(self) -> list[nn.Module]:
+        raise NotImplementedError
+
+    def apart(self) -> list[nn.Module]:
         """Returns the blocks, if each reads only its own weights."""
-        return list(self.blocks)
+        return self.decoder_blocks()
 
     def constants(self) -> set[str]:
         """Returns the names of the weights that nothing can train."""

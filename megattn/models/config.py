@@ -176,6 +176,8 @@ def shortest_pattern(layers: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _check_decoder(layer: AttentionConfig, key: str) -> None:
+    if layer.shares_kv:
+        raise ValueError(f"{key}.shares_kv is true, but the GPT's blocks share nothing: use model.transformers")
     if not layer.is_causal:
         raise ValueError(f"{key}.causal is false, which would show each token the one it must predict: remove it")
 

@@ -137,6 +137,9 @@ class GPT(Model):
     def head_weight(self) -> Tensor:
         return (self.head or self.embedding).weight
 
+    def decoder_blocks(self) -> list[nn.Module]:
+        return list(self.blocks)
+
     def matrices(self) -> dict[Tensor, float]:
         return {x: 1 for name, x in self.blocks.named_parameters() if x.dim() == 2 and ".score_mod." not in name}
 

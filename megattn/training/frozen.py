@@ -32,11 +32,11 @@ def open_teacher(name: str, setting: str, config: RunConfig, runtime: Runtime) -
         own = replace(
             config, data=replace(config.data, tokenizer=teacher.keys["data"]["tokenizer"] or "bytes", separator=None)
         )
-        packed = packed_tokenizer(teacher, own)
+        packed = packed_tokenizer(teacher, own) if teacher.has_tokenizer else None
     except InputError as error:
         raise InputError(f"{setting}: {error}") from None
     sizes = teacher.config.vocab_size, config.model.vocab_size
-    if config.data.tokenizer is not None and teacher.keys["data"]["tokenizer"] is not None:
+    if config.data.tokenizer is not None and teacher.has_tokenizer:
         with using_tokenizer(packed, own) as local:
             theirs, ours = (load_tokenizer(str(each.data.tokenizer)).vocabulary for each in (local, config))
         if ours.items() <= theirs.items():

@@ -29,7 +29,7 @@ _FIXED = {f"model.{key}" for key in ("num_layers", "ffn_hidden_size", "post_norm
         *("hidden_size", "num_attention_heads", "kv_channels"),
         *("add_bias_linear", "add_qkv_bias", "qk_layernorm", "learnable_sinks", "layernorm_zero_centered_gamma"),
         *("attention_output_gate", "qk_norm_across_heads", "multi_latent_attention", "q_lora_rank", "kv_lora_rank"),
-        *("qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
+        *("qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "keys_as_values"),
     )
 }
 
@@ -62,7 +62,7 @@ def completed(draft: Draft, may_resume: bool = False) -> RunConfig:
             _ = pretrained.config
         except InputError as error:
             raise InputError(f"model.{'init_from' if name else 'config_from'}: {error}") from None
-        if bare and not getattr(pretrained, "has_tokenizer", True):
+        if bare and not pretrained.has_tokenizer:
             keys = {"model": keys["model"]}
     if by_class or (keys and keys["model"].get("transformers") is not None):
         require_installed(("transformers",), "model.transformers", "hf")

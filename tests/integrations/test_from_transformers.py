@@ -1,15 +1,16 @@
 """Layers from Hugging Face modules, against those modules at work in their own models."""
 
+import functools
 import pickle
 
 import pytest
 import torch
 from layer_kinds import ORIGINAL, YARN
-from tiny_models import EXPERTS, GROUPED, MIXED, OTHERS, build, swapped
+from tiny_models import EXPERTS, GROUPED, MIXED, build, swapped
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaAttention
 
-from megattn import SparseSelfAttention
+from megattn import SharedKV, SparseSelfAttention
 
 
 def rope(kind, **values):
@@ -42,6 +43,8 @@ MODELS = {
     "qwen3_next": ("qwen3_next", {}),
     "gemma2": ("gemma2", {}),
     "gemma3": ("gemma3_text", {"rope_parameters": GEMMA_3, "attn_logit_softcapping": 1.0}),
+    "gemma4": ("gemma4_text", {"num_kv_shared_layers": 0, "attention_k_eq_v": True, "global_head_dim": 16}),
+    "llama proportional": ("llama", GROUPED | rope("proportional", partial_rotary_factor=0.5, factor=2.0)),
     "gpt_oss": ("gpt_oss", {}),
     "llama4": ("llama4_text", {"no_rope_layers": [1, 0], "floor_scale": 3, "attn_scale": 0.5}),
     "llama 4 scout": ("llama4_text", rope("llama3", factor=16.0, **BANDS, **{ORIGINAL: 32})),
@@ -192,8 +195,6 @@ def test_the_copy_is_its_own_and_keeps_the_dtype_and_the_mode():
         ("olmo", {"clip_qkv": 0.5}, "clip_qkv of 0.5"),
         ("bitnet", {}, "attn_sub_norm.weight"),
         ("cohere", {"use_qk_norm": True}, "q_norm, a CohereLayerNorm"),
-        ("gemma4_text", OTHERS["gemma4_text"], "v_norm"),
-        ("llama", rope("proportional", partial_rotary_factor=0.5), "proportional"),
         ("phimoe", EXPERTS | rope("linear", factor=2.0, short_mscale=1.0, long_mscale=1.2, **{ORIGINAL: 32}), "to 32"),
         ("falcon", {"alibi": True}, "FalconAttention"),
     ],
@@ -217,3 +218,47 @@ def test_a_module_that_was_changed_or_mistaken_is_refused():
     ]:
         with pytest.raises(ValueError, match=words):
             SparseSelfAttention.from_transformers(module)
+
+
+@pytest.mark.parametrize("backend", ["blockwise", "pallas"])
+def test_gemma_4s_layers_share_keys_with_heads_of_512(backend):
+    model = build("gemma4_text", global_head_dim=512, attention_k_eq_v=True, initializer_range=0.05)
+    modules, seen = attention_modules(model), {}
+    for module in modules:
+        module.register_forward_hook(
+            lambda x, _, given, out: seen.update({x: (given["hidden_states"], out[0])}), with_kwargs=True
+        )
+    model(torch.arange(3, 16)[None], use_cache=False)
+    for giver, taker in (modules[1::2], modules[::2])[: 1 + (backend == "blockwise")]:
+        (x, _), (y, want) = seen[giver], seen[taker]
+        first, second = (SparseSelfAttention.from_transformers(each, backend=backend) for each in (giver, taker))
+        assert second.config.shares_kv and second.config.head_size == (512 if giver is modules[1] else 8)
+        ids, shared = torch.tensor([[0] * 5 + [1] * 13]), SharedKV()
+        packed = [torch.cat([torch.randn(1, 5, 32), each.detach()], 1) for each in (x, y)]
+        first(packed[0], ids, shared_kv=shared)
+        assert_near(got := second(packed[1], ids, shared_kv=shared)[:, 5:], want)
+        theirs = {}
+        taker_alone = functools.partial(_with_shared_states, model, theirs)
+        taker_alone(giver, x.detach())
+        wanted = torch.autograd.grad(taker_alone(taker, y.detach()).sin().sum(), giver.k_norm.weight)
+        assert_near(torch.autograd.grad(got.sin().sum(), first.k_layernorm.weight)[0], wanted[0])
+        if backend == "blockwise":
+            cache, steps = first.new_cache(1, 13), []
+            for part in (slice(6), slice(6, 7), slice(7, 13)):
+                first(x[:, part], cache=cache, shared_kv=shared)
+                steps.append(second(y[:, part], shared_kv=shared))
+            assert_near(torch.cat(steps, 1), want)
+    for given, words in (
+        (None, "needs the shared_kv"),
+        (SharedKV(), "needs the shared_kv"),
+        (shared, "from a call with"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            second(y[:, :2], shared_kv=given)
+
+
+def _with_shared_states(model, states, module, hidden):
+    index = torch.arange(hidden.shape[1])
+    distance = index[:, None] - index
+    mask = torch.where((distance >= 0) & (distance < (module.sliding_window or 99)), 0, -torch.inf)[None, None]
+    return module.forward(hidden, model.model.rotary_emb(hidden, index[None], module.layer_type), mask, states)[0]

@@ -29,6 +29,8 @@ KINDS = {
     "latent": LATENT | {"q_lora_rank": 12, "qk_layernorm": True, "add_qkv_bias": True, "rope_scaling": YARN},
     "latent window": LATENT | {"window_size": (5, 0)},
     "dynamic": {"rope_scaling": {"rope_type": "dynamic", "factor": 3, ORIGINAL: 6}, "rotary_base": 100},
+    "gemma 4": {"keys_as_values": True, "v_l2_norm": True, "qk_layernorm": True, "rotary_percent": 0.5}
+    | {"rope_scaling": {"rope_type": "proportional"}},
     "chunks": {"chunk_size": 5, "rotary_percent": 0, "score_mod": "alibi"},
     "learned bias": {"score_mod": "relative_bias", "window_size": (6, 0)},
     "by head": {"mask": masks.per_head([masks.causal(), masks.window(2)] * 2)},

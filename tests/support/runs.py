@@ -43,7 +43,18 @@ def column(folder, key):
 
 
 def assert_same_metrics(got, want, **tolerance):
-    for key in ("step", "tokens", "loss", "grad_norm", "val_loss", "indexer_loss", "margin", "kl"):
+    for key in (
+        "step",
+        "tokens",
+        "loss",
+        "grad_norm",
+        "val_loss",
+        "indexer_loss",
+        "margin",
+        "kl",
+        "balancing_loss",
+        "max_logit",
+    ):
         values, wanted = ([value or 0 for value in column(folder, key)] for folder in (got, want))
         assert values == pytest.approx(wanted, **tolerance), f"{key}: {values} against {wanted}"
 

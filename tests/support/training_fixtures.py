@@ -48,3 +48,11 @@ def stop_at(run, monkeypatch):
             assert run(*RUN, *overrides) == 143
 
     return stop
+
+
+@pytest.fixture
+def by_class(run, no_chart):
+    """Like `run`, for the model in the folder `stock`."""
+    from classes import KEYS
+
+    return lambda *overrides: main(["train", "tiny", *KEYS, "model.init_from=stock", *overrides])

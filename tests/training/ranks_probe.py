@@ -1,5 +1,6 @@
 """Run by test_torchrun.py, on each rank."""
 
+import functools
 import os
 import signal
 import sys
@@ -22,7 +23,7 @@ from megattn.training.runtimes.base import Runtime
 from megattn.training.runtimes.ranks import RanksRuntime
 
 
-def relay(settings, *meshes):
+def relay(settings, *meshes, loads=True):
     """Runs the command once for each mesh, and then loads the result as `model.init_from` does.
 
     They share the process group, since starting ranks is slow.
@@ -41,7 +42,7 @@ def relay(settings, *meshes):
         patch.setattr(loop, "train_step", interrupted_step)
         for mesh in meshes:
             assert main(["train", "tiny", *settings.split(), *mesh.split()]) == (0 if mesh == meshes[-1] else 143)
-        for mesh in ("mesh.fsdp=2 mesh.tensor=2", "mesh.fsdp=4"):
+        for mesh in ("mesh.fsdp=2 mesh.tensor=2", "mesh.fsdp=4") * loads:
             config = load_config("tiny", ["model.init_from=out", "model.vocab_size=262", *mesh.split()])
             runtimes = RanksRuntime("cpu", config), Runtime(torch.device("cpu"), config)
             split, whole = (runtime.build_model(262).state_dict() for runtime in runtimes)
@@ -107,5 +108,7 @@ def compare(config, sharding, length, documents):
 
 
 if __name__ == "__main__":
-    {"relay": relay, "compiled": compiled, "layer": layer}[sys.argv[1]](*sys.argv[2:])
+    {"relay": relay, "hand_on": functools.partial(relay, loads=False), "compiled": compiled, "layer": layer}[
+        sys.argv[1]
+    ](*sys.argv[2:])
     dist.destroy_process_group()

@@ -118,3 +118,30 @@ def test_a_teacher_shares_frozen_weights_on_every_mesh(tune, tmp_path):
     assert tune(*keys.split(), "output_dir=one") == 0
     torchrun(4, RANKS, "relay", " ".join([*TUNE, keys]), *meshes, "mesh.fsdp=2 mesh.tensor=2 train.loss_chunks=2")
     assert_same_metrics(tmp_path / "out", tmp_path / "one", rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "meshes"),
+    [
+        (
+            "deepseek_v3",
+            "train.optimizer=muon train.qk_clip=0.5 train.balancing_weight=0.1",
+            ["mesh.data=2 mesh.fsdp=2 model.recompute=true", "mesh.fsdp=4 train.loss_chunks=2"],
+        ),
+        ("gemma4_text", "model.lora.rank=2", ["mesh.fsdp=4 model.recompute=true"]),
+        (
+            "llama",
+            "model.lora.rank=2 train.optimizer=muon",
+            ["mesh.tensor=2 mesh.context=2", "mesh.fsdp=2 mesh.tensor=2"],
+        ),
+    ],
+)
+def test_classes_adapters_and_muon_give_one_processs_losses(family, keys, meshes, by_class, tmp_path):
+    from classes import KEYS, publish
+
+    publish(family, num_hidden_layers=4 if family == "gemma4_text" else 2)
+    keys += " model.init_from=stock train.steps=3 train.lr=1e-2 sample.tokens=2 sample.temperature=0"
+    assert by_class(*keys.split(), "output_dir=one") == 0
+    torchrun(4, RANKS, "hand_on", " ".join([*KEYS, keys]), *meshes)
+    assert_same_metrics(tmp_path / "out", tmp_path / "one", rel=2e-3)
+    assert (tmp_path / "out/sample.txt").read_bytes() == (tmp_path / "one/sample.txt").read_bytes()

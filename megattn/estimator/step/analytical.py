@@ -147,6 +147,8 @@ class AnalyticalSchedule:
         if op.op in CONTROL:
             slowest = max(map(self.run, self.program.callees(op)), key=lambda spent: sum(spent.values()))
             return _Task({kind: self.program.trips(op) * seconds for kind, seconds in slowest.items()})
+        if problem := op.grouped(scope):
+            return _Task({"matmuls": self.costs.of_experts(problem)})
         if kernel := op.kernel:
             return _Task({"kernels": self.kernels[kernel]})
         if op.op in COLLECTIVES:

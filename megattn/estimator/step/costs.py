@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from megattn.core.groups import Grouped
 from megattn.estimator.hlo import (
     COLLECTIVES,
     CONTROL,
@@ -48,6 +49,10 @@ class Costs:
 
     def roofline(self, flops: float, traffic: float) -> float:
         return max(flops / self._peak / self._step.matmul, traffic / self._core.hbm / self._step.streaming)
+
+    def of_experts(self, problem: Grouped) -> float:
+        flops, traffic = problem.most_work
+        return self.roofline(flops * (FLOAT32_PASSES if problem.itemsize == 4 else 1), traffic)
 
     def compilers_own(self, op: Instruction) -> float | None:
         """Returns the TPU compiler's own estimate. It writes 0, or a huge number, where it has none."""
@@ -158,6 +163,8 @@ class Replay:
             queued = max(busy["exposed_collectives"] - now, 0)
             if op.op in CONTROL:
                 add_to(spent, self._slowest_branch(op), self.program.trips(op))
+            elif problem := op.grouped(scope):
+                spent["matmuls"] += self.costs.of_experts(problem)
             elif kernel := op.kernel:
                 spent["kernels"] += self.kernels[kernel]
             elif op.op.endswith("-update"):

@@ -20,6 +20,7 @@ from megattn.estimator.step.kernel_time import Documents, Price, shares_of
 from megattn.hardware.chips import CHIPS, GIB, Slice
 from megattn.hardware.compiler_flags import overlaps_all_reduce
 from megattn.layers.config import AttentionConfig
+from megattn.models.base import Model
 from megattn.models.config import ModelConfig
 from megattn.training.metrics import Flops
 
@@ -68,6 +69,7 @@ class StepEstimate:
     documents: str
     timing: StepTime | None
     no_time: str | None  # why there is no timing
+    expert_flops: tuple[float, float] | None = None  # over the chosen experts': of the kernels' tiles, and of the step
 
     def figures(self) -> dict[str, Any]:
         """Returns what `megattn check --json` writes."""
@@ -81,6 +83,7 @@ class StepEstimate:
             "rows_per_chip": config.train.microbatch_size // config.mesh.row_shards,
             "accumulation_steps": config.train.accumulation_steps,
         }
+        facts |= {} if self.expert_flops is None else {"expert_flops_ratio": self.expert_flops[1]}
         if timing is None:
             return facts | dict.fromkeys(
                 ("step_ms", "tokens_per_second_per_chip", "mfu", "time_ms", "imbalance", "layers")
@@ -127,7 +130,7 @@ def estimate_step(
         announce("Compiling it, which takes some minutes")
         compiled = compile_graph(step.graph, target.name, step.inputs)
         program = Program(compiled.hlo)
-    timing, layers = None, []
+    timing, layers, model = None, [], model_of(config)
     if (no_time := why_no_time(target)) is None:
         announce("Estimating its time")
         try:
@@ -141,10 +144,28 @@ def estimate_step(
         spent = (AnalyticalSchedule(costs, each, overlapping) if quick else Replay(costs, each)).run(program.entry)
         microbatches, shares = config.train.accumulation_steps, len(documents.steps) * config.mesh.size
         lengths = np.concatenate([row for rows in documents.steps for row in rows])
-        work = int(lengths.sum()) / shares, Flops(model_of(config), config.data.seq_length).of(lengths) / shares
+        work = int(lengths.sum()) / shares, Flops(model, config.data.seq_length).of(lengths) / shares
         waiting = microbatches * sum(x.copies * x.waiting for x in layers)
         timing = StepTime({kind: microbatches * spent[kind] for kind in KINDS}, waiting, *work, layers)
-    return StepEstimate(config, target, quick, compiled, step.token_order, documents.description, timing, no_time)
+    experts = _expert_flops(program, model, config)
+    return StepEstimate(
+        config, target, quick, compiled, step.token_order, documents.description, timing, no_time, experts
+    )
+
+
+def _expert_flops(program: Program, model: Model, config: RunConfig) -> tuple[float, float] | None:
+    """Both ratios are for the worst routing. The second also counts recomputation, and any teacher."""
+    scopes = program.computations.values()
+    if not (problems := [x for scope in scopes for op in scope.values() if (x := op.grouped(scope))]):
+        return None
+    tokens, done = (
+        config.train.microbatch_size * config.data.seq_length / config.mesh.size,
+        sum(x.most_work[0] for x in problems),
+    )
+    each = sum(
+        (6 if x.requires_grad else 4) * x.numel() * share for x, share in model.matrices().items() if x.dim() == 3
+    )
+    return (done / sum(x.needed_flops for x in problems), done / (tokens * each)) if each else None
 
 
 def _calls(program: Program) -> Counter[str]:

@@ -85,6 +85,11 @@ def times(estimate: StepEstimate) -> str:
         for x in timing.layers
     ]
     trust = textwrap.wrap(f"{_NO_CHIP} {priced} {_QUICK if estimate.quick else _COMPILED}", 120)
+    if (ratios := estimate.expert_flops) is not None:
+        imbalance += (
+            f"\nExperts: under the worst routing, their kernels' tiles take {ratios[0]:.2f} x the FLOPs of the chosen "
+            f"experts, and {ratios[1]:.2f} x with recomputation."
+        )
     return "\n".join([*_table(title, kinds), imbalance, *trust, *_table("Kernels of each layer, in one part", layers)])
 
 

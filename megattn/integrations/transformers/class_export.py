@@ -51,9 +51,9 @@ class ClassExport:
         return next((block for block in self._facts.blocks if name.startswith(f"{block}.")), "")
 
     def tensors(self, weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-        return revert_weight_conversion(
-            self._model, {name: self._rounded(name, x, dtype) for name, x in weights.items()}
-        )
+        state = self._model.state_dict()
+        own = {name: self._rounded(name, x, dtype).view(state[name].shape) for name, x in weights.items()}
+        return revert_weight_conversion(self._model, own)
 
     def _rounded(self, name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
         return x if any(each in name for each in self._model._keep_in_fp32_modules_strict or ()) else x.to(dtype)

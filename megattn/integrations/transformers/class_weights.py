@@ -27,7 +27,7 @@ class ClassWeights(StoredWeights):
     def __init__(self, files: ModelFiles, model: Any) -> None:
         self.location, self._model, aliases = files.name, model, aliases_in(model)
         state = model.state_dict()
-        self.shapes = {name: tuple(x.shape) for name, x in state.items() if name not in aliases}
+        self.shapes = {name: tuple(x.shape) or (1,) for name, x in state.items() if name not in aliases}
         self._sources: dict[str, Entry | str] = {}  # A name stands for the group that makes this weight.
         self._groups: dict[str, tuple[Any, list[tuple[str, Entry]]]] = {}
         self._fused = functools.lru_cache(1)(lambda group: self._convert(group, read_entry))

@@ -105,7 +105,7 @@ def first_weights(model: Any, blocks: list[str], seed: int) -> Iterator[tuple[st
                 raise InputError(f"the _init_weights of {type(model).__name__} leaves {name} unset: set it there")
             if name in empty:
                 _put(model, name, torch.empty(weight.shape, device="meta"))
-            yield name, weight.detach().float().clone() if name not in empty else weight.detach().float()
+            yield name, weight.detach().float().view(weight.shape or 1)
 
 
 def _put(model: nn.Module, name: str, values: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ The copy has random weights, because real ones can hide a difference: a new norm
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -33,6 +34,7 @@ from megattn.integrations.transformers.host import FAR, Arguments, Host, eager_c
 from megattn.integrations.transformers.parts import KEEP_IT, EarlierFirst, Parts, shrunk_numbers, shrunk_selector
 from megattn.layers.config import AttentionConfig
 from megattn.layers.self_attention import SparseSelfAttention
+from megattn.layers.sharing import SharedKV, hand_on
 
 Layer = TypeVar("Layer", bound=nn.Module)
 _TOKENS = 12
@@ -85,6 +87,7 @@ class _Case(NamedTuple):
     positions: Tensor
     arguments: Arguments
     tolerance: float
+    shared: SharedKV | None = None
 
     @property
     def has_gaps(self) -> bool:
@@ -94,6 +97,8 @@ class _Case(NamedTuple):
 def proven_guess(module: nn.Module, parts: Parts) -> Guess:
     """Returns the module's settings, or raises a ValueError that says what cannot be matched."""
     cases = list(_cases(module, Host(module), parts.fields["hidden_size"]))
+    if parts.fields.get("shares_kv"):
+        cases = [_with_shared_keys(case, parts.fields) for case in cases]
     stand_in, first = _copy(module), cases[0]
     run = functools.partial(_run, stand_in, first)
     real = {name: x.clone() for name, x in stand_in.state_dict().items()}
@@ -158,6 +163,15 @@ def _cases(module: nn.Module, host: Host, width: int) -> Iterator[_Case]:
         yield _Case(f"at positions up to {length - 1}", hidden, spread, arguments, _TOLERANCE + 2e-8 * length)
 
 
+def _with_shared_keys(case: _Case, fields: Mapping[str, Any]) -> _Case:
+    """Makes up the keys and values of an earlier layer, for both sides."""
+    shape = (2, *case.hidden.shape[:2], fields["num_query_groups"], fields["kv_channels"])
+    key, value = torch.randn(shape, generator=torch.Generator().manual_seed(2), dtype=torch.float32)
+    hand_on(shared := SharedKV(), key, value, case.hidden)
+    theirs = {"shared_kv_states": collections.defaultdict(lambda: (key.transpose(1, 2), value.transpose(1, 2)))}
+    return case._replace(arguments=case.arguments._replace(kwargs=case.arguments.kwargs | theirs), shared=shared)
+
+
 def _copy(module: Any) -> nn.Module:
     memo: dict[int, Any] = {id(module.config): eager_copy(module.config)}
     for x in module.parameters():
@@ -213,7 +227,7 @@ def _error(config: AttentionConfig, weights: Mapping[str, Tensor], case: _Case, 
     with torch.device("meta"):
         layer = SparseSelfAttention(dataclasses.replace(config, backend="reference")).eval()
     layer.load_state_dict({name: x.detach() for name, x in weights.items()}, assign=True)
-    difference = layer(case.hidden, position_ids=case.positions[None]) - wanted
+    difference = layer(case.hidden, position_ids=case.positions[None], shared_kv=case.shared) - wanted
     return float(difference.abs().max() / wanted.abs().max().clamp(min=1e-30))
 
 

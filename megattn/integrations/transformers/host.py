@@ -50,8 +50,10 @@ class Arguments(NamedTuple):
 
     def _mask_function(self) -> Callable[..., Any]:
         for value in (*self.args, *self.kwargs.values()):
-            if hasattr(value, "mask_function"):
-                return value.mask_function  # type: ignore[no-any-return]
+            whole = getattr(value, "_base", None)  # Gemma 4 hands some layers a slice with all of the mask's rows.
+            for mask in (value, whole) if whole is not None and whole.shape == value.shape else (value,):
+                if hasattr(mask, "mask_function"):
+                    return mask.mask_function  # type: ignore[no-any-return]
         counts = self.kwargs.get("attention_mask")
         if isinstance(counts, Tensor) and counts.dim() == 2 and counts.tolist() == [list(range(counts.shape[1]))]:
             return causal_mask_function  # An indexer gets the number of keys that each token may choose among.

@@ -161,7 +161,7 @@ class Parts:
         self._names = {
             role: name for role, names in (_PROJECTIONS | _NORMS).items() for name in names if name in children
         }
-        self._roles = self._projections()
+        self._roles = self._projections(module)
         self._norms = [role for role in _NORMS if role in self._names]
         used = {self._names[role] for role in self._roles + self._norms}
         self.others = [name for name in children if name not in used and not isinstance(children[name], nn.Dropout)]
@@ -173,6 +173,8 @@ class Parts:
             self._check_frozen_alike(module)
         self.fields = self._latent_sizes(module) if self._is_latent else self._grouped_sizes(module)
         self.fields |= self._biases(module) | self._norm_fields(module)
+        if "v_norm" in self.others and not self._is_latent:
+            self._add_value_norm(children["v_norm"])
         self.fields |= indexer_fields(module, self.fields)
         self.fields["learnable_sinks"] = isinstance(getattr(module, "sinks", None), Tensor)
         has_gated_query = self.fields.get("attention_output_gate") and "gate" not in self._roles
@@ -197,6 +199,13 @@ class Parts:
         found |= {ours: module.get_parameter(theirs) for theirs, ours in self._of_indexer.items()}
         return found | ({"sinks": module.get_parameter("sinks")} if self.fields["learnable_sinks"] else {})
 
+    def _add_value_norm(self, norm: nn.Module) -> None:
+        epsilon = form_of(norm, "v_norm", self.fields["kv_channels"])["layernorm_epsilon"]
+        if self.fields.setdefault("layernorm_epsilon", epsilon) != epsilon:
+            raise ValueError(f"its v_norm has another epsilon than its other norms, {epsilon}: {KEEP_IT}")
+        self.fields["v_l2_norm"] = True
+        self.others.remove("v_norm")
+
     def _check_frozen_alike(self, module: nn.Module) -> None:
         for kind in ("weight", "bias"):
             tensors = {self._names[x]: getattr(self._child(module, x), kind) for x in self._roles if x != "output"}
@@ -214,13 +223,15 @@ class Parts:
         child = self._child(module, role)
         return child.weight.T if isinstance(child, Conv1D) else child.weight  # type: ignore[no-any-return]
 
-    def _projections(self) -> list[str]:
+    def _projections(self, module: nn.Module) -> list[str]:
         latent, gate = ["latent_down", "latent_up", "output"], ["gate"] if "gate" in self._names else []
         for roles in (
             ["query_down", "query_up", *latent],
             ["query", *latent],
             ["query", "key", "value", *gate, "output"],
             ["fused", *gate, "output"],
+            *[["query", "key", "output"]] * (getattr(module, "v_proj", 0) is None),  # The keys serve as values.
+            *[["query", "output"]] * (getattr(module, "is_kv_shared_layer", None) is True),
         ):
             if all(role in self._names for role in roles):
                 return roles
@@ -262,13 +273,17 @@ class Parts:
 
     def _grouped_sizes(self, module: nn.Module) -> dict[str, Any]:
         size, (hidden, width) = _size(module, "head_dim", "head_size"), self._shapes["output"]
-        keys = self._shapes["key"][0] if "key" in self._shapes else (self._shapes["fused"][0] - width) // 2
+        if shares := self._roles == ["query", "output"]:
+            keys = width // _size(module, "num_key_value_groups")
+        else:
+            keys = self._shapes["key"][0] if "key" in self._shapes else (self._shapes["fused"][0] - width) // 2
         heads, groups = max(width // size, 1), max(keys // size, 1)
         doubled = "gate" not in self._shapes and self._shapes.get("query", (0,))[0] == 2 * width
         counts = {"query": heads * (1 + doubled), "key": groups, "value": groups, "gate": heads}
         counts["fused"] = heads + 2 * groups
         self._expect({role: (n * size, hidden) for role, n in counts.items()} | {"output": (hidden, heads * size)})
         sizes = {"hidden_size": hidden, "num_attention_heads": heads, "num_query_groups": groups, "kv_channels": size}
+        sizes |= {"shares_kv": shares, "keys_as_values": self._roles == ["query", "key", "output"]}
         return sizes | {"attention_output_gate": doubled or "gate" in self._shapes}
 
     def _latent_sizes(self, module: nn.Module) -> dict[str, Any]:
@@ -300,7 +315,8 @@ class Parts:
         across = not self._is_latent and first is not None and first.shape != (fields["kv_channels"],)
         if not self._is_latent:
             for role, count in (("q_layernorm", "num_attention_heads"), ("k_layernorm", "num_query_groups")):
-                widths[role] = fields["kv_channels"] * (fields[count] if across else 1)
+                if role == "q_layernorm" or not fields["shares_kv"]:
+                    widths[role] = fields["kv_channels"] * (fields[count] if across else 1)
         names = " and ".join(dict.fromkeys(self._names[role] for role in self._norms))
         if list(widths) != self._norms:
             raise ValueError(f"it has {names}, where the layer has {' and '.join(widths)}, or no norm: {KEEP_IT}")

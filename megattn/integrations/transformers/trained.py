@@ -49,7 +49,7 @@ class TrainedLayer(Layer):
 class TransformersModel(Model):
     """Its weights have the class's own names. Stored buffers count as frozen weights, and a tied weight counts once.
 
-    All weights are on the meta device, and the other buffers on the CPU.
+    A scalar has one dimension. All weights are on the meta device, and the other buffers on the CPU.
     """
 
     inner: Any
@@ -63,11 +63,13 @@ class TransformersModel(Model):
         self.vocab_size, self.balancing_weight = facts.vocab_size, facts.balancing_weight
         self.has_routers = bool(facts.routers)
         self.layout = layout_for(sharding, weight_axes(sharding), sequence_parallel)
-        self.blocks = [inner.get_submodule(name) for name in facts.blocks]
         self._routed: list[Tensor] | None = None
 
         trial.swap(inner, plan := facts.plan | described.overrides_of(config))
-        inner.config.get_text_config().output_router_logits = False  # Its own balancing loss would count padding.
+        own = (
+            inner.config.get_text_config()
+        )  # Its own balancing loss would count padding, and differ from mesh to mesh.
+        own.output_router_logits = own.use_cache = False
         self._layers = [
             TrainedLayer({**plan[name], **({"sharding": sharding} if sharding else {})}) for name in facts.layers
         ]
@@ -87,7 +89,7 @@ class TransformersModel(Model):
                 raise InputError(f"{self.facts.name} cannot be trained: a checkpoint cannot hold its {x.dtype} {name}")
             if module._buffers.pop(leaf, None) is not None or not x.requires_grad:
                 buffers.add(name)
-            module._parameters[leaf] = nn.Parameter(x.detach().to("meta", torch.float32))
+            module._parameters[leaf] = nn.Parameter(x.detach().to("meta", torch.float32).view(x.shape or 1))
             if name in self.aliases:  # Two modules that hold one weight would come apart on any device or mesh.
                 del module._parameters[leaf]
                 read = property(lambda _, first=self.aliases[name]: self._weight(first))  # type: ignore[misc]
@@ -115,7 +117,7 @@ class TransformersModel(Model):
                 module.forward = functools.partial(_embed, self.layout, module.forward)  # type: ignore[method-assign]
             elif name != facts.head:
                 module.forward = functools.partial(_linear, self.layout, kind, module)
-        for block in self.blocks:
+        for block in self.decoder_blocks():
             block.register_forward_hook(lambda _, __, out: self.layout.stream(out) if _is_tokens(out) else None)
 
     def _kinds(self) -> dict[str, Parallelism]:
@@ -195,9 +197,12 @@ class TransformersModel(Model):
     def attention_layers(self) -> list[TrainedLayer]:
         return self._layers
 
+    def decoder_blocks(self) -> list[nn.Module]:
+        return [self.inner.get_submodule(name) for name in self.facts.blocks]
+
     def apart(self) -> list[nn.Module]:
         inside = tuple(f"{name}." for name in self.facts.blocks)
-        return [] if any(name.startswith(inside) for name in self.aliases.values()) else self.blocks
+        return [] if any(name.startswith(inside) for name in self.aliases.values()) else self.decoder_blocks()
 
     def constants(self) -> set[str]:
         idle = tuple(f"{name}." for name in self.facts.idle)
@@ -211,7 +216,9 @@ class TransformersModel(Model):
         return [x for x in found if x.startswith(inside) and x in self.facts.called and not f"{x}.".startswith(routers)]
 
     def matrices(self) -> dict[Tensor, float]:
-        found = {x.weight: 1.0 for block in self.blocks for x in block.modules() if type(x) in (nn.Linear, Conv1D)}
+        found = {
+            x.weight: 1.0 for block in self.decoder_blocks() for x in block.modules() if type(x) in (nn.Linear, Conv1D)
+        }
         for name, share in self.facts.experts.items():
             found |= {x: share for x in self.inner.get_submodule(name).parameters(recurse=False) if x.dim() == 3}
         return found

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -48,7 +49,7 @@ class Calling(NamedTuple):
         names = parameters_of(model)
         own = {"position_ids": positions.long() + self.first_position, "use_cache": False}
         given = {"input_ids": tokens.long(), "seq_idx" if self.seq_idx else "segment_ids": ids}
-        return given | {name: x for name, x in own.items() if name in names}
+        return given | {name: x for name, x in own.items() if name in names or "**" in names}
 
 
 @dataclasses.dataclass
@@ -88,7 +89,8 @@ def _facts_of(settings: str, reference: str | None) -> Facts:
             with_stand_in(model, lambda _: None, functools.partial(_examine, facts))
     except Exception as error:  # The model's own code can fail in any way.
         cause = one_line(error) if isinstance(error, ValueError) else f"a trial run fails with {error!r}"
-        raise InputError(f"{facts.name} cannot be trained: {cause}") from error
+        cause = re.split(r"[:.] (?:[Ll]eave|use|name|call) ", cause)[0]  # The swap's advice is for a caller of its own.
+        raise InputError(f"{facts.name} cannot be trained, since {cause}: name another model") from error
     if (
         not getattr(config, "rope_parameters", None)
         and (longest := getattr(config, "max_position_embeddings", 0) or 0) > 0
@@ -123,7 +125,9 @@ def with_layers(settings: Settings, reference: str | None, work: Callable[[Any, 
 
 def _examine(facts: Facts, model: Any) -> None:
     names = {module: name for name, module in model.named_modules()}
-    if type(head := model.get_output_embeddings()) is not nn.Linear:
+    head = model.get_output_embeddings()
+    x = torch.randn(2, head.in_features) if isinstance(head, nn.Linear) else None
+    if x is None or not torch.allclose(head(x), nn.functional.linear(x, head.weight, head.bias), atol=1e-5):
         raise ValueError(f"its output head is a {type(head).__name__}, and a loss in chunks needs a plain linear one")
     facts.head, facts.vocab_size = names[head], head.out_features
     for module in filter(is_experts, names):
@@ -267,7 +271,7 @@ def _find_calling(facts: Facts, model: Any, run: Any, tokens: Tensor, want: Tens
         raise ValueError("with megattn's attention and padding after a document, it gives other outputs than alone")
     changed = outputs(facts.calling, [document[:, :-2], before[:, :2], parts[3]], [0, 0, -1])
     if not is_near(changed[:, : _LENGTH - 2], alone[:, : _LENGTH - 2], _UNTOUCHED):
-        raise ValueError("its tokens see the ones that they must predict: it has to be a causal decoder")
+        raise ValueError("its tokens see the ones that they must predict")
 
     watched = slice(_LENGTH - 1, 2 * _LENGTH - 1)
     for calling in () if facts.leak else (facts.calling, facts.calling._replace(seq_idx=True)):

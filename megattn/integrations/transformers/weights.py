@@ -187,7 +187,7 @@ def check_entry(entry: Entry, shape: tuple[int, ...]) -> None:
 def read_entry(entry: Entry, rows: slice = slice(None)) -> Tensor:
     # The file is mapped anew for each chunk, because the pages of an open mapping add up to the whole file.
     with safe_open(entry.path, "pt") as file:
-        values: Tensor = file.get_slice(entry.key)[rows]
+        values: Tensor = file.get_slice(entry.key)[rows] if entry.shape else file.get_tensor(entry.key)[None]
     if values.numel() and not all(bound.isfinite() for bound in values.aminmax()):
         raise InputError(f"{entry.key} in {entry.path} is not finite: download it again, or name another model")
     return values

@@ -99,7 +99,7 @@ class Runtime:
         if isinstance(model, GPT):
             self._choose_run_block(model)
         elif settings.recompute:
-            for block in model.blocks:
+            for block in model.decoder_blocks():
                 block.forward = functools.partial(self.recomputed_layer, block, block.forward)
         buffers = [(x, name, y) for x in model.modules() for name, y in x.named_buffers(recurse=False)]
         self.place_weights(model, None if weights_for is None else weights_for(model), shared)
