@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megattn.parallel.layout.base import ParallelLinear
 from megattn.common.errors import InputError
 from megattn.common.imports import require
 from megattn.models.config import LoraConfig
@@ -40,6 +41,16 @@ def add_adapters(model: nn.Module, linears: Sequence[str], settings: LoraConfig)
     with warnings.catch_warnings(), torch.device("meta"):
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft then corrects it for each module.
         peft.inject_adapter_in_model(config, holder, low_cpu_mem_usage=True)
+        for wrapper in map(model.get_submodule, targets):
+            _lay_out(wrapper)
+
+
+def _lay_out(wrapper: Any) -> None:
+    """On a mesh, A takes its input and B gives its output where the projection beneath them does."""
+    if isinstance(base := wrapper.base_layer, ParallelLinear):
+        for matrices, split in ((wrapper.lora_A, "row"), (wrapper.lora_B, "column")):
+            outputs, inputs = matrices["default"].weight.shape
+            matrices["default"] = base.layout.projection(base.kind if base.kind == split else "whole", inputs, outputs)
 
 
 def first_adapter(name: str, shape: Sequence[int], random: torch.Generator) -> Tensor:

@@ -184,7 +184,7 @@ class AttentionConfig(Checked):
         foreign = ["v_l2_norm", "keys_as_values", "selector", *["rope_scaling"] * follows_length(self.rope_scaling)]
         if self.shares_kv and (name := self._first_set(foreign)):
             raise ValueError(
-                f"{name} is {getattr(self, name)}, but with shares_kv another layer makes the keys and values: remove it"
+                f"{name} is {getattr(self, name)}, but with shares_kv another layer makes the keys: remove it"
             )
 
     def _check_selector(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from megattn.core.torch_compat import orthogonalized
 from megattn.models.base import Model
@@ -54,4 +55,16 @@ def _step_muon(optimizer: Any, runtime: Runtime) -> None:
 
 
 def _orthogonalized(x: Tensor) -> Tensor:
-    return orthogonalized(x) if x.dim() == 2 else torch.vmap(orthogonalized)(x) if len(x) else x.bfloat16()  # type: ignore[no-any-return]
+    if x.dim() == 2 and x.device.type != "xla":
+        return orthogonalized(x)
+    with _PlainProducts():
+        return orthogonalized(x) if x.dim() == 2 else torch.vmap(orthogonalized)(x) if len(x) else x.bfloat16()
+
+
+class _PlainProducts(TorchFunctionMode):
+    """torch_xla would run the iteration's `addmm` on the host, and vmap would round each of its terms."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.addmm:
+            return func(*args, **kwargs or {})
+        return (kwargs["beta"] * args[0].float() + kwargs.get("alpha", 1) * (args[1] @ args[2]).float()).bfloat16()

@@ -1,6 +1,6 @@
 """Run by test_torchrun.py, on each rank."""
 
-import functools
+import json
 import os
 import signal
 import sys
@@ -28,7 +28,8 @@ def relay(settings, *meshes, loads=True):
 
     They share the process group, since starting ranks is slow.
     """
-    dist.init_process_group("gloo")
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
     train_step = loop.train_step
 
     def interrupted_step(*arguments):
@@ -47,6 +48,11 @@ def relay(settings, *meshes, loads=True):
             runtimes = RanksRuntime("cpu", config), Runtime(torch.device("cpu"), config)
             split, whole = (runtime.build_model(262).state_dict() for runtime in runtimes)
             torch.testing.assert_close({name: x.full_tensor() for name, x in split.items()}, whole, atol=0, rtol=0)
+
+
+def relays(runs):
+    for run in json.loads(runs):
+        relay(*run, loads=False)
 
 
 def compiled(settings, *meshes):
@@ -108,7 +114,5 @@ def compare(config, sharding, length, documents):
 
 
 if __name__ == "__main__":
-    {"relay": relay, "hand_on": functools.partial(relay, loads=False), "compiled": compiled, "layer": layer}[
-        sys.argv[1]
-    ](*sys.argv[2:])
+    {"relay": relay, "relays": relays, "compiled": compiled, "layer": layer}[sys.argv[1]](*sys.argv[2:])
     dist.destroy_process_group()

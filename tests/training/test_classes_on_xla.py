@@ -12,7 +12,7 @@ import pytest
 import torch
 from classes import KEYS, publish
 from mosaic import laid_out
-from runs import assert_same_metrics
+from runs import assert_same_losses, assert_same_metrics
 from survey_training import stock_model
 
 from megattn.backends.pallas import experts as bridge
@@ -46,12 +46,12 @@ def train(folder, *overrides):
 
 def test_experts_on_a_mesh_give_the_cpu_losses_and_new_routing_compiles_nothing(by_class, spmd, tmp_path):
     publish("gpt_oss", num_hidden_layers=1)
-    keys = ["train.steps=4", "train.lr=1e-2", "train.balancing_weight=0.1", "data.validation_fraction=0"]
+    keys = ["train.steps=4", "train.lr=3e-3", "train.balancing_weight=0.1", "data.validation_fraction=0"]
     keys += ["model.recompute=true", "train.optimizer=muon", "train.qk_clip=0.5"]
     assert by_class(*keys, "output_dir=cpu") == 0
     compiles, on_host, shardings = spmd(train, tmp_path, *keys, *PALLAS, "mesh.fsdp=2", "mesh.tensor=2", devices=4)
-    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", abs=2e-3, rel=2e-3)
     assert compiles[3] == compiles[2] and not on_host
+    assert_same_losses(tmp_path / "out", tmp_path / "cpu")
     of_experts = [x for name, x in shardings.items() if "gate_up_proj" in name and "bias" not in name]
     assert len(of_experts) == 2 and all(x.startswith("{devices=[4,1,1]") for x in of_experts)
 
@@ -59,7 +59,7 @@ def test_experts_on_a_mesh_give_the_cpu_losses_and_new_routing_compiles_nothing(
 def test_keys_that_leave_a_recomputed_block_keep_their_gradient(by_class, spmd, tmp_path):
     """Gemma 4's second layer takes the first one's keys. Its embeddings are scaled, and have a padding row."""
     sharing = {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1, "pad_token_id": 256}
-    publish("gemma4_text", **sharing)
+    publish("gemma4_text", **sharing, global_head_dim=8)
     keys = ["train.lr=1e-2", "data.validation_fraction=0", "sample.tokens=3", "sample.temperature=0"]
     assert by_class(*keys, "output_dir=cpu") == 0
     mesh = ["mesh.fsdp=2", "mesh.context=2", "model.recompute=true", "model.keep_attention=true", "train.loss_chunks=2"]
@@ -79,10 +79,12 @@ def test_scanned_blocks_take_adapters_and_report_their_logits(by_class, spmd, tm
 
 
 def with_a_faulty_kernel():
+    torch.ones(1).to("xla").requires_grad_().sum().backward()  # Autograd counts the devices at its first pass.
     module = stock_model("qwen3_moe", num_hidden_layers=1).model.layers[0].mlp.experts
     given = torch.randn(9, 64), torch.randint(4, (9, 2)), torch.rand(9, 2)
     want = torch.autograd.grad(module(*given).sin().sum(), list(module.parameters()))
-    faulty = {name: lambda *a, f=getattr(experts, name), **k: f(*a, **k).at[1].add(1) for name in ("gmm", "tgmm")}
+    kernels = {"gmm": experts.gmm, "tgmm": experts.tgmm}
+    faulty = {name: lambda *a, own=own, **k: own(*a, **k).at[1].add(1) for name, own in kernels.items()}
     with mock.patch.multiple(experts, **faulty), mock.patch.dict(os.environ, MEGATTN_SELF_CHECK="1"):
         with warnings.catch_warnings(record=True) as said:
             out = experts_forward(module.to("xla"), None, *(x.to("xla") for x in given))

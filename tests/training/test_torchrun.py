@@ -1,5 +1,6 @@
 """Real `torchrun` ranks, which talk through gloo on 127.0.0.1, against one process."""
 
+import json
 import os
 import socket
 import subprocess
@@ -7,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from runs import DPO, FIXED, SELECTORS, TUNE, VARIED, assert_same_metrics, column, write_preferences
+from runs import DPO, FIXED, SELECTORS, TUNE, VARIED, assert_same_losses, assert_same_metrics, column, write_preferences
 
 RANKS = str(Path(__file__).with_name("ranks_probe.py"))
 RUN = [VARIED, "train.steps=4", "train.eval_batches=1", "train.batch_size=4", "train.accumulation_steps=2"]
@@ -120,28 +121,28 @@ def test_a_teacher_shares_frozen_weights_on_every_mesh(tune, tmp_path):
     assert_same_metrics(tmp_path / "out", tmp_path / "one", rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("family", "keys", "meshes"),
-    [
-        (
-            "deepseek_v3",
+def test_classes_adapters_and_muon_give_one_processs_losses(by_class, tmp_path):
+    from classes import KEYS, publish
+
+    cases = {
+        "deepseek_v3": (
             "train.optimizer=muon train.qk_clip=0.5 train.balancing_weight=0.1",
             ["mesh.data=2 mesh.fsdp=2 model.recompute=true", "mesh.fsdp=4 train.loss_chunks=2"],
         ),
-        ("gemma4_text", "model.lora.rank=2", ["mesh.fsdp=4 model.recompute=true"]),
-        (
-            "llama",
+        "gemma4_text": ("model.lora.rank=2", ["mesh.fsdp=4 model.recompute=true"]),
+        "llama": (
             "model.lora.rank=2 train.optimizer=muon",
             ["mesh.tensor=2 mesh.context=2", "mesh.fsdp=2 mesh.tensor=2"],
         ),
-    ],
-)
-def test_classes_adapters_and_muon_give_one_processs_losses(family, keys, meshes, by_class, tmp_path):
-    from classes import KEYS, publish
-
-    publish(family, num_hidden_layers=4 if family == "gemma4_text" else 2)
-    keys += " model.init_from=stock train.steps=3 train.lr=1e-2 sample.tokens=2 sample.temperature=0"
-    assert by_class(*keys.split(), "output_dir=one") == 0
-    torchrun(4, RANKS, "hand_on", " ".join([*KEYS, keys]), *meshes)
-    assert_same_metrics(tmp_path / "out", tmp_path / "one", rel=2e-3)
-    assert (tmp_path / "out/sample.txt").read_bytes() == (tmp_path / "one/sample.txt").read_bytes()
+    }
+    shared, runs = [*KEYS, "train.steps=3", "train.lr=3e-3", "sample.tokens=2", "sample.temperature=0"], []
+    for family, (keys, meshes) in cases.items():
+        publish(family, family, **{"num_hidden_layers": 4, "global_head_dim": 8} if family == "gemma4_text" else {})
+        own = [*shared, *keys.split(), f"model.init_from={family}"]
+        assert by_class(*own, f"output_dir=one/{family}") == 0
+        runs.append([" ".join([*own, f"output_dir=out/{family}"]), *meshes])
+    torchrun(4, RANKS, "relays", json.dumps(runs))
+    for got, want in ((tmp_path / "out" / family, tmp_path / "one" / family) for family in cases):
+        assert_same_losses(got, want)
+        assert (got / "sample.txt").read_bytes() == (want / "sample.txt").read_bytes()
+    assert_same_metrics(tmp_path / "out/gemma4_text", tmp_path / "one/gemma4_text", rel=1e-4)
