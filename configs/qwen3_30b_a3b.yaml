@@ -6,7 +6,6 @@ output_dir: runs/qwen3_30b_a3b
 
 model:
   recompute: true
-  keep_attention: true
   transformers:               # the keys of a config.json
     model_type: qwen3_moe
     vocab_size: 151936
@@ -38,7 +37,7 @@ train:
   balance_rows: true
   precision: bfloat16
   bfloat16_residual: true
-  loss_chunks: 16
+  loss_chunks: 8
   balancing_weight: 0.001
   lr: 3e-4
   warmup_steps: 2000

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.integrations.moe import _grouped_mm
 
 from megattn.backends.pallas import experts as on_xla
@@ -44,7 +45,32 @@ def experts_forward(
         x = module._apply_post_expert_norm(project(x, "down_proj"), routes.experts) * factor
     else:  # With the factor first, the backward pass does not need the last product, and so never recomputes it.
         x = project(x * factor, "down_proj", factor)
-    return routes.collect(x).to(hidden_states.dtype)
+    return routes.collect(x).to(dtype or hidden_states.dtype)
+
+
+class RoutingByComparison(TorchFunctionMode):
+    """Picks from a router's scores by comparing. XLA would bring all devices' tokens together for each scatter."""
+
+    def __init__(self, experts: int) -> None:
+        super().__init__()
+        self._experts = experts
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name not in ("topk", "gather", "scatter_") or not args or args[0].shape[-1] > self._experts:
+            return func(*args, **kwargs)
+        x, names = args[0], ("k", "dim") if name == "topk" else ("dim", "index", "value")
+        given = dict(zip(names, args[1:], strict=False)) | kwargs
+        found = func(x.detach(), *args[1:], **kwargs) if name == "topk" else None
+        index = given["index"] if found is None else found.indices
+        if given.get("dim", -1) not in (-1, x.dim() - 1) or index.shape[:-1] != x.shape[:-1]:
+            return func(*args, **kwargs)
+        is_picked = index[..., None] == torch.arange(x.shape[-1], device=x.device)
+        if name == "scatter_":
+            is_plain = isinstance(given.get("value"), int | float) and len(given) == 3
+            return x.masked_fill_(is_picked.any(-2), given["value"]) if is_plain else func(*args, **kwargs)
+        values = torch.where(is_picked, x[..., None, :], 0).sum(-1, dtype=x.dtype)
+        return values if found is None else torch.return_types.topk((values, index))
 
 
 class _Routes:

@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from megattn.common.errors import InputError
 from megattn.core.tensor_checks import is_autocasting
 from megattn.integrations.transformers import classes, described, trial
-from megattn.integrations.transformers.experts import experts_forward
+from megattn.integrations.transformers.experts import RoutingByComparison, experts_forward
 from megattn.models.base import Model, Routing, weight_axes
 from megattn.models.config import ModelConfig
 from megattn.models.weights import base_name, is_adapter
@@ -29,7 +29,7 @@ from megattn.parallel.layout.base import Parallelism
 from megattn.swap.layer import Layer
 from megattn.swap.request import Request
 
-_LARGE = 1 << 20  # A smaller weight of no known role is copied to every device.
+_LARGE = 1 << 22  # A smaller weight of no known role, such as a router's, is copied to every device.
 
 
 @dataclasses.dataclass(eq=False)
@@ -108,17 +108,19 @@ class TransformersModel(Model):
             inner.get_submodule(name).forward = functools.partial(self._experts, inner.get_submodule(name), sharding)
         for name, place in facts.routers.items():
             inner.get_submodule(name).register_forward_hook(functools.partial(self._note_router, place))
-        inner.get_input_embeddings().register_forward_hook(self._as_residual)
+        for module in (inner.get_input_embeddings(), *self.decoder_blocks()):
+            module.register_forward_hook(self._as_residual)
         if sharding is None or not is_on_xla(sharding):
             return
+        for name in facts.experts:
+            around, count = inner.get_submodule(name.rpartition(".")[0]), len(inner.get_submodule(name).down_proj)
+            around.forward = functools.partial(_under, RoutingByComparison(count), around.forward)
         for name, kind in self._kinds().items():
             module = inner.get_submodule(name)
             if isinstance(module, nn.Embedding):
-                module.forward = functools.partial(_embed, self.layout, module.forward)  # type: ignore[method-assign]
+                module.forward = functools.partial(_under, _Embedding(self.layout), module.forward)  # type: ignore[method-assign]
             elif name != facts.head:
                 module.forward = functools.partial(_linear, self.layout, kind, module)
-        for block in self.decoder_blocks():
-            block.register_forward_hook(lambda _, __, out: self.layout.stream(out) if _is_tokens(out) else None)
 
     def _kinds(self) -> dict[str, Parallelism]:
         """The class's own plan says how the tensor axis splits each projection. No choice changes the result."""
@@ -129,7 +131,7 @@ class TransformersModel(Model):
             style = next((str(style) for pattern, style in plan.items() if pattern.fullmatch(name)), "")
             if name in self.facts.called and isinstance(module, nn.Embedding):
                 kinds[name] = "column"
-            elif name in self.facts.called and type(module) is nn.Linear:
+            elif name in self.facts.called and type(module) in (nn.Linear, Conv1D):
                 kinds.setdefault(name, "column" if "colwise" in style else "row" if "rowwise" in style else "whole")
         return kinds
 
@@ -137,8 +139,11 @@ class TransformersModel(Model):
         vars(self)["_normed"] = normed
         return normed.new_zeros(*normed.shape[:2], 1)
 
-    def _as_residual(self, _: nn.Module, given: Any, hidden: Tensor) -> Tensor:
-        return hidden.to(self.residual_dtype) if self.residual_dtype and is_autocasting(hidden) else hidden
+    def _as_residual(self, _: nn.Module, given: Any, hidden: Any) -> Any:
+        if not _is_tokens(hidden):
+            return hidden
+        is_narrow = self.residual_dtype is not None and is_autocasting(hidden)
+        return self.layout.stream(hidden.to(self.residual_dtype) if is_narrow else hidden)
 
     def _experts(self, module: nn.Module, sharding: Sharding | None, *args: Any, **kwargs: Any) -> Tensor:
         if self._routed is not None:
@@ -247,14 +252,16 @@ def _is_tokens(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dim() == 3
 
 
-def _linear(layout: Layout, kind: Parallelism, module: Any, x: Tensor) -> Tensor:
-    return (
-        layout.linear(kind, x, module.weight, module.bias) if _is_tokens(x) else F.linear(x, module.weight, module.bias)
-    )
+def _linear(layout: Any, kind: Parallelism, module: Any, x: Tensor) -> Tensor:
+    """Unless it is told to gather the weight, XLA may gather all devices' tokens instead."""
+    weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+    if _is_tokens(x):
+        return layout.linear(kind, x, weight, module.bias)  # type: ignore[no-any-return]
+    return F.linear(x, layout.pin(weight, ((), ())), module.bias)
 
 
-def _embed(layout: Layout, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    with _Embedding(layout):
+def _under(mode: TorchFunctionMode, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with mode:
         return forward(*args, **kwargs)
 
 

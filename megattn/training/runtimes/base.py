@@ -99,8 +99,8 @@ class Runtime:
         if isinstance(model, GPT):
             self._choose_run_block(model)
         elif settings.recompute:
-            for block in model.decoder_blocks():
-                block.forward = functools.partial(self.recomputed_layer, block, block.forward)
+            for number, block in enumerate(blocks := model.decoder_blocks()):
+                block.forward = functools.partial(self.recomputed_layer, blocks, number, block.forward)
         buffers = [(x, name, y) for x in model.modules() for name, y in x.named_buffers(recurse=False)]
         self.place_weights(model, None if weights_for is None else weights_for(model), shared)
         for module, name, buffer in buffers:
@@ -140,7 +140,7 @@ class Runtime:
         contexts = functools.partial(Policy.of(self.config.model).contexts, block)
         return checkpoint(block, *inputs, use_reentrant=False, context_fn=contexts)
 
-    def recomputed_layer(self, block: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def recomputed_layer(self, blocks: list[Any], number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Like `recomputed`, for a block of transformers. It may hand tensors on through a mapping that it changes."""
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
@@ -154,7 +154,7 @@ class Runtime:
             own, named = first.pop() if first else then
             return forward(*own, **named)
 
-        contexts = functools.partial(Policy.of(self.config.model).contexts, block)
+        contexts = functools.partial(Policy.of(self.config.model).contexts, blocks[number])
         tensors = [x for x in (*args, *kwargs.values()) if type(x) is Tensor]  # It refuses a change to these.
         return checkpoint(run, *tensors, use_reentrant=False, context_fn=contexts)
 
