@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from megattn.swap import swap_attention
     from megattn.swap.scoring import log_probs
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "AttentionConfig",
     "Sharding",

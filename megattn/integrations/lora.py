@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megattn.parallel.layout.base import ParallelLinear
 from megattn.common.errors import InputError
 from megattn.common.imports import require
 from megattn.models.config import LoraConfig
 from megattn.models.weights import StoredWeights, WeightChunk, base_name, is_adapter
+from megattn.parallel.layout.base import ParallelLinear
 
 _A, _B = ".lora_A.default.weight", ".lora_B.default.weight"
 

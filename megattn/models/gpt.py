@@ -144,7 +144,7 @@ class GPT(Model):
         return {x: 1 for name, x in self.blocks.named_parameters() if x.dim() == 2 and ".score_mod." not in name}
 
     def attention_layers(self) -> list[SparseSelfAttention]:
-        return [block.attention for block in self.blocks]
+        return [module for module in self.modules() if isinstance(module, SparseSelfAttention)]
 
     def new_caches(self, batch_size: int, max_length: int) -> list[KVCache]:
         return [layer.new_cache(batch_size, max_length) for layer in self.attention_layers()]

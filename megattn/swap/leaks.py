@@ -130,7 +130,7 @@ def _try_trees(model: nn.Module, trial: _Trial, findings: Findings) -> Trees:
         ways = [*(Trees(None, name) for name in free), Trees()]
     alone = trial.run(joined=True)
     if alone[-1].outputs[0].itemsize < 4:
-        return ways[0] if is_library_model(model) and ways[0].argument else Trees("it was tried in half precision")
+        return Trees("it could be tried only in half precision, whose rounding would hide a fault")
     for way in ways:
         positions = path_positions(trial.branched_ids, trial.parents) + way.first_position
         more: dict[str, Any] = {way.argument: positions} if way.argument else {}

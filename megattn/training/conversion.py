@@ -75,7 +75,7 @@ class Conversion:
         if draft.given().get("model", {}).get("init_from", self.name) != self.name:
             raise InputError(f"the model to convert is {name}: remove model.init_from")
         try:
-            open_pretrained(self.name)
+            _ = open_pretrained(self.name).config
         except InputError as error:  # Only its data needs a config.
             if others := sorted(draft.given().keys() - {"data", "device", "seed"}):
                 raise InputError(f"{error}. So nothing would use the keys under {others[0]}: remove them") from None
@@ -173,7 +173,8 @@ class Conversion:
             print(f"The model is in {self.folder / _MODEL}, with its swap. Import megattn before you load it.")
             return
         own = {"version": FORMAT_VERSION, "extends": "distill", "output_dir": str(self.folder / "distilled")}
-        changes = {"model": {"layer_changes": {str(number): self.keys for number in layers}}}
+        numbers = sorted({x.number for x in swap.report(model).layers if x.number is not None})  # A hybrid has gaps.
+        changes = {"model": {"layer_changes": {str(numbers.index(number)): self.keys for number in layers}}}
         with writing(path := self.folder / _CONFIG, "--output"):
             path.write_text(dump_keys(merged(merged(own, changes), self._given)), encoding="utf-8")
         print(f"To win back some of the loss, run: megattn train {path}")

@@ -168,7 +168,7 @@ def _with_shared_keys(case: _Case, fields: Mapping[str, Any]) -> _Case:
     shape = (2, *case.hidden.shape[:2], fields["num_query_groups"], fields["kv_channels"])
     key, value = torch.randn(shape, generator=torch.Generator().manual_seed(2), dtype=torch.float32)
     hand_on(shared := SharedKV(), key, value, case.hidden)
-    theirs = {"shared_kv_states": collections.defaultdict(lambda: (key.transpose(1, 2), value.transpose(1, 2)))}
+    theirs: Any = {"shared_kv_states": collections.defaultdict(lambda: (key.transpose(1, 2), value.transpose(1, 2)))}
     return case._replace(arguments=case.arguments._replace(kwargs=case.arguments.kwargs | theirs), shared=shared)
 
 

@@ -140,7 +140,9 @@ class Runtime:
         contexts = functools.partial(Policy.of(self.config.model).contexts, block)
         return checkpoint(block, *inputs, use_reentrant=False, context_fn=contexts)
 
-    def recomputed_layer(self, blocks: list[Any], number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def recomputed_layer(
+        self, blocks: list[Any], number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Like `recomputed`, for a block of transformers. It may hand tensors on through a mapping that it changes."""
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
