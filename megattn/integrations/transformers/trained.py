@@ -221,7 +221,7 @@ class TransformersModel(Model):
         return [x for x in found if x.startswith(inside) and x in self.facts.called and not f"{x}.".startswith(routers)]
 
     def matrices(self) -> dict[Tensor, float]:
-        found = {
+        found: dict[Any, float] = {
             x.weight: 1.0 for block in self.decoder_blocks() for x in block.modules() if type(x) in (nn.Linear, Conv1D)
         }
         for name, share in self.facts.experts.items():
