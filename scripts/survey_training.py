@@ -74,7 +74,11 @@ def errors_of(stock: Any, folder: Path, *more: str) -> dict[str, float]:
 
     export(f"{folder}/run", f"{folder}/export", "float32", None, lambda _: None)
     exported = type(stock).from_pretrained(folder / "export", attn_implementation="eager")
-    ours = start_runtime(config_of(f"{folder}/run", ["device=cpu"])).build_model(stock.config.vocab_size).eval()
+    ours = (
+        start_runtime(config_of(f"{folder}/run", ["device=cpu"]))
+        .build_model(stock.config.get_text_config().vocab_size)
+        .eval()
+    )
     with torch.no_grad():
         logits = ours(*(torch.from_numpy(x) for x in (batch.inputs, batch.segment_ids, batch.position_ids)))
         apart = max(float((logits[at] - x).abs().max()) for at, x in logits_alone(exported, batch))

@@ -56,7 +56,7 @@ class HubModel(Pretrained):
 
     def open_weights(self) -> StoredWeights:
         if self.config.transformers is not None:
-            return ClassWeights(self._files, self.empty_class())
+            return ClassWeights(self._files, self.empty_class(), "text_config" in self._raw)
         with torch.device("meta"):
             shapes = shapes_of(GPT(self.config, self.keys["model"]["vocab_size"]))
         if self._raw["model_type"] == config.OWN_TYPE:

@@ -126,6 +126,13 @@ def scan_without_flax() -> Iterator[None]:
         scan.shard_as = original
 
 
+def ops_on_the_host() -> list[str]:
+    """Returns the operators that torch_xla has run on the CPU so far, apart from reading a number."""
+    from torch_xla.debug import metrics
+
+    return sorted(set(metrics.executed_fallback_ops()) - {"aten::_local_scalar_dense"})
+
+
 def allow_checkpointing() -> None:
     """Lets `torch.utils.checkpoint` run on XLA tensors, and repeat their random numbers when it recomputes.
 

@@ -112,6 +112,8 @@ def _train(runtime: Runtime, report: Report, checkpoints: Checkpoints, beginning
             runtime.launch()
             report.add_step(step, work, loss=loss, grad_norm=grad_norm, lr=lr, **metrics)
             monitor.note(step, loss)
+            if step == steps.start and (ops := runtime.ops_on_the_host()):
+                report.say(f"XLA lacks {', '.join(ops)}, so every step waits while the host computes that")
             profile.after(step, loss)
 
             last = step == settings.steps

@@ -24,7 +24,8 @@ _COMPUTED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")  # Old files hold 
 class ClassWeights(StoredWeights):
     """Every name and shape is checked at once. A weight that is fused from several tensors is held while it is read."""
 
-    def __init__(self, files: ModelFiles, model: Any) -> None:
+    def __init__(self, files: ModelFiles, model: Any, has_towers: bool = False) -> None:
+        """With `has_towers` the files may hold further models, as for images, of which this class takes nothing."""
         self.location, self._model, aliases = files.name, model, aliases_in(model)
         state = model.state_dict()
         self.shapes = {name: tuple(x.shape) or (1,) for name, x in state.items() if name not in aliases}
@@ -38,22 +39,26 @@ class ClassWeights(StoredWeights):
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         skipped = [*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
         computed = dict(model.named_buffers(remove_duplicate=False))
+        used, unplaced = set[str](), list[str]()
         for entry in sorted(entries_of(files), key=lambda entry: loading.dot_natural_key(entry.key)):
             name, pattern = loading.rename_source_key(entry.key, renamings, converters, model.base_model_prefix, state)
             if name not in state and entry.key in state:
                 name, pattern = entry.key, None
             if name not in state:
-                if name in computed or any(re.search(each, name) for each in skipped):
-                    continue
-                raise InputError(
-                    f"{files.name} has the tensor {entry.key}, for which {type(model).__name__} has no place: "
-                    "name a plain causal language model"
-                )
+                if name not in computed and not any(re.search(each, name) for each in skipped):
+                    unplaced.append(entry.key)
+                continue
+            used.add(_part_of(entry.key))
             check_entry(entry, entry.shape if pattern else tuple(state[name].shape))
             if pattern is not None:
                 self._groups.setdefault(name, (by_pattern[pattern], []))[1].append((pattern, entry))
             elif self._sources.setdefault(name, entry) is not entry:
                 raise InputError(f"{files.name} holds {name} twice: download the model again")
+        for key in (key for key in unplaced if not has_towers or _part_of(key) in used):
+            raise InputError(
+                f"{files.name} has the tensor {key}, for which {type(model).__name__} has no place: "
+                "name a plain causal language model"
+            )
         for group, (_, members) in self._groups.items():
             for name, x in self._convert(group, lambda entry: torch.empty(entry.shape, device="meta")).items():
                 if name in state:
@@ -96,3 +101,7 @@ class ClassWeights(StoredWeights):
             own = slice(block.start, block.stop)
             values = self._fused(source)[name][own] if isinstance(source, str) else read_entry(source, own)
             yield WeightChunk((block.start, *[0] * len(shape[1:])), values)
+
+
+def _part_of(key: str) -> str:
+    return key.removeprefix("model.").partition(".")[0]

@@ -110,6 +110,8 @@ class TransformersModel(Model):
             inner.get_submodule(name).register_forward_hook(functools.partial(self._note_router, place))
         for module in (inner.get_input_embeddings(), *self.decoder_blocks()):
             module.register_forward_hook(self._as_residual)
+        for module in map(inner.get_submodule, facts.solvers):
+            module.forward = functools.partial(_under, _Solving(), module.forward)
         if sharding is None or not is_on_xla(sharding):
             return
         for name in facts.experts:
@@ -277,3 +279,13 @@ class _Embedding(TorchFunctionMode):
             return func(*args, **kwargs or {})
         found, padding = self._layout.embed(*args), kwargs["padding_idx"]
         return found if padding is None else torch.where((args[0] == padding)[..., None], found.detach(), found)
+
+
+class _Solving(TorchFunctionMode):
+    """torch_xla has only the older of torch's triangular solvers, and would run the newer one on the host."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.linalg.solve_triangular and args[0].device.type == "xla" and "left" not in kwargs:
+            return torch.triangular_solve(args[1], args[0], **kwargs).solution
+        return func(*args, **kwargs)

@@ -70,6 +70,7 @@ class Facts:
     leak: str | None = None  # why documents cannot share a row
     has_trees: bool = False
     varying: str | None = None  # a module whose shapes follow the data
+    solvers: set[str] = dataclasses.field(default_factory=set)  # the modules that solve triangular systems
     limits: dict[int, str] = dataclasses.field(default_factory=dict)  # on a row's length, with their causes
     balancing_weight: float = 0.0
 
@@ -188,7 +189,7 @@ def _into_head(model: nn.Module, head: nn.Module, **arguments: Any) -> Tensor:
 
 @contextlib.contextmanager
 def _watching(model: nn.Module, facts: Facts) -> Iterator[None]:
-    """Notes which modules run, and whether one of them makes a tensor whose shape follows the data."""
+    """Notes which modules run, and which of them do what XLA would not compile once and for all."""
     running: list[str] = []
 
     class Watch(TorchFunctionMode):
@@ -198,6 +199,8 @@ def _watching(model: nn.Module, facts: Facts) -> Iterator[None]:
                 facts.varying = facts.varying or (
                     running[-1] if any(map(str.isdecimal, running[-1].split("."))) else None
                 )
+            if func is torch.linalg.solve_triangular:
+                facts.solvers.add(running[-1])
             return func(*args, **kwargs or {})
 
     def enter(name: str, *_: Any) -> None:

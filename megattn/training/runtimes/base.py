@@ -252,6 +252,9 @@ class Runtime:
     def launch(self) -> None:
         """Starts the work that a lazy device has recorded since the last call, without waiting for it to finish."""
 
+    def ops_on_the_host(self) -> list[str]:
+        return []
+
     def tracing(self, folder: Path) -> AbstractContextManager[object]:
         """Profiles the host and the device. The file's name holds the time, so it replaces no earlier trace."""
         write = torch.profiler.tensorboard_trace_handler(str(folder), f"process-{self.hosts.index}")
