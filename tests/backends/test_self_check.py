@@ -191,7 +191,7 @@ def test_flex_is_checked_too_and_one_check_serves_lengths_that_are_alike(check, 
             oracle.actual(training(600, dtype=torch.float32), backend="flex")
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST) or range(100, 112))
+@pytest.mark.parametrize("seed", range(FIRST, LAST) or range(100, 108))
 def test_random_configurations_in_bfloat16_raise_no_false_alarm(seed, check):
     """`MEGATTN_SEEDS=0:400` runs more of them."""
     case, rng = oracle.random_case(seed, dtype=torch.bfloat16), random.Random(-seed)

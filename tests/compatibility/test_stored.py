@@ -108,6 +108,13 @@ def test_a_pickled_model_with_redirected_calls_keeps_its_overrides():
     oracle.assert_close({"out": model(HIDDEN)}, {"out": want[:, 0]}, torch.float32)
 
 
+def test_a_run_of_a_class_with_adapters_and_muon_resumes_from_its_checkpoint_alone(tmp_path, monkeypatch):
+    """The loss is that of an unbroken run."""
+    monkeypatch.chdir(shutil.copytree(HERE / "class_1", tmp_path / "stored"))
+    assert main(["train", "run.yaml", "train.steps=3"]) == main(["export", "run", "merged"]) == 0
+    assert json.loads(Path("run/metrics.jsonl").read_text())["loss"] == pytest.approx(5.865412, rel=1e-4)
+
+
 @pytest.mark.parametrize(("name", "loss"), [("dpo", 0.37241119), ("distill", 0.01778011)])
 def test_a_run_with_a_frozen_model_resumes_from_its_checkpoint_alone(name, loss, tmp_path, monkeypatch):
     """The losses are those of an unbroken run."""

@@ -115,6 +115,17 @@ def test_the_quick_estimate_of_llama_3_lies_between_a_measured_run_and_the_chips
     assert gathered == pytest.approx(32 * 2 * 416 + 1002, abs=10)
 
 
+def test_a_step_with_experts_does_the_chosen_work_and_keeps_each_chips_tokens_to_itself(check, tmp_path):
+    keys = ["model.transformers.num_hidden_layers=1", "model.transformers.vocab_size=151680", "train.loss_chunks=1"]
+    keys += ["mesh.fsdp=4", "train.batch_size=16", "model.recompute=false", "model.attention.backend=reference"]
+    files = ["--json", tmp_path / "step.json", "--hlo", tmp_path / "step.hlo"]
+    _, report, errors = check("v5e:2x2", "--quick", *keys, *files, config="qwen3_30b_a3b")
+    assert "1 x grouped matmul  bf16[262144,2048] bf16[128,1536,2048]" in report, errors
+    rows = 4 * 8192 * 8  # Each of the 127 edges between experts may cost one more tile of 128 rows.
+    assert json.loads((tmp_path / "step.json").read_text())["expert_flops_ratio"] == pytest.approx(1 + 127 * 128 / rows)
+    assert not re.search(rf"\[{16 * 8192},", (tmp_path / "step.hlo").read_text())
+
+
 def test_it_takes_the_lengths_of_the_configs_own_documents(check, tmp_path):
     (tmp_path / "short.jsonl").write_text("".join(json.dumps({"text": f"{n:099}"}) + "\n" for n in range(500)))
     keys = ["v5e:2x2", "--quick", "device=xla", "data.seq_length=2048", "model.num_layers=1", "model.layer_pattern=[]"]

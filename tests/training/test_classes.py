@@ -251,6 +251,18 @@ def test_a_resumed_run_needs_no_origin_and_notices_a_changed_key(by_class, capsy
     assert "model.transformers.embd_pdrop was 0.5, not 0.0" in capsys.readouterr().err
 
 
+def test_only_the_language_model_of_a_whole_checkpoint_is_taken(run):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 128}
+    text = stock_model("llama4_text", **TWO).config.to_dict()
+    whole = transformers.Llama4ForConditionalGeneration(
+        transformers.Llama4Config(text_config=text, vision_config=sizes)
+    )
+    whole.save_pretrained("stock")
+    weights = open_pretrained("stock").weights
+    assert weights.shapes.keys() == (want := whole.language_model.state_dict()).keys()
+    assert all(weights.read(name).equal(x) for name, x in want.items())
+
+
 def test_unpacked_rows_hold_each_target_once_in_an_epoch(run):
     lone, packed = (load_data(load_config("tiny", [*KEYS, f"data.pack={x}"])).rows for x in ("false", "true"))
     one, other = (rows.batch(0, rows.per_epoch) for rows in (lone, packed))

@@ -27,21 +27,24 @@ PALLAS = ["device=xla", "model.attention.backend=pallas"]
 
 
 def train(folder, *overrides):
-    """Returns the compilations before each step, the operations that ran on the host, and each tensor's sharding."""
-    compiles, shardings, prepare_update, tensors_of = [], {}, loop.prepare_update, loop.tensors_of
+    """Returns the compilations after each step, what ran or was read on the host in them, and each tensor's sharding."""
+    compiles, on_host, shardings, train_step, tensors_of = [0], set(), {}, loop.train_step, loop.tensors_of
 
-    def counted(*arguments):
-        compiles.append(metrics.counter_value("UncachedCompile") or 0)
-        return prepare_update(*arguments)
+    def watched(*arguments):
+        metrics.clear_all()
+        result = train_step(*arguments)
+        arguments[4].launch()
+        on_host.update(metrics.executed_fallback_ops())
+        compiles.append(compiles[-1] + (metrics.counter_value("UncachedCompile") or 0))
+        return result
 
     def noted(*arguments):
         shardings.update({name: xla_compat.sharding_of(x) for name, x in tensors_of(*arguments).items()})
         return tensors_of(*arguments)
 
-    metrics.clear_all()
-    with contextlib.chdir(folder), mock.patch.multiple(loop, prepare_update=counted, tensors_of=noted):
+    with contextlib.chdir(folder), mock.patch.multiple(loop, train_step=watched, tensors_of=noted):
         assert main(["train", "tiny", *KEYS, "model.init_from=stock", *overrides]) == 0
-    return compiles, set(metrics.executed_fallback_ops()) - {"aten::_local_scalar_dense"}, shardings
+    return compiles[1:], on_host, shardings
 
 
 def test_experts_on_a_mesh_give_the_cpu_losses_and_new_routing_compiles_nothing(by_class, spmd, tmp_path):
@@ -50,7 +53,7 @@ def test_experts_on_a_mesh_give_the_cpu_losses_and_new_routing_compiles_nothing(
     keys += ["model.recompute=true", "train.optimizer=muon", "train.qk_clip=0.5"]
     assert by_class(*keys, "output_dir=cpu") == 0
     compiles, on_host, shardings = spmd(train, tmp_path, *keys, *PALLAS, "mesh.fsdp=2", "mesh.tensor=2", devices=4)
-    assert compiles[3] == compiles[2] and not on_host
+    assert compiles[3] == compiles[1] <= 2 and not on_host
     assert_same_losses(tmp_path / "out", tmp_path / "cpu")
     of_experts = [x for name, x in shardings.items() if "gate_up_proj" in name and "bias" not in name]
     assert len(of_experts) == 2 and all(x.startswith("{devices=[4,1,1]") for x in of_experts)
@@ -66,6 +69,20 @@ def test_keys_that_leave_a_recomputed_block_keep_their_gradient(by_class, spmd, 
     assert not spmd(train, tmp_path, *keys, *PALLAS, *mesh, devices=4)[1]
     assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
     assert (tmp_path / "out/sample.txt").read_bytes() == (tmp_path / "cpu/sample.txt").read_bytes()
+
+
+def test_a_hybrids_delta_rule_stays_on_the_device(by_class, spmd, tmp_path):
+    sizes = {
+        "linear_num_value_heads": 2,
+        "linear_num_key_heads": 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    }
+    publish("qwen3_5_text", layer_types=["linear_attention", "full_attention"], **sizes)
+    keys = ["train.steps=1", "data.validation_fraction=0", "model.attention.backend=reference"]
+    assert by_class(*keys, "output_dir=cpu") == 0
+    assert not spmd(train, tmp_path, *keys, "device=xla", "mesh.fsdp=4", devices=4)[1]
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
 
 
 def test_scanned_blocks_take_adapters_and_report_their_logits(by_class, spmd, tmp_path):

@@ -134,6 +134,7 @@ def test_classes_adapters_and_muon_give_one_processs_losses(by_class, tmp_path):
             "model.lora.rank=2 train.optimizer=muon",
             ["mesh.tensor=2 mesh.context=2", "mesh.fsdp=2 mesh.tensor=2"],
         ),
+        "qwen2": ("train.qk_clip=0.3", ["mesh.fsdp=2 mesh.tensor=2", "mesh.tensor=2 mesh.context=2"]),
     }
     shared, runs = [*KEYS, "train.steps=3", "train.lr=3e-3", "sample.tokens=2", "sample.temperature=0"], []
     for family, (keys, meshes) in cases.items():

@@ -168,7 +168,7 @@ class TransformersModel(Model):
     ) -> Any:
         self.inner.training, head = self.training, self.inner.get_submodule(self.facts.head)
         tree = {} if segment_parents is None else {"segment_parents": segment_parents}
-        with self._noting_routes(segment_ids):
+        with self._noting_routes(segment_ids), trial.documents_as_given():
             normed = self.inner(**self.facts.calling.arguments(self.inner, tokens, segment_ids, position_ids), **tree)
         weight = head.weight
         if head.bias is not None:  # As one more column, it needs no path of its own through the loss.

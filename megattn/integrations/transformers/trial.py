@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, masking_utils
 
 from megattn.common.errors import InputError
 from megattn.core.trees import path_positions
@@ -50,6 +50,17 @@ class Calling(NamedTuple):
         own = {"position_ids": positions.long() + self.first_position, "use_cache": False}
         given = {"input_ids": tokens.long(), "seq_idx" if self.seq_idx else "segment_ids": ids}
         return given | {name: x for name, x in own.items() if name in names or "**" in names}
+
+
+@contextlib.contextmanager
+def documents_as_given() -> Iterator[None]:
+    """Keeps transformers from looking for documents in the positions. On XLA it would wait for the device to answer."""
+    find = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = find
 
 
 @dataclasses.dataclass
@@ -152,7 +163,8 @@ def _examine(facts: Facts, model: Any) -> None:
             facts.leak = leak.cause
     for name in facts.plan:
         vars(model.get_submodule(name))["_megattn"] = _Noting({"backend": "reference"}, facts=facts, name=name)
-    _find_calling(facts, model, run, tokens, want)
+    with documents_as_given():
+        _find_calling(facts, model, run, tokens, want)
     if not facts.layers:
         raise ValueError("none of its layers calls an attention that megattn can compute")
 
