@@ -17,7 +17,7 @@ from megattn.config.schema import RunConfig
 from megattn.data.load import ORDER_VERSION, Data
 from megattn.data.store import TokenStore
 from megattn.layers.config import AttentionConfig
-from megattn.models.config import NOT_ARCHITECTURE, ModelConfig, plain
+from megattn.models.config import NOT_ARCHITECTURE, ModelConfig, architecture, model_config, plain
 
 SPLIT_KEY = "the version of the validation split"
 READING_KEY = "the version of the reading of data files"
@@ -138,6 +138,9 @@ def first_change(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
     A release that had no key for a setting of the model ran with that key's default.
     """
     saved, current = (_IF_SET | with_whole_mappings(each) for each in (saved, current))
+    if TEACHER_KEY in saved:
+        keys = json.loads(json.dumps(architecture(plain(model_config(saved[TEACHER_KEY]["model"])))))
+        saved[TEACHER_KEY] = saved[TEACHER_KEY] | {"model": keys}
     added = {key: _default(key) for key in current if key.startswith("model.") and key not in saved}
     for key, then in (saved | added).items():
         if key.endswith(_BY_DOCUMENT) and current.get(key.removesuffix(_BY_DOCUMENT) + ".chunk_size") is None:

@@ -35,7 +35,8 @@ def add_adapters(model: nn.Module, linears: Sequence[str], settings: LoraConfig)
             raise InputError(f"model.lora.targets has {target!r}, which ends no linear layer's name; there are {names}")
     targets = [name for name in linears if f".{name}".endswith(tuple(f".{x}" for x in settings.targets) or "")]
     config, holder = peft_config(settings, targets), nn.Module()
-    holder._modules = model._modules  # peft would read the config of a model, and change the targets to suit it.
+    for name, child in model.named_children():  # peft would read a model's config, and change the targets to suit it.
+        holder.add_module(name, child)
     import peft
 
     with warnings.catch_warnings(), torch.device("meta"):

@@ -178,7 +178,7 @@ class SparseSelfAttention(nn.Module):
             selecting = Selecting(config.selector, choosing_groups(config), self.sharding, q, k, learned, segment_ids)
 
         out = self._attend(q, k, v, self.mask, self.score_mod, segment_ids, self.sharding, selecting, rotation, parents)
-        out = self._project_out(self._apply_gate(out, new.gate), hidden)  # from [B, S, H, Dv] to [B, S, hidden]
+        out = self._project_out(self._gated(out, new.gate), hidden)  # from [B, S, H, Dv] to [B, S, hidden]
 
         if not return_indexer_loss:
             return out
@@ -232,7 +232,7 @@ class SparseSelfAttention(nn.Module):
                 config.selector, groups, sharding, q, k, learned, keys.segment_ids, seen.query_indices
             )
         out = self._attend(q, k, v, mask, score_mod, (queries.segment_ids, keys.segment_ids), sharding, selecting)
-        out = self._apply_gate(heads.from_attention(out, cached=True), new.gate)
+        out = self._gated(heads.from_attention(out, cached=True), new.gate)
         cache._commit(state, bound)
         hand_on(shared, k, v, x, (self.mask, queries, seen, cache.max_length))
         return out if split is None else reordered(out, 1, split, natural=False)
@@ -247,7 +247,7 @@ class SparseSelfAttention(nn.Module):
         query, ids = self._apply_temperature(query, queries.positions), (queries.segment_ids, seen.tokens.segment_ids)
         mask, score_mod = self._placed(query, queries, seen, max_length)
         sharding = self.sharding and without_sequence(self.sharding)
-        out = self._apply_gate(self._attend(query, *handed[:2], mask, score_mod, ids, sharding, None), new.gate)
+        out = self._gated(self._attend(query, *handed[:2], mask, score_mod, ids, sharding, None), new.gate)
         return out if split is None else reordered(out, 1, split, natural=False)
 
     def _placed(self, query: Tensor, queries: Places, seen: Cached, max_length: int) -> tuple[Any, Any]:
@@ -341,7 +341,7 @@ class SparseSelfAttention(nn.Module):
         out = rearrange(result.out, "b h s d -> b s h d")
         return out if selecting is None else selecting.checked(out)
 
-    def _apply_gate(self, out: Tensor, gate: Tensor | None) -> Tensor:
+    def _gated(self, out: Tensor, gate: Tensor | None) -> Tensor:
         if gate is None:
             return out
         gate = self.layout.map_heads(lambda x: x.to(torch.promote_types(x.dtype, torch.float32)).sigmoid(), gate)

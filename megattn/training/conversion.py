@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -82,7 +83,10 @@ class Conversion:
             data = {"tokenizer": self.name, "add_special_tokens": True, "seq_length": min(1024, self._longest)}
             self.config, self._untrainable = replace(read_draft("tiny", overrides), own={"data": data}).build(), error
         else:
-            self.config = completed(replace(draft, own={"model": {"init_from": self.name}}))
+            own = {"model": {"init_from": self.name}}
+            if self._longest < draft.select("data.seq_length") and "seq_length" not in self._given.get("data", {}):
+                own["data"] = {"seq_length": self._longest}  # type: ignore[dict-item]
+            self.config, self._given = completed(replace(draft, own=own)), merged(own, self._given)
 
     def run(self, budget: Budget, rows: int, retrieval: bool, length: int | None) -> None:
         from transformers import AutoModelForCausalLM
@@ -165,16 +169,20 @@ class Conversion:
         return {number: Saving(share * pairs[number], saved[number] / total) for number in pairs}
 
     def _write(self, model: Any, layers: list[int]) -> None:
-        if self._untrainable is not None:
+        if self._untrainable is not None or self.config.model.transformers is not None:
             with staged(str(self.folder / _MODEL)) as folder:
                 for part in (swap.swap_attention(model, layers, **self._overrides()), load_hf_tokenizer(self.name)):
                     part.save_pretrained(folder)
-            print(f"There is no config to distil with, because {self._untrainable}")
             print(f"The model is in {self.folder / _MODEL}, with its swap. Import megattn before you load it.")
+        if self._untrainable is not None:
+            print(f"There is no config to distil with, because {self._untrainable}")
             return
         own = {"version": FORMAT_VERSION, "extends": "distill", "output_dir": str(self.folder / "distilled")}
-        numbers = sorted({x.number for x in swap.report(model).layers if x.number is not None})  # A hybrid has gaps.
-        changes = {"model": {"layer_changes": {str(numbers.index(number)): self.keys for number in layers}}}
+        found = swap.report(model).layers
+        numbers = sorted({x.number for x in found if x.number is not None})  # A hybrid has gaps.
+        changes: dict[str, Any] = {"model": {"layer_changes": {str(numbers.index(n)): self.keys for n in layers}}}
+        if self.config.model.transformers is not None:  # `distill` knows only the GPT's names.
+            changes["train"] = {"freeze": ["*", *sorted({"!" + re.sub(r"\b\d+\b", "*", x.name) for x in found})]}
         with writing(path := self.folder / _CONFIG, "--output"):
             path.write_text(dump_keys(merged(merged(own, changes), self._given)), encoding="utf-8")
         print(f"To win back some of the loss, run: megattn train {path}")

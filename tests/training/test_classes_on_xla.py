@@ -27,7 +27,7 @@ PALLAS = ["device=xla", "model.attention.backend=pallas"]
 
 
 def train(folder, *overrides):
-    """Returns the compilations after each step, what ran or was read on the host in them, and each tensor's sharding."""
+    """Returns the compilations after each step, what the steps ran or read on the host, and each tensor's sharding."""
     compiles, on_host, shardings, train_step, tensors_of = [0], set(), {}, loop.train_step, loop.tensors_of
 
     def watched(*arguments):

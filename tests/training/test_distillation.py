@@ -181,11 +181,14 @@ def test_the_command_writes_a_config_that_trains(tune, tmp_path, capsys):
     assert convert("base", "--chunk", "4", "--layers", "1") == 1 and "nothing is overwritten" in capsys.readouterr().err
 
 
-def test_a_model_that_the_trainer_lacks_is_saved_with_its_swap(tune, capsys):
+def test_a_model_that_the_gpt_lacks_is_saved_with_its_swap_and_distils_as_its_class(tune, tmp_path):
     build("gpt2", vocab_size=260, n_positions=512).save_pretrained("gpt")
     write_tokenizer("gpt")
     arguments = "convert gpt data.path=varied.jsonl --moba 4 2 --loss 5 --retrieval --output new"
-    assert main(arguments.split()) == 0 and "no config to distil with" in capsys.readouterr().out
+    assert main(arguments.split()) == 0
+    arguments = "train new/config.yaml train.steps=1 train.warmup_steps=0 train.eval_batches=1 sample.tokens=0"
+    assert main(arguments.split()) == 0 and "!transformer.h.*.attn" in Path("new/config.yaml").read_text()
+    assert column(tmp_path / "new/distilled", "val_kl")[0] > 1e-3
     assert [
         list(x.overrides) for x in megattn.swap.report(AutoModelForCausalLM.from_pretrained("new/model")).layers
     ] == [["selector"]] * 2

@@ -128,7 +128,6 @@ def test_qk_clip_holds_logits_that_otherwise_blow_up(layer, run, tmp_path):
     keys += ["train.steps=50", "train.schedule=constant", "train.batch_size=4", "train.eval_batches=1"]
     assert run(*keys, "train.log_max_logits=true", "output_dir=free") == run(*keys, "train.qk_clip=30") == 0
     free, held = (np.array(column(tmp_path / name, "max_logit")) for name in ("free", "out"))
-    print(free.round(), held.round())
     assert free[-5:].min() > 150 and 25 < np.median(held[-15:]) < 45 and held.max() < 60
     assert column(tmp_path / "out", "val_loss")[-1] < column(tmp_path / "out", "loss")[0] - 3
 

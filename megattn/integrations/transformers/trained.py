@@ -59,7 +59,7 @@ class TransformersModel(Model):
         self.config, self._settings = config, config.transformers or {}
         self.facts = facts = trial.facts_of(self._settings, config.model_class)
         inner = vars(self)["inner"] = classes.build(self._settings, config.model_class)
-        self._modules, self._parameters, self._buffers = inner._modules, inner._parameters, inner._buffers
+        vars(self).update({name: vars(inner)[name] for name in ("_modules", "_parameters", "_buffers")})
         self.vocab_size, self.balancing_weight = facts.vocab_size, facts.balancing_weight
         self.has_routers = bool(facts.routers)
         self.layout = layout_for(sharding, weight_axes(sharding), sequence_parallel)
@@ -87,11 +87,11 @@ class TransformersModel(Model):
             module = self.inner.get_submodule(owner)
             if not x.is_floating_point():
                 raise InputError(f"{self.facts.name} cannot be trained: a checkpoint cannot hold its {x.dtype} {name}")
-            if module._buffers.pop(leaf, None) is not None or not x.requires_grad:
+            if not x.requires_grad:
                 buffers.add(name)
-            module._parameters[leaf] = nn.Parameter(x.detach().to("meta", torch.float32).view(x.shape or 1))
+            setattr(module, leaf, nn.Parameter(x.detach().to("meta", torch.float32).view(x.shape or 1)))
             if name in self.aliases:  # Two modules that hold one weight would come apart on any device or mesh.
-                del module._parameters[leaf]
+                delattr(module, leaf)
                 read = property(lambda _, first=self.aliases[name]: self._weight(first))  # type: ignore[misc]
                 module.__class__ = type(type(module).__name__, (type(module),), {leaf: read})
         return buffers

@@ -34,6 +34,7 @@ from megattn.swap.segment_ids import context_in
 from megattn.swap.stand_in import with_stand_in
 
 _Result = TypeVar("_Result")
+_IDS = ("segment_ids",), ("seq_idx",), ("segment_ids", "seq_idx")  # Some recurrent layers restart by seq_idx.
 _LENGTH = 6  # of the document that is watched
 _ROUNDING = 1e-3  # of the largest output, between runs of different shapes
 _UNTOUCHED = 1e-5  # between runs in which the watched tokens meet the same arithmetic
@@ -43,12 +44,12 @@ class Calling(NamedTuple):
     """How a model is told of a row's documents."""
 
     first_position: int = 0
-    seq_idx: bool = False  # Some recurrent layers restart their state where this changes.
+    ids: tuple[str, ...] = ("segment_ids",)  # the arguments that get the ids
 
     def arguments(self, model: nn.Module, tokens: Tensor, ids: Tensor, positions: Tensor) -> dict[str, Any]:
         names = parameters_of(model)
         own = {"position_ids": positions.long() + self.first_position, "use_cache": False}
-        given = {"input_ids": tokens.long(), "seq_idx" if self.seq_idx else "segment_ids": ids}
+        given = {"input_ids": tokens.long()} | dict.fromkeys(self.ids, ids)
         return given | {name: x for name, x in own.items() if name in names or "**" in names}
 
 
@@ -289,7 +290,7 @@ def _find_calling(facts: Facts, model: Any, run: Any, tokens: Tensor, want: Tens
         raise ValueError("its tokens see the ones that they must predict")
 
     watched = slice(_LENGTH - 1, 2 * _LENGTH - 1)
-    for calling in () if facts.leak else (facts.calling, facts.calling._replace(seq_idx=True)):
+    for calling in () if facts.leak else [facts.calling._replace(ids=names) for names in _IDS]:
         with contextlib.suppress(Exception):  # A class need not know the argument.
             one, other = (outputs(calling, [x[:, 1:], document, after], [0, 1, -1]) for x in (before, parts[3]))
             if is_near(one[:, watched], want, _ROUNDING) and is_near(one[:, watched], other[:, watched], _UNTOUCHED):
