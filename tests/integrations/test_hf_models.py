@@ -113,16 +113,30 @@ def test_a_stored_head_that_differs_from_a_tied_embedding_is_not_dropped(tmp_pat
 
 
 @pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.5}}),
+        ("gemma2", {"use_bidirectional_attention": True}),  # Its own mask stays causal.
+    ],
+)
+def test_a_setting_that_the_gpt_lacks_gives_the_stock_logits_through_the_class(case, changes, tmp_path):
+    publish(tmp_path, case)
+    edit_json(tmp_path / "config.json", **changes)
+    ours = started_from(tmp_path)
+    assert ours.config.transformers and gap(ours, AutoModelForCausalLM.from_pretrained(tmp_path)) < 2e-4
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mixtral"}, "model_type is mixtral, but megattn reads only llama"),
+        ({"model_type": "mixtral"}, "mlp.down_proj.weight, for which MixtralForCausalLM has no place"),
         ({"quantization_config": {"quant_method": "awq"}}, "it is quantized"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "names code of its own"),
-        ({"mlp_bias": True}, "sets mlp_bias"),
-        ({"hidden_act": "gelu"}, "its activation is gelu"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ({"rope_parameters": {"rope_type": "proportional"}}, "rope_scaling.*proportional"),
-        ({"model_type": "gemma2", "use_bidirectional_attention": True}, "sets use_bidirectional_attention"),
+        ({"mlp_bias": True}, "lacks the tensor model.layers.0.mlp.down_proj.bias"),
+        ({"partial_rotary_factor": 0.5}, "LlamaForCausalLM cannot be trained, since a trial run fails"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "Gemma3ForCausalLM cannot be trained"),
+        ({"is_causal": False}, "LlamaForCausalLM cannot be trained"),
         ({"hidden_size": "wide"}, "transformers rejects its config.json.*hidden_size"),
         ({"intermediate_size": 48}, r"gate_proj.weight in .* is \[40, 32\], but its config.json needs \[48, 32\]"),
         ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3"),
@@ -131,7 +145,7 @@ def test_a_stored_head_that_differs_from_a_tied_embedding_is_not_dropped(tmp_pat
         ({"model_type": "megattn", "format_version": 1, "gpt": {"attention": {"mask_mod": "a.py:f"}}}, "would run"),
     ],
 )
-def test_a_model_that_the_gpt_does_not_compute_is_refused_by_name(changes, message, folder):
+def test_a_model_that_cannot_be_trained_is_refused_with_the_cause(changes, message, folder):
     edit_json(folder / "config.json", **changes)
     with pytest.raises(InputError, match=message):
         started_from(folder)

@@ -111,7 +111,7 @@ def test_an_adapter_of_a_plain_swap_is_an_ordinary_one(tmp_path):
 def test_init_from_refuses_a_swap_that_its_keys_cannot_say(tmp_path):
     swapped(build("llama"), [1], mask=masks.causal() & ~masks.prefix(1)).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"gives layers\.1\.self_attn the mask .* which no key"):
-        open_pretrained(str(tmp_path))
+        _ = open_pretrained(str(tmp_path)).config
 
 
 def test_a_swapped_module_does_not_become_a_layer_without_its_overrides():

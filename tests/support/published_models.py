@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from megattn.models.base import Model
 from megattn.training.run_config import load_config
 from megattn.training.runtimes.base import Runtime
 
@@ -94,7 +95,7 @@ def started_from(pretrained, *overrides):
 
 @torch.no_grad()
 def logits(model, tokens=TOKENS):
-    if hasattr(model, "blocks"):
+    if isinstance(model, Model):
         return model(tokens, torch.zeros_like(tokens), torch.arange(tokens.shape[1])[None])
     return model(tokens).logits
 
