@@ -12,7 +12,7 @@ from megattn.backends.self_check import gate, ladder
 from megattn.bench import trials
 from megattn.bench.trials import Trial
 from megattn.bench.tuning import chip_part
-from megattn.config.loader import shipped_configs
+from megattn.config.loader import read_draft, shipped_configs
 from megattn.core.split import STRATEGIES as CONTEXT_STRATEGIES
 from megattn.core.tiling import TUNED_PATHS
 from megattn.doctor.report import anonymous
@@ -43,8 +43,12 @@ _FEATURES = (
 FEATURES = {trial.name: trial for trial in _FEATURES}
 STRATEGIES = ("heads", *CONTEXT_STRATEGIES)
 _VIRTUAL_DEVICES = 4
-_NEEDS_A_DOWNLOAD = ("finetune", "dpo", "distill")  # Their layers come from a published model.
-CONFIGS = tuple(name for name in shipped_configs() if name not in _NEEDS_A_DOWNLOAD)
+
+
+def _configs() -> list[str]:
+    """Returns the shipped configs that describe their own layers. The others need transformers, or a download."""
+    keys = "model.init_from", "model.config_from", "model.transformers"
+    return [name for name in shipped_configs() if not any(map(read_draft(name, ()).select, keys))]
 
 
 def describe(asked: str) -> dict[str, Any]:
@@ -60,7 +64,7 @@ def describe(asked: str) -> dict[str, Any]:
     rows |= {f"auto, {use}": f"{choice.backend}, because {choice.reason}" for use, choice in trials.choices(device)}
     strategies = STRATEGIES if kind == "xla" and (count > 1 or not chip) else ()
     facts = {"kind": kind, "chip": chip, "count": count, "small": kind != "cuda" and not chip}
-    checks = {"features": list(FEATURES), "strategies": strategies, "configs": CONFIGS if chip else ()}
+    checks = {"features": list(FEATURES), "strategies": strategies, "configs": _configs() if chip else ()}
     return facts | checks | {"passed": True, "rows": rows}
 
 
