@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ContextDecorator, ExitStack
@@ -16,6 +17,7 @@ class SharedContext(ContextDecorator):
 
     def __init__(self, make: Callable[[], AbstractContextManager[object]]) -> None:
         self._make, self._lock, self._stack, self._users = make, threading.Lock(), ExitStack(), 0
+        atexit.register(self._stack.close)  # for a kept change, while the modules that it touched still exist
 
     def __enter__(self) -> None:
         with self._lock:
