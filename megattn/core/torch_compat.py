@@ -143,7 +143,7 @@ def keeping_views(op: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
-    """The Newton-Schulz iteration of `torch.optim.Muon`, with its defaults. The result is bfloat16."""
+    """The Newton-Schulz iteration of `torch.optim.Muon`, with its defaults. It starts with a cast to bfloat16."""
     from torch.optim import _muon as muon
 
     coefficients = muon.DEFAULT_A, muon.DEFAULT_B, muon.DEFAULT_C

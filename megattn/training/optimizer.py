@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -44,27 +45,38 @@ def _step_muon(optimizer: Any, runtime: Runtime) -> None:
     That class refuses a stack of experts, and would compile the learning rate into XLA's graph.
     """
     group = optimizer.param_groups[0]
+    iterate = functools.partial(_orthogonalized, getattr(torch, runtime.config.train.precision))
     for weight in group["params"]:
         if (momentum := optimizer.state[weight].get("momentum")) is None or weight.grad is None:
             continue
         momentum.lerp_(weight.grad, 1 - _MOMENTUM)
-        update = runtime.map_matrices(_orthogonalized, weight.grad.lerp(momentum, _MOMENTUM))
+        update = runtime.map_matrices(iterate, weight.grad.lerp(momentum, _MOMENTUM))
         weight.mul_(1 - group["lr"] * group["weight_decay"])
         weight.sub_(update.float() * (0.2 * math.sqrt(max(weight.shape[-2:])) * group["lr"]))
         weight.grad = None
 
 
-def _orthogonalized(x: Tensor) -> Tensor:
-    if x.dim() == 2 and x.device.type != "xla":
-        return orthogonalized(x)
-    with _PlainProducts():
-        return orthogonalized(x) if x.dim() == 2 else torch.vmap(orthogonalized)(x) if len(x) else x.bfloat16()
+def _orthogonalized(dtype: torch.dtype, x: Tensor) -> Tensor:
+    with _Iterating(dtype, by_parts=x.dim() > 2 or x.device.type == "xla"):
+        return orthogonalized(x) if x.dim() == 2 else torch.vmap(orthogonalized)(x) if len(x) else x.to(dtype)
 
 
-class _PlainProducts(TorchFunctionMode):
-    """torch_xla would run the iteration's `addmm` on the host, and vmap would round each of its terms."""
+class _Iterating(TorchFunctionMode):
+    """Runs torch's iteration in the run's precision. It magnifies bfloat16's rounding, which differs between meshes.
+
+    `by_parts` spells `addmm` out. torch_xla would run it on the host, and vmap would round each of its terms.
+    """
+
+    def __init__(self, dtype: torch.dtype, by_parts: bool) -> None:
+        super().__init__()
+        self._dtype, self._by_parts = dtype, by_parts
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.addmm:
+        if func is Tensor.bfloat16:
+            return args[0].to(self._dtype)
+        if func is Tensor.norm:  # torch_xla would sum in bfloat16, and the iteration diverges if the norm is too small.
+            return args[0].float().norm().to(self._dtype)
+        if func is not torch.addmm or not self._by_parts:
             return func(*args, **kwargs or {})
-        return (kwargs["beta"] * args[0].float() + kwargs.get("alpha", 1) * (args[1] @ args[2]).float()).bfloat16()
+        product = (args[1] @ args[2]).float()
+        return (kwargs["beta"] * args[0].float() + kwargs.get("alpha", 1) * product).to(self._dtype)

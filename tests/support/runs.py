@@ -59,14 +59,6 @@ def assert_same_metrics(got, want, **tolerance):
         assert values == pytest.approx(wanted, **tolerance), f"{key}: {values} against {wanted}"
 
 
-def assert_same_losses(got, want):
-    """For Muon, whose iteration in bfloat16 rounds differently on each mesh. The first step comes before that."""
-    for key in ("loss", "grad_norm", "balancing_loss", "max_logit"):
-        values, wanted = ([value or 0 for value in column(folder, key)] for folder in (got, want))
-        assert values[0] == pytest.approx(wanted[0], rel=1e-4), key
-        assert values == pytest.approx(wanted, **{"abs": 2e-3} if key == "loss" else {"rel": 2e-2}), key
-
-
 def losses(folder):
     return [column(folder, key) for key in ("step", "loss", "grad_norm", "val_loss")]
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from classes import KEYS, publish
 from mosaic import laid_out
-from runs import assert_same_losses, assert_same_metrics
+from runs import assert_same_metrics
 from survey_training import stock_model
 
 from megattn.backends.pallas import experts as bridge
@@ -20,7 +20,7 @@ from megattn.cli import main
 from megattn.hardware import xla_compat
 from megattn.integrations.transformers.experts import experts_forward
 from megattn.pallas import experts
-from megattn.training import loop
+from megattn.training import loop, optimizer
 
 metrics = pytest.importorskip("torch_xla.debug.metrics")
 PALLAS = ["device=xla", "model.attention.backend=pallas"]
@@ -49,14 +49,32 @@ def train(folder, *overrides):
 
 def test_experts_on_a_mesh_give_the_cpu_losses_and_new_routing_compiles_nothing(by_class, spmd, tmp_path):
     publish("gpt_oss", num_hidden_layers=1)
-    keys = ["train.steps=4", "train.lr=3e-3", "train.balancing_weight=0.1", "data.validation_fraction=0"]
+    keys = ["train.steps=4", "train.lr=1e-2", "train.balancing_weight=0.1", "data.validation_fraction=0"]
     keys += ["model.recompute=true", "train.optimizer=muon", "train.qk_clip=0.5"]
     assert by_class(*keys, "output_dir=cpu") == 0
     compiles, on_host, shardings = spmd(train, tmp_path, *keys, *PALLAS, "mesh.fsdp=2", "mesh.tensor=2", devices=4)
     assert compiles[3] == compiles[1] <= 2 and not on_host
-    assert_same_losses(tmp_path / "out", tmp_path / "cpu")
+    assert_same_metrics(tmp_path / "out", tmp_path / "cpu", rel=1e-4)
     of_experts = [x for name, x in shardings.items() if "gate_up_proj" in name and "bias" not in name]
     assert len(of_experts) == 2 and all(x.startswith("{devices=[4,1,1]") for x in of_experts)
+
+
+def orthogonalized_on_xla(stack):
+    metrics.clear_all()
+    found = [optimizer._orthogonalized(torch.bfloat16, x.to("xla")).cpu() for x in (stack[0], stack)]
+    return found, metrics.executed_fallback_ops()
+
+
+def test_in_bfloat16_muons_iteration_is_about_as_exact_as_torchs_and_stays_on_the_device(spmd):
+    """The matrix is large enough that a sum in bfloat16 would lose most of its norm."""
+    weight = torch.zeros(512, 1024)
+    weight.grad = torch.randn_like(weight)
+    found, on_host = spmd(orthogonalized_on_xla, weight.grad[None], devices=4)
+    want = optimizer._orthogonalized(torch.float32, weight.grad.clone())
+    torch.optim.Muon([weight], lr=1, momentum=0).step()
+    assert not on_host
+    for got in found:
+        assert got.dtype == torch.bfloat16 and (got - want).norm() < 2 * (weight + want).norm()
 
 
 def test_keys_that_leave_a_recomputed_block_keep_their_gradient(by_class, spmd, tmp_path):

@@ -45,7 +45,7 @@ def test_stock_peft_loads_the_adapter_with_the_trained_logits(family, keys, by_c
     want = ours(TOKENS, torch.zeros_like(TOKENS), TOKENS)
     assert (want - before).abs().max() > 0.1
     for model in (
-        peft.AutoPeftModelForCausalLM.from_pretrained("adapter"),
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"),
         AutoModelForCausalLM.from_pretrained("merged"),
     ):
         torch.testing.assert_close(model(TOKENS).logits, want, atol=2e-5, rtol=0)

@@ -29,7 +29,7 @@ def built(*keys):
 
 def test_muon_is_torchs_for_each_matrix_and_each_expert_and_adamw_takes_the_rest(run):
     publish("gpt_oss")
-    model, runtime = built("model.init_from=stock", "train.optimizer=muon", "train.lr=0.01")
+    model, runtime = built("model.init_from=stock", "train.optimizer=muon", "train.lr=0.01", "train.precision=bfloat16")
     ours, weights = make_optimizer(model, runtime), dict(model.named_parameters())
     by_muon = [name for name in weights if name.endswith(("_proj.weight", "_proj"))]
     copies = {name: [x.detach().clone() for x in (w if w.dim() == 3 else [w])] for name, w in weights.items()}
@@ -54,6 +54,24 @@ def test_muon_is_torchs_for_each_matrix_and_each_expert_and_adamw_takes_the_rest
     for name, weight in weights.items():  # A batch of bfloat16 matmuls is rounded at other places.
         want = torch.stack(copies[name]).view_as(weight)
         torch.testing.assert_close(weight.detach(), want, rtol=0, atol=1e-3 if weight.dim() == 3 else 1e-6)
+
+
+def test_in_float32_muons_iteration_is_its_polynomial_of_the_singular_values(run):
+    """The gradients have rank 3, so bfloat16 would turn its rounding into directions of their own."""
+    publish("gpt_oss")
+    model, runtime = built("model.init_from=stock", "train.optimizer=muon", "train.lr=1", "train.weight_decay=0")
+    optimizer, wanted = make_optimizer(model, runtime), {}
+    for weight in model.matrices():
+        weight.grad = torch.randn(*weight.shape[:-1], 3) @ torch.randn(3, weight.shape[-1])
+        left, values, right = torch.linalg.svd(weight.grad.double(), full_matrices=False)
+        values = values / values.norm(dim=-1, keepdim=True)
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        wanted[weight] = weight.detach() - 0.2 * max(weight.shape[-2:]) ** 0.5 * (left * values[..., None, :]) @ right
+    optimizer.step()
+    assert {weight.dim() for weight in wanted} == {2, 3}
+    for weight, want in wanted.items():
+        torch.testing.assert_close(weight.detach().double(), want, rtol=0, atol=1e-4)
 
 
 def test_a_run_with_muon_resumes_exactly_and_keeps_its_optimiser(run, tmp_path, capsys):
@@ -124,8 +142,9 @@ def test_the_clip_scales_just_the_logits_of_the_heads_above_the_threshold(family
 
 @pytest.mark.parametrize("layer", [[], [LATENT]])
 def test_qk_clip_holds_logits_that_otherwise_blow_up(layer, run, tmp_path):
+    """The run is chaotic. In a batch of a few rows, the greatest logit would depend on which rows those are."""
     keys = [*PLAIN, *layer, "data.path=varied.jsonl", "train.optimizer=muon", "train.lr=0.2", "train.weight_decay=0"]
-    keys += ["train.steps=50", "train.schedule=constant", "train.batch_size=4", "train.eval_batches=1"]
+    keys += ["train.steps=50", "train.schedule=constant", "train.batch_size=16", "train.eval_batches=1"]
     assert run(*keys, "train.log_max_logits=true", "output_dir=free") == run(*keys, "train.qk_clip=30") == 0
     free, held = (np.array(column(tmp_path / name, "max_logit")) for name in ("free", "out"))
     assert free[-5:].min() > 150 and 25 < np.median(held[-15:]) < 45 and held.max() < 60

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from runs import DPO, FIXED, SELECTORS, TUNE, VARIED, assert_same_losses, assert_same_metrics, column, write_preferences
+from runs import DPO, FIXED, SELECTORS, TUNE, VARIED, assert_same_metrics, column, write_preferences
 
 RANKS = str(Path(__file__).with_name("ranks_probe.py"))
 RUN = [VARIED, "train.steps=4", "train.eval_batches=1", "train.batch_size=4", "train.accumulation_steps=2"]
@@ -143,7 +143,5 @@ def test_classes_adapters_and_muon_give_one_processs_losses(by_class, tmp_path):
         assert by_class(*own, f"output_dir=one/{family}") == 0
         runs.append([" ".join([*own, f"output_dir=out/{family}"]), *meshes])
     torchrun(4, RANKS, "relays", json.dumps(runs))
-    for got, want in ((tmp_path / "out" / family, tmp_path / "one" / family) for family in cases):
-        assert_same_losses(got, want)
-        assert (got / "sample.txt").read_bytes() == (want / "sample.txt").read_bytes()
-    assert_same_metrics(tmp_path / "out/gemma4_text", tmp_path / "one/gemma4_text", rel=1e-4)
+    for family in cases:
+        assert_same_run(tmp_path / "out" / family, tmp_path / "one" / family)
